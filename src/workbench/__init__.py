@@ -1,0 +1,82 @@
+"""Is a model still right on a backend, how fast is it there, and where does it go wrong?
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import Unavailable, Unsupported, WorkbenchError
+
+# ONNX Runtime reads this once, when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from workbench import inputs
+    from workbench.backends.building import build, calibrate, load_engine
+    from workbench.backends.registry import register_backend
+    from workbench.backends.base import Backend, Switch
+    from workbench.backends.calibration import Calibration
+    from workbench.diagnosis.explain import explain
+    from workbench.diagnosis.repair import repair
+    from workbench.loaders import load
+    from workbench.trials.compare import compare
+    from workbench.trials.report import load_report
+    from workbench.trials.suite import Check, compare_suite
+    from workbench.views.explorer import Explorer
+    from workbench.views.suite_explorer import SuiteExplorer
+
+_HOMES = {
+    "load": "loaders",
+    "build": "backends.building",
+    "load_engine": "backends.building",
+    "register_backend": "backends.registry",
+    "Backend": "backends.base",
+    "Switch": "backends.base",
+    "Calibration": "backends.calibration",
+    "calibrate": "backends.building",
+    "compare": "trials.compare",
+    "load_report": "trials.report",
+    "Check": "trials.suite",
+    "compare_suite": "trials.suite",
+    "explain": "diagnosis.explain",
+    "repair": "diagnosis.repair",
+    "Explorer": "views.explorer",
+    "SuiteExplorer": "views.suite_explorer",
+}
+
+__all__ = [
+    "Backend",
+    "Calibration",
+    "Check",
+    "Explorer",
+    "SuiteExplorer",
+    "Switch",
+    "Unavailable",
+    "Unsupported",
+    "WorkbenchError",
+    "build",
+    "calibrate",
+    "compare",
+    "compare_suite",
+    "explain",
+    "inputs",
+    "load",
+    "load_engine",
+    "load_report",
+    "register_backend",
+    "repair",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "inputs":
+        return importlib.import_module("workbench.inputs")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,73 @@
+"""The names of precisions and devices, and torch's global TF32 switches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from workbench.errors import Unavailable, unknown
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8_calib")
+HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
+INT8 = ("int8", "int8_calib")
+NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def precision_name(given: str | torch.dtype) -> str:
+    name = dtype_name(given).strip().lower()
+    name = _ALIASES.get(name, name)
+    if name not in PRECISIONS:
+        raise unknown("precision", given, PRECISIONS)
+    return name
+
+
+def float_type(precision: str) -> torch.dtype:
+    """What weights and float inputs are cast to. Only references run at "fp64"."""
+    return torch.float64 if precision == "fp64" else HALF.get(precision, torch.float32)
+
+
+def device_name(given: str | torch.device | None) -> str:
+    if given is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(given).strip().lower().partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise unknown("device", given, ["cpu", "cuda", "cuda:N"])
+    return f"cuda:{index}" if kind == "cuda" and index else kind
+
+
+def require_device(device: str) -> None:
+    if device == "cpu":
+        return
+    if not torch.cuda.is_available():
+        raise Unavailable(
+            "There is no CUDA device here: install an NVIDIA driver and a CUDA build of torch, or use device='cpu'."
+        )
+    if (torch.device(device).index or 0) >= (count := torch.cuda.device_count()):
+        raise Unavailable(f"There is no {device} here: the CUDA devices are numbered 0 to {count - 1}.")
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid reduced-precision fp32 arithmetic, and put the user's settings back afterwards."""
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    wanted = ("tf32",) * 3 + ("ieee",) if allowed else ("ieee",) * 4
+    before = [switch.fp32_precision for switch in switches]
+    # torch refuses to read its older flags while they disagree with these, and its compilers still read them.
+    older_cudnn, older_matmul = before[1] == "tf32", before[0] == "tf32"
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = allowed
+    for switch, value in zip(switches, wanted, strict=True):
+        switch.fp32_precision = value
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32 = older_cudnn
+        torch.set_float32_matmul_precision("medium" if before[3] == "bf16" else "high" if older_matmul else "highest")
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value

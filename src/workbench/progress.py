@@ -1,0 +1,88 @@
+"""Name the current step of long work, to a progress bar or to whoever is watching, and let them cancel it."""
+
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from workbench.errors import Cancelled
+
+
+@dataclass
+class Watcher:
+    show: Callable[[str, float], None] = lambda text, done: None  # the step, and the share of the work that is done
+    cancel: threading.Event = field(default_factory=threading.Event)
+    task: str = ""
+    done: float = 0.0
+
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def current() -> Watcher:
+    return _watcher.get() or Watcher()
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+@contextmanager
+def bar() -> Iterator[None]:
+    """Show a progress bar once the work has taken a second, unless somebody is watching already."""
+    if _watcher.get():
+        yield
+        return
+    from tqdm.auto import tqdm
+
+    layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
+    with tqdm(total=1.0, delay=1, leave=False, miniters=0, bar_format=layout) as meter:
+
+        def show(text: str, done: float) -> None:
+            meter.set_description_str(text, refresh=False)
+            meter.update(done - meter.n)
+
+        with watching(Watcher(show)):
+            yield
+
+
+def task(name: str, done: float | None = None) -> None:
+    watcher = current()
+    watcher.task, watcher.done = name, watcher.done if done is None else done
+    step("")
+
+
+def step(text: str) -> None:
+    watcher = current()
+    watcher.show(": ".join(filter(None, [watcher.task, text])), watcher.done)
+
+
+def stop_if_cancelled() -> None:
+    if current().cancel.is_set():
+        raise Cancelled("Cancelled.")
+
+
+@contextmanager
+def captured() -> Iterator[io.StringIO]:
+    """Collect what the runtimes print, warn and log in this process."""
+    log = io.StringIO()
+    loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
+    handlers = {x: x.stream for logger in loggers for x in logger.handlers if type(x) is logging.StreamHandler}
+    with warnings.catch_warnings(), redirect_stdout(log), redirect_stderr(log):
+        warnings.showwarning = lambda message, category, *_: print(f"{category.__name__}: {message}", file=log)
+        for handler in handlers:
+            handler.setStream(log)
+        try:
+            yield log
+        finally:
+            for handler, stream in handlers.items():
+                handler.setStream(stream)

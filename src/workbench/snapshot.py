@@ -1,0 +1,162 @@
+"""Copies of models and data, within this process and for other processes.
+
+The user's own code travels by value. A worker that imported it instead would run what is on disk, which is not
+what is in the kernel after an edit, a patch or a changed global.
+"""
+
+import copy
+import copyreg
+import importlib
+import io
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from workbench import cache
+from workbench.errors import WorkbenchError, one_line
+from workbench.fingerprint import is_user_module, patches
+
+_registry_lock = threading.Lock()
+_SHARED = (type, types.ModuleType, torch.library.CustomOpDef, torch._ops.OperatorBase, type(_registry_lock))
+
+
+def _load_script(data: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return _load_script, (value.save_to_buffer(),)
+        if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def duplicate(value: Any) -> Any:
+    """A deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over."""
+    kept: list[Any] = []
+    memo: dict[int, Any] = {}
+
+    class Writer(_Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if isinstance(item, torch.Tensor):
+                kept.append(copy.deepcopy(item, memo) if item.is_leaf else item.detach().clone())
+            elif isinstance(item, torch.fx.GraphModule):
+                kept.append(copy.deepcopy(item, memo))
+            elif isinstance(item, _SHARED):
+                kept.append(item)
+            else:
+                return None
+            return len(kept) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return kept[index]
+
+    buffer = io.BytesIO()
+    try:
+        with _user_code_by_value():
+            Writer(buffer).dump(value)
+    except Exception as error:
+        raise WorkbenchError(f"The model cannot be copied: {one_line(error)}") from error
+    return Reader(io.BytesIO(buffer.getvalue())).load()
+
+
+@contextmanager
+def _user_code_by_value() -> Iterator[list[str]]:
+    """Have cloudpickle write out the user's modules. Yields those that register operators: they must be imported."""
+    with _registry_lock:
+        already = cloudpickle.list_registry_pickle_by_value()
+        registrars = (torch.library.CustomOpDef, torch.library.Library)
+        registered, to_import = [], []
+        for name, module in list(sys.modules.items()):
+            if type(module) is types.ModuleType and vars(module).get("__name__") == name and is_user_module(name):
+                if name != "__main__" and any(type(value) in registrars for value in list(vars(module).values())):
+                    to_import.append(name)
+                elif name not in already:
+                    cloudpickle.register_pickle_by_value(module)
+                    registered.append(module)
+        try:
+            yield to_import
+        finally:
+            for module in registered:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+class Parcel:
+    """A value frozen in a temporary file. Each `open` gives a fresh copy on the CPU."""
+
+    def __init__(self) -> None:
+        self._folder = cache.scratch()
+        self.path = Path(self._folder.name) / "parcel"
+        self.libraries: set[str] = set()  # what opening it will import
+        self.holds_code = True  # if not, the reader imports the user's modules from disk
+
+    @classmethod
+    def of(cls, value: Any) -> "Parcel":
+        parcel = cls()
+        try:
+            with _user_code_by_value() as to_import:
+                parcel.libraries = write(value, parcel.path, to_import)
+        except Exception:  # the code refers to something like a lock or an open file, which an import makes anew
+            parcel.holds_code = False
+            try:
+                parcel.libraries = write(value, parcel.path)
+            except Exception as error:
+                raise WorkbenchError(f"The model or its inputs cannot go to a worker: {one_line(error)}") from error
+        return parcel
+
+    def open(self, *, mapped: bool = True) -> Any:
+        return read(self.path, mapped=mapped)
+
+    def __getstate__(self) -> tuple[bytes, set[str]]:
+        return self.path.read_bytes(), self.libraries
+
+    def __setstate__(self, state: tuple[bytes, set[str]]) -> None:
+        Parcel.__init__(self)
+        self.path.write_bytes(state[0])
+        self.libraries = state[1]
+
+
+class _Call:
+    """Unpickles as a call, which prepares the reading process for the rest of the file."""
+
+    def __init__(self, *call: Any) -> None:
+        self.call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call[0], self.call[1:]
+
+
+def write(value: Any, path: Path, to_import: Sequence[str] = ()) -> set[str]:
+    """Save `value`, and return the names of the installed modules whose classes it uses."""
+    classes: set[type] = set()
+
+    class Writer(_Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, type):
+                classes.update(base for base in item.__mro__ if not is_user_module(base.__module__))
+            return super().reducer_override(item)
+
+    class Patches:  # pickled last, when every class has been seen
+        def __reduce__(self) -> tuple[Any, ...]:
+            modules = [cls for cls in classes if issubclass(cls, torch.nn.Module)]
+            return list, ([_Call(setattr, cls, *patch) for cls in modules for patch in patches(cls).items()],)
+
+    pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
+    imports = [_Call(importlib.import_module, name) for name in to_import]
+    torch.save((imports, value, Patches()), path, pickle_module=pickler, pickle_protocol=4)
+    return {cls.__module__ for cls in classes}
+
+
+def read(path: Path, *, mapped: bool = True) -> Any:
+    return torch.load(path, map_location="cpu", mmap=mapped, weights_only=False)[1]
