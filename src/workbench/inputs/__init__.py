@@ -1,0 +1,21 @@
+"""Input builders."""
+
+from workbench.inputs.edge import edge_cases
+from workbench.inputs.graph import radius_graph
+from workbench.inputs.ragged import bags, random_bags
+from workbench.inputs.reading import from_file, pictures, text
+from workbench.inputs.seeded import random
+from workbench.inputs.views import columns, strided
+
+__all__ = [
+    "bags",
+    "columns",
+    "edge_cases",
+    "from_file",
+    "pictures",
+    "radius_graph",
+    "random",
+    "random_bags",
+    "strided",
+    "text",
+]

@@ -1,0 +1,128 @@
+"""Turn inputs, as users give them, into named tensors that fit the model."""
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench import trees
+from workbench.errors import InputError
+from workbench.inputs.edge import EdgeCase
+from workbench.inputs.reading import from_file
+from workbench.inputs.seeded import random
+from workbench.loaders.model import Model
+from workbench.loaders.python import TorchModel
+from workbench.precisions import NAMES
+from workbench.signature import Inputs, Spec, bind
+
+
+@dataclass
+class Sample:
+    """The arguments of one call, and what to call it in a message."""
+
+    label: str
+    inputs: Inputs
+    notes: list[str] = field(default_factory=list)
+    optional: bool = False  # an edge case, skipped if the model itself rejects it
+
+
+def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tuple[list[Sample], list[str]]:
+    """`inputs` and then each of `more_inputs`, with notes on what was done to them."""
+    found, notes = [sample(model, inputs, "inputs")], []
+    for index, given in enumerate(as_list(more_inputs, "more_inputs")):
+        label = f"more_inputs[{index}]" + (f" ({given.label})" if isinstance(given, EdgeCase) else "")
+        try:
+            found.append(sample(model, given, label))
+        except InputError as error:
+            if not isinstance(given, EdgeCase):
+                raise InputError(f"{label}: {error}") from None
+            notes.append(f"Skipped {label}, which the model does not take: {error}")
+    return found, list(dict.fromkeys([note for item in found for note in item.notes] + notes))
+
+
+def as_list(given: Any, name: str) -> list[Any]:
+    if isinstance(given, torch.Tensor | np.ndarray | Mapping | str | os.PathLike):
+        raise InputError(f"{name} is a list with one entry for each call: wrap this {type(given).__name__} in [...].")
+    return [] if given is None else list(given)
+
+
+def sample(model: Model, given: Any, label: str) -> Sample:
+    result = Sample(label, {}, optional=isinstance(given, EdgeCase))
+    if given is None:
+        given = model.example
+    if given is None:
+        given = random(model)
+        result.notes.append("The inputs are random. Random data says little about int8: pass real inputs to judge it.")
+    if isinstance(given, str | os.PathLike):
+        given = from_file(given, model)
+    inputs = _named(model, given)
+    declared = model.signature.specs if model.signature else {}
+
+    def convert(path: str, leaf: Any) -> Any:
+        spec = declared.get(path)
+        if spec and isinstance(leaf, bool | int | float):
+            return torch.tensor(leaf, dtype=spec.dtype if type(leaf) is int or spec.dtype in NAMES else None)
+        if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
+            return leaf
+        tensor = leaf.detach() if isinstance(leaf, torch.Tensor) else trees.as_tensor(leaf)
+        wanted = spec.dtype if spec else torch.float32
+        if tensor.dtype == torch.float32 and wanted in (torch.float16, torch.bfloat16):
+            return tensor.to(wanted)
+        if tensor.dtype != torch.float64 or wanted not in NAMES or wanted == torch.float64:
+            return tensor
+        if isinstance(leaf, torch.Tensor) and model.kind == "aoti":
+            return tensor
+        result.notes.append(f"Input {path!r} was float64, and was converted to {str(wanted).removeprefix('torch.')}.")
+        return tensor.to(wanted)
+
+    result.inputs = trees.map_leaves(convert, inputs)
+    if model.signature:
+        model.signature.check(model.signature.flatten(result.inputs))
+    elif isinstance(model, TorchModel):
+        _check_call(model, result.inputs)
+    elif not model.variadic and (unknown := result.inputs.keys() - set(model.names)):
+        raise InputError(f"There is no input {min(unknown)!r}. The model takes: {', '.join(model.names)}.")
+    return result
+
+
+def _named(model: Model, given: Any) -> Inputs:
+    if isinstance(given, Mapping):
+        order = [name for name in model.names if name in given]
+        return {name: given[name] for name in order} | dict(given)
+    args = tuple(given) if isinstance(given, tuple) and not hasattr(given, "_fields") else (given,)
+    if model.signature and model.names == list(model.signature.specs):  # a flat file, given its source's nested inputs
+        flat = [leaf for leaf in trees.leaves(args).values() if leaf is not None]
+        args = tuple(flat) if len(flat) == len(model.names) else args
+    try:
+        return bind(model.positional_names(len(args)), args, {})
+    except InputError as error:
+        raise InputError(f"{error} A tuple is positional; for one tuple argument, pass ((a, b),).") from None
+
+
+def _check_call(model: TorchModel, inputs: Inputs) -> None:
+    function = getattr(model.source, "forward", model.source)
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return
+    try:
+        model.call(signature.bind, inputs)
+    except TypeError as error:
+        given = ", ".join(inputs) or "nothing"
+        takes = ", ".join(signature.parameters)
+        raise InputError(f"{model.name} takes ({takes}) and was given ({given}): {error}.") from None
+
+
+def for_other_model(other: Model, inputs: Inputs) -> Inputs:
+    """The same inputs for a second model: by name if it knows the names, and otherwise in order."""
+    if other.signature and (given := trees.tensors(inputs)).keys() == other.signature.specs.keys():
+        return sample(other, given, "").inputs
+    return sample(other, inputs if inputs.keys() <= set(other.names) else tuple(inputs.values()), "").inputs
+
+
+def describe(inputs: Inputs) -> str:
+    return ", ".join(f"{path}: {Spec.of(tensor)}" for path, tensor in trees.tensors(inputs).items())

@@ -1,0 +1,107 @@
+"""Variations of an example input that tend to break exported and low-precision models."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from workbench import trees
+from workbench.errors import InputError
+from workbench.inputs import memory
+from workbench.inputs.reading import from_file
+
+
+class EdgeCase:
+    """Inputs with a `label` that says which kind of edge case they are."""
+
+    label: str
+
+
+class _Positional(EdgeCase, tuple):  # type: ignore[type-arg]
+    pass
+
+
+class _Named(EdgeCase, dict):  # type: ignore[type-arg]
+    pass
+
+
+def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[Any]:
+    """A list for `more_inputs`: a second call, zeros, large and tiny values, ties, padded masks and other sizes.
+
+    `sizes` maps a dimension to the sizes to try, as in `{"batch": [1, 7]}`. A dimension is "batch" (axis 0),
+    "sequence" (1), "height" (-2), "width" (-1), an axis number, or `(input name, axis)`.
+    """
+    if isinstance(inputs, str | os.PathLike):
+        inputs = from_file(inputs)
+    inputs = trees.from_numpy(inputs if isinstance(inputs, Mapping | tuple) else (inputs,))
+    original = trees.tensors(inputs)
+    masks = {path for path, tensor in original.items() if _is_mask(path, tensor)}
+    values = {path for path, tensor in original.items() if tensor.is_floating_point()} - masks
+
+    def changes() -> Iterator[tuple[str, Any, Callable[[torch.Tensor], torch.Tensor]]]:
+        yield "a second call", original, lambda x: x
+        yield "zeros", values, torch.zeros_like
+        yield "large magnitudes", values, lambda x: x * 1e3
+        yield "tiny magnitudes", values, lambda x: x * 1e-4
+        yield "ties", values, _tied
+        yield "padded masks", masks, _padded
+        for dimension, wanted in (sizes or {}).items():
+            paths, axis = _dimension(dimension, original)
+            for size in wanted if isinstance(wanted, Sequence) else [wanted]:
+                yield f"size {size} along {dimension}", paths, lambda x, axis=axis, size=size: _resized(x, axis, size)  # type: ignore[misc]
+
+    cases = []
+    for label, paths, change in changes():
+        if paths:
+            tree = trees.with_tensors(inputs, [change(x) if path in paths else x for path, x in original.items()])
+            case = (_Named if isinstance(tree, Mapping) else _Positional)(trees.map_tensors(trees.clone, tree))
+            case.label = label
+            cases.append(case)
+    return cases
+
+
+def _is_mask(path: str, tensor: torch.Tensor) -> bool:
+    ones = (
+        not tensor.is_floating_point()
+        and tensor.ndim == 2
+        and bool(((tensor == 0) | (tensor == 1)).all() & tensor.any())
+    )
+    return tensor.ndim > 0 and ("mask" in path.lower() or tensor.dtype == torch.bool or ones and "type" not in path)
+
+
+def _tied(tensor: torch.Tensor) -> torch.Tensor:
+    """Three distinct values, and identical neighbouring rows, so that ties survive a linear layer."""
+    coarse = tensor.sign() * (tensor.abs() > tensor.abs().nanmean() / 2) * tensor.abs().nanmean()
+    for axis in range(tensor.ndim - 1):
+        coarse = coarse.index_select(axis, torch.arange(tensor.shape[axis], device=tensor.device) // 2 * 2)
+    return coarse
+
+
+def _padded(mask: torch.Tensor) -> torch.Tensor:
+    mask = mask.clone()
+    mask[..., (mask.shape[-1] + 1) // 2 :] = 0
+    return mask
+
+
+def _dimension(dimension: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], int]:
+    """The inputs that share a dimension (those whose size there equals the first one's), and its axis."""
+    if isinstance(dimension, tuple):
+        name, axis = str(dimension[0]), dimension[1]
+    else:
+        axis = {"batch": 0, "sequence": 1, "seq": 1, "length": 1, "height": -2, "width": -1}.get(dimension, dimension)
+        name = next((path for path, x in tensors.items() if isinstance(axis, int) and -x.ndim <= axis < x.ndim), "")
+    if name not in tensors or not -tensors[name].ndim <= axis < tensors[name].ndim:
+        raise InputError(
+            f"No input has the dimension {dimension!r}. Use 'batch', 'sequence', 'height', 'width', an axis number, "
+            f"or (input, axis) with one of the inputs {', '.join(tensors)}."
+        )
+    size = tensors[name].shape[axis]
+    return [path for path, x in tensors.items() if -x.ndim <= axis < x.ndim and x.shape[axis] == size], axis
+
+
+def _resized(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    if not isinstance(size, int) or size < 0 or tensor.shape[axis] == 0:
+        raise InputError(f"Cannot resize an input of shape {list(tensor.shape)} to {size!r} along axis {axis}.")
+    memory.require(tensor.numel() * tensor.itemsize / tensor.shape[axis] * size, f"An input of size {size:,}")
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])

@@ -1,0 +1,150 @@
+"""Inputs from files, pictures and text."""
+
+import pickle
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from workbench import files, trees
+from workbench.errors import InputError, WorkbenchError, one_line
+from workbench.inputs import memory
+from workbench.loaders import load
+from workbench.signature import Inputs
+
+
+def from_file(path: files.PathLike, model: Any = None) -> Any:
+    """Read .npy, .npz, .safetensors, .pt (tensors only), a picture, a folder of pictures, or .txt (a text a line)."""
+    path = files.existing(path)
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            found = [x for x in sorted(path.iterdir()) if _is_picture(x) and not x.name.startswith(".")]
+            if not found:
+                raise InputError(f"There are no pictures in {path}.")
+            return pictures(found, model)
+        if _is_picture(path):
+            return pictures([path], model)
+        if suffix == ".txt":
+            lines = path.read_text(encoding="utf-8-sig").splitlines()
+            return text([line.strip() for line in lines if line.strip()], model)
+        if suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        if suffix in (".pt", ".pth"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        if suffix == ".npy":
+            return _read_array(np.load(path, mmap_mode="r"), path)
+        if suffix == ".npz":
+            with np.load(path) as archive:
+                memory.require(sum(member.file_size for member in archive.zip.infolist()), path.name)
+                return _maybe_unnamed({name: _read_array(archive[name], path) for name in archive.files})
+    except WorkbenchError:
+        raise
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged or holds more than tensors; loading other objects could run code."
+        ) from None
+    except Exception as error:
+        raise InputError(f"Cannot read inputs from {path}: {one_line(error)}") from error
+    raise InputError(f"Cannot read inputs from {path.name}. Use .npy, .npz, .safetensors, .pt, .txt or pictures.")
+
+
+def _read_array(array: np.ndarray, path: Path) -> Any:
+    memory.require(array.nbytes, path.name)
+    # float64 stays an array: only the model can say whether it should become float32.
+    return np.array(array) if array.dtype == np.float64 else trees.as_tensor(array)
+
+
+def _maybe_unnamed(named: dict[str, Any]) -> Any:
+    """`np.savez(file, a, b)` calls its arrays arr_0 and arr_1: those are positional."""
+    positional = [f"arr_{index}" for index in range(len(named))]
+    return tuple(named[name] for name in positional) if set(named) == set(positional) else named
+
+
+def _is_picture(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in (
+        "PNG",
+        "JPEG",
+        "MPO",
+        "BMP",
+        "GIF",
+        "TIFF",
+        "WEBP",
+        "PPM",
+        "AVIF",
+    )
+
+
+def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
+    """A batch from picture files, PIL pictures or arrays, through the model's own preprocessing.
+
+    For a model that has none, pixels are scaled to 0..1 and resized to the shape that it declares.
+    """
+    model = None if model is None else load(model)
+    convert = model.preprocess if model and model.preprocess else lambda picture: _plain_pixels(picture, model)
+    batch = [convert(_upright_rgb(source)) for source in sources]
+    if len({item.shape for item in batch}) != 1:
+        raise InputError(
+            "The pictures differ in size, or there are none, and the model does not say what size it needs."
+        )
+    return torch.stack(batch)
+
+
+def _upright_rgb(source: Any) -> Image.Image:
+    if isinstance(source, np.ndarray):
+        source = Image.fromarray(source)
+    elif not isinstance(source, Image.Image):
+        try:
+            with Image.open(files.existing(source)) as opened:
+                source = ImageOps.exif_transpose(opened)
+        except (OSError, Image.DecompressionBombError) as error:
+            raise InputError(f"Cannot read the picture {source}: {error}") from None
+    picture = ImageOps.exif_transpose(source)
+    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def _plain_pixels(picture: Image.Image, model: Any) -> torch.Tensor:
+    specs = list(model.signature.specs.values()) if model and model.signature else []
+    shape = specs[0].shape if specs and specs[0].shape and len(specs[0].shape) == 4 else ("?", 3, "?", "?")
+    channels_last = shape[3] in (1, 3) and shape[1] not in (1, 3)
+    channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]
+    if isinstance(height, int) and isinstance(width, int):
+        picture = ImageOps.fit(picture, (width, height))
+    pixels = torch.from_numpy(np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB"))))
+    pixels = pixels if specs and specs[0].dtype == torch.uint8 else pixels / 255
+    return pixels if channels_last else pixels.permute(2, 0, 1)
+
+
+def text(sentences: str | Sequence[str], model: Any) -> Inputs:
+    """A padded batch of token ids and masks, through the model's own tokenizer."""
+    model = None if model is None else load(model)
+    if model is None or model.tokenizer is None:
+        raise InputError("Text needs a model with a tokenizer: load it from hf://owner/name, or set model.tokenizer.")
+    sentences = [sentences] if isinstance(sentences, str) else list(sentences)
+    if not sentences:
+        raise InputError("There is no text to tokenize.")
+    rows = model.tokenizer(sentences, truncation=True)
+    # Padded here because some tokenizers, like GPT-2's, have no padding token and refuse.
+    padding = {"input_ids": model.tokenizer.pad_token_id or 0}
+    batch = {
+        name: torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(row, dtype=torch.int64) for row in rows[name]], True, padding.get(name, 0)
+        )
+        for name in rows
+    }
+    ids = batch["input_ids"]
+    if "decoder_input_ids" in model.hints:
+        batch["decoder_input_ids"] = ids
+    if not model.signature:
+        return {name: value for name, value in batch.items() if name in model.names}
+    usual = {"token_type_ids": torch.zeros_like(ids), "position_ids": torch.arange(ids.shape[1]).expand_as(ids)} | batch
+    return {name: usual[name].to(spec.dtype) for name, spec in model.signature.specs.items() if name in usual}

@@ -1,0 +1,73 @@
+"""A file, a hub name or a Python object -> Model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import files
+from workbench.errors import WorkbenchError
+from workbench.loaders import hub
+from workbench.loaders.compiled import AotiModel, OpenVinoModel
+from workbench.loaders.exported import ExportedModel
+from workbench.loaders.identify import identify, is_ir
+from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import OnnxModel
+from workbench.loaders.python import TorchModel, from_source_file
+from workbench.loaders.torchscript import IrModel, ScriptModel
+from workbench.progress import captured
+
+
+def load(source: Any) -> Model:
+    """Open a model: a path, `hf://owner/name`, `file.py:function`, IR text, an nn.Module or a function."""
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _from_text(os.fspath(source))
+    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        with captured():
+            return ScriptModel.of(source)
+    if isinstance(source, torch.export.ExportedProgram):
+        return ExportedModel.of(source)
+    if isinstance(source, type):
+        raise WorkbenchError(f"{source.__name__} is a class. Pass an instance of it: {source.__name__}(...).")
+    if callable(source):
+        return TorchModel(source)
+    if hasattr(source, "opset_import"):
+        return OnnxModel.of(source)
+    hint = " A state dict has no model: load it into its module first." if isinstance(source, dict) else ""
+    raise WorkbenchError(
+        f"A model is a path, a hub name, an nn.Module or a function, not a {type(source).__name__}.{hint}"
+    )
+
+
+def _from_text(text: str) -> Model:
+    if text.startswith("hf://"):
+        return hub.load_hub(text.removeprefix("hf://"))
+    if not os.path.exists(os.path.expanduser(text)):
+        if is_ir(text) or "\n" in text:
+            return IrModel(text)
+        file, _, name = text.rpartition(":")
+        if file.endswith(".py"):
+            found, example = from_source_file(files.existing(file), name)
+            model = load(found)
+            model.name, model.example = f"{Path(file).name}:{name}", example
+            return model
+    path = files.existing(text)
+    if path.is_dir():
+        return hub.load_folder(path)
+    with captured():
+        match identify(path):
+            case "onnx":
+                return OnnxModel(path)
+            case "torchscript":
+                return ScriptModel(path.read_bytes(), path.name)
+            case "exported":
+                return ExportedModel(path.read_bytes(), path.name)
+            case "ir":
+                return IrModel.read(path)
+            case "openvino":
+                return OpenVinoModel(path)
+            case kind:
+                return AotiModel(path, bare=kind == "library")

@@ -1,0 +1,101 @@
+"""Files that are engines already: AOTInductor's package and bare library, and OpenVINO's IR."""
+
+import json
+import mmap
+import platform
+import re
+import struct
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+from workbench.errors import WorkbenchError
+from workbench.loaders.model import FileModel
+from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+
+TRAILER = b"\0" + METADATA_KEY.encode() + b"\0"  # precedes the signature at the end of a bare library
+
+
+class AotiModel(FileModel):
+    kind = "aoti"
+    description = "an AOTInductor package"
+
+    def __init__(self, path: Path, *, bare: bool) -> None:
+        super().__init__(path)
+        self.bare = bare
+        self.metadata = metadata = self._read_library() if bare else self._read_package()
+        self.device = metadata["AOTI_DEVICE_KEY"]
+        if METADATA_KEY in metadata:
+            self.signature = Signature.from_json(metadata[METADATA_KEY])
+            self.names = self.signature.names
+        else:
+            self.variadic = "input"
+        if self.device != "cpu" and not (self.device == "cuda" and torch.cuda.is_available()):
+            raise WorkbenchError(f"{path.name} was compiled for {self.device}, and there is no such device here.")
+        machine, needs = metadata.get("AOTI_MACHINE", platform.machine()), metadata.get("AOTI_CPU_ISA", "")
+        lacks_avx512 = (
+            self.device == "cpu" and "AVX512" in needs and torch.backends.cpu.get_cpu_capability() != "AVX512"
+        )
+        if machine != platform.machine() or lacks_avx512:
+            raise WorkbenchError(
+                f"{path.name} was compiled for another processor ({machine} {needs}). Compile it here."
+            )
+
+    def _read_package(self) -> dict[str, str]:
+        with zipfile.ZipFile(self.path) as package:
+            members = package.namelist()
+            for source in (name for name in members if name.endswith("wrapper.cpp")):
+                self.hints = _checked_inputs(package.read(source).decode())
+            found = sorted(
+                (name for name in members if name.endswith("metadata.json")), key=lambda x: "wrapper" not in x
+            )
+            if not found:
+                raise WorkbenchError(f"{self.path.name} is an incomplete AOTInductor package: it has no metadata.")
+            return json.loads(package.read(found[0]))
+
+    def _read_library(self) -> dict[str, str]:
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            # The ELF section table comes last. Loading a file that ends before it kills the process with SIGBUS.
+            table, entry_size, entries = struct.unpack_from("<Q10xHH", data[:64].ljust(64, b"\xff"), 40)
+            if table + entry_size * entries > len(data):
+                raise WorkbenchError(f"{self.path} is a truncated library. Copy it again.")
+            if data.find(b"AOTInductorModelContainerRun") < 0:
+                raise WorkbenchError(f"{self.path} is a library or program, but not one made by AOTInductor.")
+            if (start := data.rfind(TRAILER)) >= 0:
+                return json.loads(data[start + len(TRAILER) :])
+            return {"AOTI_DEVICE_KEY": "cuda" if data.find(b"aoti_torch_create_cuda_stream_guard") >= 0 else "cpu"}
+
+
+def _checked_inputs(source: str) -> dict[str, Spec | None]:
+    """The input types that a package's generated C++ checks for; a package states them nowhere else."""
+    hints: dict[str, Spec | None] = {}
+    for index, body in re.findall(r"void check_input_(\d+)\((.*?)\n}", source, flags=re.DOTALL):
+        dtype = re.search(r"expected_dtype = aoti_torch_dtype_(\w+)", body)
+        fixed = {int(axis): int(size) for size, axis in re.findall(r"if \((\d+) != \w+_size\[(\d+)]", body)}
+        rank = 1 + max(map(int, re.findall(r"_(?:size|stride)\[(\d+)]", body)), default=-1)
+        shape = tuple(fixed.get(axis, ANY_SIZE) for axis in range(rank))
+        hints[f"input_{index}"] = dtype and Spec(getattr(torch, dtype[1]), shape)
+    return hints
+
+
+class OpenVinoModel(FileModel):
+    kind = "openvino"
+    description = "an OpenVINO IR file"
+    stateless = True
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.device, self.sidecars = "cpu", [path.with_suffix(".bin").name]
+        if not path.with_suffix(".bin").is_file():
+            raise WorkbenchError(f"{path.name} keeps its weights in {self.sidecars[0]}, which is missing.")
+        try:
+            saved = ElementTree.parse(path).find(f"rt_info/{METADATA_KEY}")
+        except ElementTree.ParseError as error:
+            raise WorkbenchError(f"{path} is truncated or damaged: {error}.") from None
+        if saved is None:
+            self.variadic = "input"
+        else:
+            self.signature = Signature.from_json(saved.attrib["value"])
+            self.names = self.signature.names

@@ -1,0 +1,95 @@
+"""What every loader returns."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from workbench import cache
+from workbench.errors import Unsupported
+from workbench.signature import Inputs, Signature, Spec
+
+
+class Model:
+    """A model in any format. Backends ask it for a torch module or, by its `kind`, use its file directly."""
+
+    kind: ClassVar[str]
+    description: ClassVar[str]
+    stateless: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.names: list[str] = []  # of the positional arguments
+        self.variadic: str | None = None  # the name of `*args`
+        self.by_position: int | None = None  # how many arguments must be passed by position; the rest go by name
+        self.signature: Signature | None = None  # if the format declares one
+        self.hints: dict[str, Spec | None] = {}  # otherwise, what suits each argument; None is unknown
+        self.flat = False  # its module is an engine that was saved with flat tensors in and out
+        self.device: str | None = None  # if it runs on only one
+        self.obstacle: str | None = None  # why no backend can be checked on it
+        self.example: Any = None  # inputs that came with it
+        self.preprocess: Callable[[Any], torch.Tensor] | None = None  # a PIL picture -> one item of a batch
+        self.tokenizer: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"example": None, "preprocess": None, "tokenizer": None}
+
+    def module(self, device: str = "cpu") -> torch.nn.Module:
+        """A fresh copy as a torch module that `torch.export` can read. `device` is for those that name one inside."""
+        raise Unsupported(f"this backend needs a torch model, and {self.name} is {self.description}")
+
+    def notes(self) -> list[str]:
+        return []
+
+    def portable(self) -> "Model":
+        """The same model, in a form that needs no shared disk."""
+        return self
+
+    def positional_names(self, count: int) -> list[str]:
+        extra = count - len(self.names) if self.variadic else 0
+        return self.names + [f"{self.variadic}_{index}" for index in range(extra)]
+
+    def call(self, function: Callable[..., Any], inputs: Inputs) -> Any:
+        if self.flat and self.signature:
+            outputs = function(*self.signature.flatten(inputs).values())
+            return self.signature.unflatten([outputs] if isinstance(outputs, torch.Tensor) else outputs)
+        names = self.positional_names(len(inputs))[: self.by_position]
+        leading = list(itertools.takewhile(inputs.__contains__, names))
+        return function(*(inputs[name] for name in leading), **{k: v for k, v in inputs.items() if k not in leading})
+
+
+class FileModel(Model):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path.name)
+        self.path = path
+        self.sidecars: list[str] = []  # relative to the file's folder
+        self.keep_alive: Any = None  # the temporary folder that holds the file, if any
+        self._packed: dict[str, bytes] = {}
+
+    def _files(self) -> dict[str, Path]:
+        return {name: self.path.parent / name for name in [self.path.name, *self.sidecars]}
+
+    def __content__(self) -> list[str]:
+        return [cache.file_digest(file) for file in self._files().values()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"keep_alive": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _packed={})
+        if state["_packed"]:
+            self.keep_alive = cache.scratch()
+            self.path = Path(self.keep_alive.name) / self.path.name
+            for name, file in self._files().items():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(state["_packed"][name])
+
+    def portable(self) -> "FileModel":
+        packed = object.__new__(type(self))
+        vars(packed).update(vars(self), _packed={name: file.read_bytes() for name, file in self._files().items()})
+        return packed

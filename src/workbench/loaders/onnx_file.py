@@ -1,0 +1,118 @@
+"""ONNX files."""
+
+from pathlib import Path
+
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from workbench import cache, trees
+from workbench.errors import WorkbenchError
+from workbench.files import existing
+from workbench.loaders.model import FileModel
+from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+
+_TORCH_NAMES = {
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+    "FLOAT8E4M3FN": "float8_e4m3fn",
+    "FLOAT8E4M3FNUZ": "float8_e4m3fnuz",
+    "FLOAT8E5M2": "float8_e5m2",
+    "FLOAT8E5M2FNUZ": "float8_e5m2fnuz",
+    "FLOAT8E8M0": "float8_e8m0fnu",
+}
+_SAME_NAMES = "FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 COMPLEX64 COMPLEX128"
+_TORCH_NAMES |= {name: name.lower() for name in _SAME_NAMES.split()}
+TORCH_TYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.DataType.Value(name): getattr(torch, dtype) for name, dtype in _TORCH_NAMES.items()
+}
+ONNX_TYPES = {dtype: number for number, dtype in TORCH_TYPES.items()}
+
+
+class OnnxModel(FileModel):
+    kind = "onnx"
+    description = "an ONNX file"
+    stateless = True
+    signature: Signature
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            proto = onnx.load(path, format="protobuf", load_external_data=False)
+        except DecodeError:
+            raise WorkbenchError(
+                f"{path} starts like an ONNX file but is truncated or damaged. Copy it again."
+            ) from None
+        if not proto.graph.output or not proto.opset_import:
+            raise WorkbenchError(
+                f"{path} is an incomplete ONNX file, probably truncated: it has no outputs or no opset."
+            )
+        self.sidecars = _sidecars(proto, path)
+        self.opset = opset_of(proto)
+        graph = proto.graph
+        weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+        inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
+        outputs = {value.name: self._spec(value) for value in graph.output}
+        self.input_names, self.output_names = list(inputs), list(outputs)
+        self.signature = Signature(list(inputs), dict(inputs), outputs if len(outputs) > 1 else [*outputs.values()][0])
+        for entry in proto.metadata_props:
+            if entry.key == METADATA_KEY:
+                saved = Signature.from_json(entry.value)
+                slots = [leaf for leaf in trees.leaves(saved.outputs).values() if isinstance(leaf, Spec)]
+                if inputs.keys() <= saved.specs.keys() and len(slots) == len(outputs):  # its ends were not edited since
+                    saved.inputs |= inputs
+                    self.signature = saved
+        self.names = self.signature.names
+
+    @classmethod
+    def of(cls, proto: onnx.ModelProto) -> "OnnxModel":
+        folder = cache.scratch()
+        path = Path(folder.name) / "model.onnx"
+        onnx.save(proto, path)
+        model = cls(path)
+        model.name, model.keep_alive = proto.graph.name or path.name, folder
+        return model
+
+    def _spec(self, value: onnx.ValueInfoProto) -> Spec:
+        kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+        if kind not in (None, "tensor_type"):
+            self.obstacle = (
+                f"{value.name!r} is of ONNX's {str(kind).removesuffix('_type')} type; only tensors are compared"
+            )
+        elif tensor.elem_type and tensor.elem_type not in TORCH_TYPES:
+            name = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+            self.obstacle = f"{value.name!r} has {name} elements, which torch does not have"
+        return spec_of(value)
+
+
+def opset_of(proto: onnx.ModelProto) -> int:
+    return next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), 1000)
+
+
+def spec_of(value: onnx.ValueInfoProto) -> Spec:
+    tensor = value.type.tensor_type
+    sizes = (
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or ANY_SIZE
+        for d in tensor.shape.dim
+    )
+    return Spec(TORCH_TYPES.get(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+
+
+def _sidecars(proto: onnx.ModelProto, path: Path) -> list[str]:
+    needed: dict[str, int] = {}
+    for tensor in external_data_helper._get_all_tensors(proto):
+        if external_data_helper.uses_external_data(tensor):
+            info = external_data_helper.ExternalDataInfo(tensor)
+            needed[info.location] = max(needed.get(info.location, 0), (info.offset or 0) + (info.length or 0))
+    for name, size in needed.items():
+        file = path.parent / name
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise WorkbenchError(
+                f"{path.name} keeps its weights in {name}, outside its own folder, which ONNX forbids."
+            )
+        if not file.is_file():
+            raise WorkbenchError(f"{path.name} keeps its weights in {name}, which is missing. Put it in {path.parent}.")
+        if existing(file).stat().st_size < size:
+            raise WorkbenchError(f"{file} is truncated: {path.name} needs {size:,} bytes of it. Copy it again.")
+    return list(needed)

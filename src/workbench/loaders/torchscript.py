@@ -1,0 +1,115 @@
+"""TorchScript files and TorchScript IR text."""
+
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.errors import WorkbenchError, one_line
+from workbench.loaders.interpreter import Interpreter
+from workbench.loaders.model import Model
+from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+
+
+class ScriptModel(Model):
+    kind = "torchscript"
+    description = "a TorchScript model"
+
+    def __init__(self, data: bytes, name: str) -> None:
+        super().__init__(name)
+        self.data = data
+        extra = {METADATA_KEY: b""}
+        try:
+            script = torch.jit.load(io.BytesIO(data), map_location="cpu", _extra_files=extra)
+        except (RuntimeError, ValueError) as error:
+            raise WorkbenchError(
+                f"torch {torch.__version__} cannot load the TorchScript file {name}: {one_line(error)} "
+                "If it is too old, save it again from its source with a current torch."
+            ) from None
+        if not hasattr(script, "forward"):
+            raise WorkbenchError(f"{name} is TorchScript without a forward method.")
+        self.training = any(getattr(module, "training", False) for module in script.modules())
+        if extra[METADATA_KEY]:  # an engine that the workbench saved, which takes flat tensors
+            self.signature = Signature.from_json(extra[METADATA_KEY])
+        self.flat = self.signature is not None
+        self.names = self.signature.names if self.signature else [x.name for x in script.forward.schema.arguments[1:]]
+
+    @classmethod
+    def of(cls, script: Any) -> "ScriptModel":
+        return cls(script.save_to_buffer(), getattr(script, "original_name", None) or script.name)
+
+    def __content__(self) -> bytes:
+        return self.data
+
+    def script(self, device: str = "cpu") -> Any:
+        """A fresh copy for TorchScript's own interpreter."""
+        return torch.jit.load(io.BytesIO(self.data), map_location=device)
+
+    def module(self, device: str = "cpu") -> torch.nn.Module:
+        script = self.script()
+        return Interpreter(script.inlined_graph, script)
+
+    def notes(self) -> list[str]:
+        return ["The model was saved in train mode, and was left so."] if self.training else []
+
+
+class IrModel(ScriptModel):
+    description = "TorchScript IR"
+
+    def __init__(self, text: str, name: str = "graph") -> None:
+        Model.__init__(self, name)
+        self.text = "\n".join(text.lstrip("\ufeff").splitlines()) + "\n"
+        self.data, self.training = self.text.encode(), False
+        graph = self.graph()
+        self.names = [value.debugName() for value in graph.inputs()]
+        self.names = [name if name.isidentifier() else f"input_{name.replace('.', '_')}" for name in self.names]
+        self.hints = {name: _spec(value.type()) for name, value in zip(self.names, graph.inputs(), strict=True)}
+        self._require_operators(graph)
+
+    @classmethod
+    def read(cls, path: Path) -> "IrModel":
+        return cls(path.read_text(encoding="utf-8-sig", errors="replace"), path.name)
+
+    def graph(self) -> Any:
+        try:
+            graph = torch._C.parse_ir(self.text, True)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise WorkbenchError(f"Bad IR{self._line_of(str(error))}: {str(error).strip()}") from None
+        if len(list(graph.outputs())) > 1:
+            graph.makeMultiOutputIntoTuple()
+        return graph
+
+    def _line_of(self, message: str) -> str:
+        """The parser quotes and underlines the line at fault, but does not number it."""
+        quoted = re.search(r"((?:.*\n){1,2}) *~+ <--- HERE", message)
+        for context in (quoted[1], quoted[1].splitlines()[-1]) if quoted else ():
+            if context in self.text:
+                return f" at line {self.text[: self.text.index(context) + len(context) - 1].count(chr(10)) + 1}"
+        return ""
+
+    def _require_operators(self, block: Any) -> None:
+        for node in block.nodes():
+            if not node.kind().startswith("prim::") and node.schema() == "(no schema)":
+                defines = rf"%{re.escape(next(node.outputs()).debugName())}\b" if node.outputsSize() else ""
+                lines = enumerate(self.text.splitlines(), 1)
+                number = next((n for n, line in lines if re.search(f"{defines}.*{re.escape(node.kind())}", line)), "?")
+                types = ", ".join(str(value.type()) for value in node.inputs())
+                known = [f"\n  {schema}" for schema in torch._C._jit_get_schemas_for_operator(node.kind())]
+                hint = f" It takes:{''.join(known)}" if known else ""
+                raise WorkbenchError(f"Bad IR at line {number}: there is no operator {node.kind()}({types}).{hint}")
+            for inner in node.blocks():
+                self._require_operators(inner)
+
+    def script(self, device: str = "cpu") -> Any:
+        return torch._C._create_function_from_graph("forward", self.graph())
+
+    def module(self, device: str = "cpu") -> torch.nn.Module:
+        return Interpreter(self.graph())
+
+
+def _spec(kind: Any) -> Spec | None:
+    if not isinstance(kind, torch.TensorType) or kind.dim() is None:
+        return None
+    return Spec(kind.dtype(), tuple(ANY_SIZE if size is None else size for size in kind.varyingSizes()))
