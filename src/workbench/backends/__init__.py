@@ -1,0 +1,1 @@
+"""Model -> Engine: one file for each backend, and the conversions that they share."""

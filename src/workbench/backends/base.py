@@ -1,0 +1,83 @@
+"""What a backend declares."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.backends.engine import Engine
+from workbench.backends.plan import Plan
+from workbench.errors import Unavailable, Unsupported
+from workbench.loaders.model import Model
+from workbench.precisions import INT8, PRECISIONS, require_device
+
+EXPORT_IMPORTS = ("torch._dynamo", "torch.export._trace", "torch._inductor.config")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Something that `options={name: False}` turns off. `explain` tries each, and blames `cause` if that helps."""
+
+    name: str
+    cause: str
+    remedy: str
+
+
+class Backend:
+    """Subclass this, give it a `name` and a `build`, and pass it to `wb.register_backend`."""
+
+    name = ""
+    quick = False  # builds in seconds, so `compare` includes it by default
+    precisions: tuple[str, ...] = PRECISIONS
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
+    requires: tuple[str, ...] = ()  # modules
+    switches: tuple[Switch, ...] = ()
+    # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.
+    script: tuple[str, str] | None = None
+
+    def build(self, plan: Plan) -> Engine | Callable[..., Any]:
+        """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
+        raise NotImplementedError(f"the backend {self.name!r} has no build method")
+
+    def check(self, model: Model, precision: str, device: str) -> None:
+        """Raise `Unavailable` or `Unsupported` if that is known without building."""
+        for module in self.requires:
+            require(module)
+        require_device(device)
+        if device.partition(":")[0] not in self.devices:
+            raise Unsupported(f"{self.name} runs on {' and '.join(self.devices)} only")
+        if precision not in self.precisions:
+            raise Unsupported(f"{self.name} has no {precision}; it has {', '.join(self.precisions)}")
+        if precision == "tf32" and device == "cpu":
+            raise Unsupported("tf32 exists only on NVIDIA GPUs")
+        if model.obstacle:
+            raise Unsupported(model.obstacle)
+        if model.kind not in self.formats:
+            raise Unsupported(f"{self.name} cannot take {model.description}")
+        if model.device and precision != "fp32":
+            raise Unsupported(f"{model.description} is compiled already, so its precision cannot change")
+
+    def is_reference(self, model: Model) -> bool:
+        """At fp32, is this the very thing that `model` is judged against?"""
+        return False
+
+    def imports(self, model: Model, precision: str) -> tuple[str, ...]:
+        """What workers should have imported already: modules, or `module:function` to call."""
+        return ()
+
+
+class TorchBackend(Backend):
+    """A backend whose int8 comes from torchao."""
+
+    def check(self, model: Model, precision: str, device: str) -> None:
+        super().check(model, precision, device)
+        if precision in INT8:
+            require("torchao")
+            if model.kind != "torch":
+                raise Unsupported(f"torchao quantises the nn.Linear layers of a Python model, not {model.description}")
+
+
+def require(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise Unavailable(f"{module} is not installed: pip install {module}")

@@ -1,0 +1,114 @@
+"""Build, load and calibrate in this process."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench import files, progress
+from workbench.backends import onnx_int8, registry, torch_int8
+from workbench.backends.base import Backend
+from workbench.backends.calibration import Calibration, method_name, resolve
+from workbench.backends.eager import CallableEngine
+from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.plan import Plan
+from workbench.backends.probe import probe
+from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.inputs.arguments import samples
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.precisions import device_name, precision_name
+
+
+def build(
+    model: Any,
+    inputs: Any,
+    backend: str,
+    precision: str | torch.dtype = "fp32",
+    *,
+    device: str | torch.device | None = None,
+    more_inputs: Sequence[Any] = (),
+    calibration: Any = None,
+    options: dict[str, bool] | None = None,
+) -> Engine:
+    """An engine in this process. It is not checked: `compare` does that, on the same cached build."""
+    model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
+    device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
+    chosen.check(model, precision, device)
+    found, notes = samples(model, inputs, more_inputs)
+    options = registry.checked_options([chosen], options)
+    plan = Plan(model, [x.inputs for x in found], precision, device, resolve(calibration, model), options)
+    plan.notes += model.notes() + notes
+    return _build_here(chosen, plan)
+
+
+def load_engine(path: files.PathLike, *, device: str | torch.device | None = None) -> Engine:
+    """Run a saved engine, or any ONNX, TorchScript, exported, AOTInductor or OpenVINO file, as it is."""
+    model = load(path)
+    backend, device = registry.native(model), device_for(model, device)
+    backend.check(model, "fp32", device)
+    return _build_here(backend, Plan(model, [], "fp32", device, identity="not cached"))
+
+
+def calibrate(model: Any, batches: Sequence[Any], *, method: str = "minmax") -> Calibration:
+    """Measure activation ranges for `int8_calib`, with "minmax", "entropy" or "percentile"."""
+    model, method = load(model), method_name(method)
+    batches = resolve(batches, model)
+    if not isinstance(batches, list):
+        raise InputError("calibrate needs a list of batches, each like the model's inputs.")
+    plan, tables = Plan(model, batches), {}
+    with _undisturbed(plan):
+        if model.kind == "torch":
+            tables[torch_int8.TABLE] = torch_int8.measure(plan, method)
+        try:
+            tables[onnx_int8.TABLE] = onnx_int8.measure(plan, method)
+        except Unsupported:
+            if not tables:
+                raise
+    return Calibration(method, model.name, plan.identity, tables)
+
+
+def device_for(model: Model, given: str | torch.device | None) -> str:
+    device = device_name(given or model.device)
+    if model.device and model.device != device.partition(":")[0]:
+        raise WorkbenchError(f"{model.name} was compiled for {model.device}, and cannot run on {device}.")
+    return device
+
+
+def build_engine(backend: Backend, plan: Plan) -> Engine:
+    """Build with no care for this process's state; workers call this."""
+    known = {switch.name for switch in backend.switches}
+    plan.options = {name: on for name, on in plan.options.items() if name in known and not on}
+    built = backend.build(plan)
+    engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
+    engine.backend = backend.name
+    if isinstance(engine, FlatEngine) and engine._signature.stand_ins and plan.model.kind == "torch":
+        engine._signature.adopt_classes(probe(plan.at("fp32")).outputs)
+    return engine
+
+
+def _build_here(backend: Backend, plan: Plan) -> Engine:
+    with _undisturbed(plan) as log:
+        engine = build_engine(backend, plan)
+    engine.log = log.getvalue()
+    return engine
+
+
+@contextlib.contextmanager
+def _undisturbed(plan: Plan) -> Iterator[Any]:
+    """Keep the runtimes' chatter out of the notebook, and the user's random state as it is."""
+    states = random.getstate(), np.random.get_state()
+    devices = [] if plan.device == "cpu" else [plan.device]
+    try:
+        with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices):
+            yield log
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        raise WorkbenchError(f"{plan.model.name} could not be built: {one_line(error)}") from error
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,183 @@
+"""A built model, called like the model itself."""
+
+import abc
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench import files, trees
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import RanAs
+from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.precisions import NAMES, float_type
+from workbench.signature import Inputs, Signature, Spec, bind
+
+
+class Engine(abc.ABC):
+    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
+
+    _adapts = False  # the runtime rewrites itself during the first few calls
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.backend = ""
+        self.precision, self.device, self.notes = plan.precision, plan.device, plan.notes
+        self.copied: list[str] = []  # the arguments that the last call had to copy
+        self.log = ""
+        self._place = torch.empty(0, device=plan.device).device
+        self._last: Any = None  # the arguments of the last call
+
+    def __repr__(self) -> str:
+        return f"<Engine: {self._plan.model.name} on {self.backend}, {self.precision}, {self.device}>"
+
+    @abc.abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _observe(self, inputs: Inputs) -> RanAs: ...
+
+    def _float_type(self, path: str) -> torch.dtype | None:
+        return float_type(self.precision)
+
+    def _resident(self, inputs: Inputs) -> Inputs:
+        """A copy in the engine's float type and on its device, with the strides that the user gave."""
+
+        def place(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            return trees.clone(leaf, self._place).to(self._float_type(path) if leaf.dtype in NAMES else None)
+
+        return trees.map_leaves(place, inputs)
+
+    def _save(self, path: Path) -> None:
+        raise Unsupported(f"A {self.backend} engine cannot be saved.")
+
+    @functools.cached_property
+    def ran_as(self) -> RanAs:
+        """The provider, device and number format, as observed in a run of their own."""
+        if self._plan.inputs:
+            return self._observe(min(self._plan.inputs, key=_size))
+        if self._last is None:
+            raise WorkbenchError("A loaded engine has no example inputs: call it once before asking what it ran as.")
+        args, kwargs = self._last
+        return self._observe(bind(self._plan.model.positional_names(len(args)), args, kwargs))
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write the runtime's own format; `wb.load_engine` reads it back."""
+        with files.writing(path) as draft:
+            self._save(draft)
+        return files.existing(path)
+
+    def run_into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Write the outputs into `out`: tensors or arrays of any strides, nested like the outputs."""
+        results = trees.tensors(self(*args, **kwargs), "out")
+        targets = [leaf for leaf in trees.leaves(out).values() if leaf is not None]
+        if len(targets) != len(results):
+            raise InputError(f"out holds {len(targets)} buffers, but the model has {len(results)} outputs.")
+        if trees.leaves(out, "out").keys() == results.keys():
+            targets = [trees.leaves(out, "out")[path] for path in results]
+        pairs = [
+            (_writable(target, path, results[path]), results[path])
+            for target, path in zip(targets, results, strict=True)
+        ]
+        written = {target.untyped_storage().data_ptr() for target, _ in pairs}
+        pairs = [(target, x.clone() if x.untyped_storage().data_ptr() in written else x) for target, x in pairs]
+        with torch.no_grad():
+            for target, result in pairs:
+                target.copy_(result)
+        self.copied += results
+        return out
+
+
+def _size(inputs: Inputs) -> float:
+    sizes = [tensor.numel() for tensor in trees.tensors(inputs).values()]
+    return sum(sizes) if all(sizes) else float("inf")
+
+
+def _writable(target: Any, path: str, result: torch.Tensor) -> torch.Tensor:
+    tensor = trees.as_tensor(target) if isinstance(target, np.ndarray) else target
+    if (
+        not isinstance(tensor, torch.Tensor)
+        or tensor is not target
+        and target.size
+        and tensor.data_ptr() != target.ctypes.data
+    ):
+        raise InputError(f"{path} must be a tensor, or a writable array with positive strides.")
+    if tensor.shape != result.shape or not torch.can_cast(result.dtype, tensor.dtype):
+        raise InputError(f"{path} is {Spec.of(tensor)}, but the output is {Spec.of(result)}.")
+    reach = 0
+    for stride, size in sorted(
+        (stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    ):
+        if stride <= reach and tensor.numel():
+            raise InputError(
+                f"{path} has strides {tensor.stride()}, so its elements overlap and cannot all be written."
+            )
+        reach += stride * (size - 1)
+    return tensor
+
+
+class FlatEngine(Engine):
+    """An engine whose runtime takes and returns a list of contiguous tensors, and may not check them."""
+
+    _strided = False  # the runtime reads any layout
+
+    def __init__(self, plan: Plan, signature: Signature) -> None:
+        super().__init__(plan)
+        self._signature = signature
+        self._specs = signature.specs
+        self._simple = list(signature.inputs) == list(self._specs) == signature.names[: len(self._specs)]
+        if plan.precision == "fp32":
+            self.precision = signature.precision
+
+    @abc.abstractmethod
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._last = args, kwargs
+        tensors = self._ready(args, kwargs)
+        try:
+            outputs = self._run(tensors)
+        except Exception as error:
+            self._explain(error, tensors)
+            raise
+        return self._signature.unflatten(outputs)
+
+    def _float_type(self, path: str) -> torch.dtype | None:
+        dtype = self._specs.get(path, Spec()).dtype
+        return dtype if dtype in NAMES else None
+
+    def _explain(self, error: Exception, tensors: list[torch.Tensor]) -> None:
+        """Raise a clearer error than the runtime's."""
+        if not isinstance(error, WorkbenchError):
+            raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
+
+    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        if self._simple and not kwargs and len(args) == len(self._specs) and all(type(x) is torch.Tensor for x in args):
+            given = dict(zip(self._specs, args, strict=True))
+        else:
+            given = self._signature.flatten(bind(self._signature.names, args, kwargs))
+        self.copied = []
+        for path, value in given.items():
+            dtype = self._specs[path].dtype
+            if isinstance(value, np.ndarray | np.generic):
+                value = trees.as_tensor(value)
+                convertible = value.dtype in (torch.float32, torch.float64) and dtype in NAMES
+            elif isinstance(value, torch.Tensor):
+                convertible = value.dtype == torch.float32 and dtype in (torch.float16, torch.bfloat16)
+            else:
+                continue
+            tensor = value.to(self._place, dtype if convertible else None)
+            tensor = tensor if self._strided else tensor.contiguous()
+            if tensor is not value:
+                self.copied.append(path)
+            given[path] = tensor.detach() if tensor.requires_grad else tensor
+        self._signature.check(given)
+        return list(given.values())
+
+
+Runner = Callable[[list[torch.Tensor]], list[torch.Tensor]]

@@ -1,0 +1,102 @@
+"""`torch.export`, through a wrapper that takes and returns flat tensors."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench import trees
+from workbench.backends.plan import Plan
+from workbench.backends.torch_module import prepare
+from workbench.errors import Unsupported, WorkbenchError, one_line, root_cause
+from workbench.loaders.exported import input_specs
+from workbench.signature import Signature, Spec
+
+_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+class Flat(nn.Module):
+    """Running it fills in `signature.outputs`."""
+
+    def __init__(self, module: nn.Module, plan: Plan, signature: Signature) -> None:
+        super().__init__()
+        self.model, self.training = module, module.training
+
+        # A closure, because exporters undo or refuse changes to a module's attributes.
+        def call(model: nn.Module, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+            flat = []
+
+            def slot(_: str, leaf: Any) -> Any:
+                number = type(leaf) in _NUMBER_TYPES
+                if not number and not isinstance(leaf, torch.Tensor):
+                    return leaf
+                flat.append(torch.scalar_tensor(leaf, dtype=_NUMBER_TYPES[type(leaf)]) if number else leaf)
+                return Spec(number=number)
+
+            signature.outputs = trees.map_leaves(
+                slot, plan.model.call(model, trees.with_tensors(plan.example, tensors))
+            )
+            return flat
+
+        self.call: Callable[..., list[torch.Tensor]] = call
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        outputs = self.call(self.model, tensors)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def as_list(outputs: Any) -> list[torch.Tensor]:
+    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+
+
+def module_path(name: str) -> str:
+    """A submodule's path in the user's model, from its path in `Flat`."""
+    return name.removeprefix("model").removeprefix(".")
+
+
+def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
+    from torch.fx.experimental import _config as shapes
+
+    signature = plan.signature()
+    example = trees.tensors(plan.placed(plan.example))
+    dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in plan.dynamic.values())
+    degenerate = any(example[path].shape[axis] < 2 for path, axes in plan.dynamic.items() for axis in axes)
+    flat = Flat(prepare(plan), plan, signature)
+    with declining("torch.export"), torch.no_grad(), shapes.patch(backed_size_oblivious=degenerate):
+        exported = torch.export.export(
+            flat, tuple(example.values()), dynamic_shapes=(dynamic,) if any(dynamic) else None
+        )
+    signature.inputs |= dict(zip(example, input_specs(exported), strict=True))
+    for symbol, bounds in exported.range_constraints.items():
+        # Export assumes that every dynamic size is at least 2, and its programs still take 0 and 1.
+        signature.bounds[str(symbol)] = int(bounds.lower) if bounds.lower > 2 else 0, int(min(bounds.upper, 2**63 - 1))
+    return exported, signature
+
+
+@contextmanager
+def declining(tool: str) -> Iterator[None]:
+    """A converter's error means that it cannot take the model. Name the operator or the line, not its advice."""
+    try:
+        yield
+    except (WorkbenchError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = root_cause(error)
+        if "can't allocate memory" in str(cause):
+            raise
+        reason = one_line(cause)
+        if "data-dependent" in str(cause).lower():
+            reason = "its control flow or a size depends on a tensor's values"
+        elif operator := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(error) + str(cause)):
+            reason = f"there is no translation of the operator {operator[1]}"
+        elif operator := re.search(r"target=torch\.ops\.([\w.]+)", str(error.__cause__)):
+            reason = f"at {operator[1]}: {reason}"
+        raise Unsupported(f"{tool} cannot take this model: {reason}") from error
+
+
+def output_specs(exported: torch.export.ExportedProgram) -> list[Spec]:
+    values = (node.meta.get("val") for node in exported.graph.output_node().all_input_nodes)
+    return [Spec.of(value) for value in values if isinstance(value, torch.Tensor)]

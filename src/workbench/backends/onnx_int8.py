@@ -1,0 +1,171 @@
+"""int8 for ONNX graphs, with onnxruntime.quantization.
+
+Its defaults are not usable, so: weights are per channel and activations uint8; only layers with weights are
+quantised, plus the steps that join convolutions (never attention or its mask); and dynamic int8 leaves
+convolutions alone, because they run several times slower that way.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+
+from workbench import cache, trees
+from workbench.backends import calibration, onnx_export, onnx_graph
+from workbench.backends.plan import Plan
+from workbench.loaders.onnx_file import OnnxModel
+
+TABLE = "onnx"
+_OPSET = 13  # the first with per-channel scales
+_WEIGHTED = ("Conv", "Gemm", "MatMul")
+_JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
+
+
+def _selection(graph: onnx.GraphProto, keep: Collection[str] = (), *, static: bool) -> list[onnx.NodeProto]:
+    types, weights = onnx_graph.element_types(graph), {tensor.name for tensor in graph.initializer}
+    chosen, from_convolutions = [], set()
+    for node in graph.node:
+        if not node.input or types.get(node.input[0]) != onnx.TensorProto.FLOAT or _is_kept(node, keep):
+            continue
+        weighted = node.op_type in _WEIGHTED and node.input[1] in weights and node.input[0] not in weights
+        operands = node.input[:1] if node.op_type == "Clip" else node.input
+        joining = node.op_type in _JOINING and all(name in from_convolutions for name in operands)
+        if (weighted or joining) and (static or node.op_type in ("Gemm", "MatMul")):
+            chosen.append(node)
+            if joining or node.op_type == "Conv":
+                from_convolutions.add(node.output[0])
+    return chosen
+
+
+def _is_kept(node: onnx.NodeProto, keep: Collection[str]) -> bool:
+    # A convolution that absorbed its batch norm is filed under the norm, and its weight still under the convolution.
+    paths = [
+        f"{onnx_graph.owner(node)}.",
+        *(name.removeprefix("model.") for name in node.input[1:2] if node.op_type == "Conv"),
+    ]
+    return node.name in keep or any(path.startswith(f"{kept}.") for path in paths for kept in keep)
+
+
+def _places(graph: onnx.GraphProto) -> dict[str, list[str]]:
+    """For each activation, its names in a calibration. Unlike tensor names, they do not depend on the shapes."""
+    types, weights = onnx_graph.element_types(graph), {tensor.name for tensor in graph.initializer}
+    places: dict[str, list[str]] = {}
+    seen: Counter[str] = Counter()
+    for node in graph.node:
+        if node.op_type in _WEIGHTED + _JOINING and types.get(node.input[0]) == onnx.TensorProto.FLOAT:
+            owner = onnx_graph.owner(node)
+            kind = f"{node.name if owner is None else owner}/{'MatMul' if node.op_type == 'Gemm' else node.op_type}"
+            slots = {f"input {index}": name for index, name in enumerate(node.input)} | {"output": node.output[0]}
+            for slot, name in slots.items():
+                if name and name not in weights:
+                    places.setdefault(name, []).append(f"{kind} {seen[kind]}/{slot}")
+            seen[kind] += 1
+    return places
+
+
+def _activations(nodes: list[onnx.NodeProto], places: dict[str, list[str]]) -> list[str]:
+    return list(dict.fromkeys(name for node in nodes for name in (*node.input, node.output[0]) if name in places))
+
+
+def _read(plan: Plan) -> onnx.ModelProto:
+    model = onnx_graph.read(onnx_export.exported(plan.at("fp32")), opset=_OPSET)
+    graph = model.graph
+    for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
+        graph.initializer.append(node.attribute[0].t)  # the quantiser only takes initializers for weights
+        graph.initializer[-1].name = node.output[0]
+        graph.node.remove(node)
+    return model
+
+
+def measure(plan: Plan, method: str) -> calibration.Ranges:
+    import onnxruntime
+
+    model = _read(plan)
+    places = _places(model.graph)
+    names = _activations(_selection(model.graph, static=True), places)
+    if not names:
+        return {}
+    onnx_graph.expose(model, names)
+    with cache.scratch() as folder:
+        path = onnx_graph.write(model, Path(folder) / "exposed.onnx")
+        session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
+        signature, wanted = OnnxModel(path).signature, [value.name for value in session.get_inputs()]
+
+        def run(report: Callable[..., None]) -> None:
+            for batch in plan.inputs:
+                given = trees.tensors(batch)
+                signature.check({name: given[name] for name in wanted})
+                feeds = {name: trees.as_array(given[name].contiguous()) for name in wanted}
+                for name, values in zip(names, session.run(names, feeds), strict=True):
+                    report(name, values)
+
+        ranges = calibration.collect(run, method)
+    return {place: ranges[name] for name in names for place in places[name]}
+
+
+def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
+    """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
+    from onnxruntime import quantization as q
+    from onnxruntime.quantization.calibrate import TensorsData
+    from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
+
+    model, static = _read(plan), plan.precision == "int8_calib"
+    nodes = _selection(model.graph, plan.keep, static=static)
+    if not nodes:
+        onnx_graph.write(model, path)
+        return
+    names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
+    narrow = not symmetric and saturates()
+    quantiser: Any
+    if static:
+        ranges, places = calibration.ranges_for(plan, TABLE, measure), _places(model.graph)
+        data = {}
+        for name in _activations(nodes, places):
+            found = next((ranges[place] for place in places[name] if place in ranges), None)
+            if found is None:
+                raise calibration.missing(places[name][0])
+            data[name] = tuple(np.array(end, dtype=np.float32) for end in found)
+        kernels = {node.input[1] for node in nodes if node.op_type == "Conv"}
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in kernels):
+            rounded = _balanced(numpy_helper.to_array(tensor), 64 if narrow else 127)
+            tensor.CopyFrom(numpy_helper.from_array(rounded, tensor.name))
+        extra = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ActivationSymmetric": symmetric}
+        extra["QuantizeBias"] = not symmetric
+        activation = q.QuantType.QInt8 if symmetric else q.QuantType.QUInt8
+        tensors = TensorsData(q.CalibrationMethod.MinMax, data)
+        quantiser = q.QDQQuantizer(model, True, narrow, q.QuantType.QInt8, activation, tensors, names, [], kinds, extra)
+    else:  # it rewrites each Gemm as a MatMul first
+        names += [f"{name}_MatMul" for name in names]
+        mode, types = q.QuantizationMode.IntegerOps, (q.QuantType.QInt8, q.QuantType.QUInt8)
+        quantiser = ONNXQuantizer(model, True, narrow, mode, False, *types, None, names, [], ["MatMul"], {})
+    quantiser.quantize_model()
+    quantiser.model.topological_sort()
+    onnx_graph.write(quantiser.model.model, path)
+
+
+def _balanced(weight: np.ndarray, levels: int) -> np.ndarray:
+    """A convolution's weight on its int8 grid, rounded so that the errors of each kernel and channel cancel.
+
+    Neighbouring activations are alike and mostly positive, so it is the sum of the errors that reaches the output.
+    """
+    shaped = torch.tensor(weight).flatten(2)
+    scale = shaped.abs().amax((1, 2), keepdim=True).clamp(min=1e-30) / levels
+    exact = shaped / scale
+    rounded = exact.round()
+    for group in (shaped.shape[2], shaped[0].numel()):
+        error = (exact - rounded).view(-1, group)
+        excess = error.sum(1, keepdim=True).round()
+        nearest_to_halfway = (error * excess.sign()).argsort(1, descending=True).argsort(1) < excess.abs()
+        rounded += (nearest_to_halfway * excess.sign()).view_as(rounded)
+    return (rounded.clamp(-levels, levels) * scale).numpy().reshape(weight.shape)
+
+
+def saturates() -> bool:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless weights keep to 7 bits."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and not torch.cpu._is_vnni_supported()

@@ -1,0 +1,239 @@
+"""ONNX Runtime, on the CPU or with its CUDA provider."""
+
+import ctypes
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from workbench import cache, progress, trees
+from workbench.backends import cuda_graph, onnx_graph, onnx_source
+from workbench.backends.base import Backend, Switch
+from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import Kernels, RanAs
+from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
+from workbench.precisions import INT8
+from workbench.signature import Inputs
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FORMATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64", "int8": "int8", "uint8": "int8"}
+_HEAVY = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN|Einsum")
+_MOVES = re.compile(
+    "Cast|Reshape|Transpose|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Identity|Flatten|Memcpy|Constant|Reorder|Tile"
+)
+_REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
+_DATA_DEPENDENT = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "If", "Loop", "Scan"}
+
+
+class OrtEngine(FlatEngine):
+    def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
+        super().__init__(plan, file.signature)
+        self._file, self._provider, self._settings = file, provider, settings
+        if provider == CUDA:
+            settings["use_tf32"] = int(self.precision == "tf32")
+        paths = list(self._specs)
+        self._feeds = {name: paths.index(name) for name in file.input_names}
+        self._graph: Any = None
+        progress.step("loading into ONNX Runtime")
+        if provider == CUDA:
+            obstacle = self._capture()
+            self.notes.append(cuda_graph.not_captured(obstacle) if obstacle else "It runs as a CUDA graph.")
+        if not self._graph:
+            self._session = self._open()
+        types = [value.type for value in (*self._session.get_inputs(), *self._session.get_outputs())]
+        self._numpy = provider == CPU and not any("bfloat" in kind or "float8" in kind for kind in types)
+
+    def _open(self, profile: str = "", **extra: Any) -> Any:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # its errors arrive as exceptions too
+        options.enable_profiling, options.profile_file_prefix = bool(profile), profile
+        # Threads that spin on after a call would slow down whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self._plan.options.get("runtime_optimiser", True):
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        providers = [(self._provider, self._settings | extra)]
+        try:
+            session = ort.InferenceSession(os.fspath(self._file.path), options, providers, enable_fallback=False)
+        except MemoryError:
+            raise
+        except Exception as error:
+            message = re.sub(
+                r"\[ONNXRuntimeError] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ ", "", str(error)
+            )
+            if re.search("Unknown Provider|Failed to load (shared )?library|CUDA failure (35|100)", message):
+                raise Unavailable(f"{self._provider} did not start ({one_line(message, 200)}): {_REMEDY}") from error
+            raise Unsupported(f"ONNX Runtime cannot take this model: {one_line(message)}") from error
+        if (active := session.get_providers()[0]) != self._provider:  # it falls back with only a warning
+            raise Unavailable(f"{self._provider} did not start, and ONNX Runtime fell back to {active}: {_REMEDY}")
+        session.disable_fallback()
+        return session
+
+    def _capture(self) -> str:
+        """Bind fixed buffers for a CUDA graph, or say why not."""
+        inputs = cuda_graph.static_inputs(self._signature, self.device)
+        if inputs is None:
+            return "its shapes are dynamic"
+        graph = onnx.load(self._file.path, format="protobuf", load_external_data=False).graph
+        if found := _DATA_DEPENDENT.intersection(node.op_type for node in graph.node):
+            return f"{min(found)} depends on the data"
+        try:
+            session = self._open(enable_cuda_graph=1)
+        except Unsupported:
+            return "some of its nodes run on the CPU"
+        values = session.get_outputs()
+        if not all(isinstance(size, int) for value in values for size in value.shape):
+            return "an output's shape is not fixed"
+        outputs = [torch.empty(value.shape, dtype=_dtype(value.type), device=self._place) for value in values]
+        binding = self._bind(session, inputs)
+        for value, tensor in zip(values, outputs, strict=True):
+            binding.bind_output(value.name, *_pointer(tensor))
+        self._session, self._graph = session, (binding, inputs, outputs)
+        return ""
+
+    def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
+        binding = session.io_binding()
+        for name, index in self._feeds.items():
+            binding.bind_input(name, *_pointer(tensors[index]))
+        return binding
+
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not self._graph:
+            return self._run_on(self._session, tensors)
+        binding, inputs, outputs = self._graph
+        for buffer, tensor in zip(inputs, tensors, strict=True):
+            buffer.copy_(tensor)
+        torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
+        self._session.run_with_iobinding(binding)
+        return [output.clone() for output in outputs]
+
+    def _run_on(self, session: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._numpy:
+            feeds = {name: tensors[index].numpy() for name, index in self._feeds.items()}
+            return [torch.from_numpy(array) for array in session.run(None, feeds)]
+        binding = self._bind(session, tensors)
+        for name in self._file.output_names:
+            binding.bind_output(name, self._place.type, self._place.index or 0)
+        if self.device != "cpu":
+            torch.cuda.current_stream(self._place).synchronize()
+        session.run_with_iobinding(binding)
+        return [self._tensor(value) for value in binding.get_outputs()]
+
+    def _tensor(self, value: Any) -> torch.Tensor:
+        dtype, shape = _dtype(value.data_type()), torch.Size(value.shape())
+        if shape.numel() == 0:
+            return torch.empty(shape, dtype=dtype, device=self._place)
+        if self.device != "cpu":
+            return torch.from_dlpack(value).view(dtype)
+        memory = (ctypes.c_char * (shape.numel() * dtype.itemsize)).from_address(value.data_ptr())
+        return torch.frombuffer(memory, dtype=dtype).reshape(shape).clone()
+
+    def _explain(self, error: Exception, tensors: list[torch.Tensor]) -> None:
+        if "NOT_IMPLEMENTED" in str(error):
+            raise Unsupported(f"ONNX Runtime cannot run this model: {one_line(str(error))}") from error
+        super()._explain(error, tensors)
+
+    def _observe(self, inputs: Inputs) -> RanAs:
+        with cache.scratch() as folder:
+            session = self._open(profile=f"{folder}/profile")
+            self._run_on(session, self._ready((), trees.map_tensors(trees.clone, inputs)))
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        nodes = {x["name"]: x["args"] for x in events if x.get("cat") == "Node" and "provider" in x.get("args", ())}
+        kernels, elsewhere = Kernels(), set()
+        for node in nodes.values():
+            kind = node["op_name"]
+            formats = [_FORMATS[name] for entry in node["input_type_shape"] for name in entry if name in _FORMATS]
+            if formats and not _MOVES.search(kind):
+                if _HEAVY.search(kind):  # the fused dynamic kernel takes floats, and quantises them itself
+                    kernels.heavy.append("int8" if kind.startswith("DynamicQuantize") else formats[0])
+                elif formats[0] != "int8":
+                    kernels.light.append(formats[0])
+                elsewhere |= {kind} if node["provider"] != self._provider else set()
+        if elsewhere and all(
+            node["provider"] != self._provider or _MOVES.search(node["op_name"]) for node in nodes.values()
+        ):
+            raise Unavailable(
+                f"{self._provider} has no {', '.join(sorted(elsewhere))}, so the model fell back to the CPU"
+            )
+        seen = kernels.summary(self._provider, self.device, self.precision)
+        fallback = f"{', '.join(sorted(elsewhere))} on another provider" if elsewhere else ""
+        return replace(seen, caveat="; ".join(filter(None, [seen.caveat, fallback])))
+
+    def _save(self, path: Path) -> None:
+        if not self._file.path.exists():
+            raise WorkbenchError("This engine's file has left the build cache. Build it again, then save it.")
+        model = onnx_graph.read(self._file.path, typed=False)
+        onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
+        onnx_graph.write(model, path, single_file=True)
+
+
+def _dtype(name: str) -> torch.dtype:
+    return TORCH_TYPES[onnx.TensorProto.DataType.Value(name.removeprefix("tensor(").rstrip(")").upper())]
+
+
+def _pointer(tensor: torch.Tensor) -> tuple[Any, ...]:
+    address = tensor.data_ptr() or 256  # an empty tensor has none, and binding needs one
+    return tensor.device.type, tensor.device.index or 0, ONNX_TYPES[tensor.dtype], tuple(tensor.shape), address
+
+
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    quick = True
+    formats = (*Backend.formats, "onnx")
+    requires = ("onnxruntime",)
+    switches = (
+        Switch("runtime_optimiser", "runtime fusion", "Set the session's graph_optimization_level to ORT_DISABLE_ALL"),
+        onnx_source.EXPORT_OPTIMISER,
+    )
+    script = (
+        "piece.onnx",
+        """import onnxruntime
+
+provider = "CPUExecutionProvider" if DEVICE == "cpu" else ("CUDAExecutionProvider", {"use_tf32": int(TF32)})
+session = onnxruntime.InferenceSession(FILE, providers=[provider])
+
+
+def run(*tensors):
+    return session.run(None, {port.name: x.cpu().numpy() for port, x in zip(session.get_inputs(), tensors)})""",
+    )
+
+    def check(self, model: Model, precision: str, device: str) -> None:
+        super().check(model, precision, device)
+        if device == "cpu":
+            if precision == "bf16":
+                raise Unsupported("ONNX Runtime has no bf16 Add, Mul or MatMul on the CPU")
+            return
+        require_provider(CUDA, "pip uninstall onnxruntime, then pip install onnxruntime-gpu")
+        if precision in INT8:
+            raise Unsupported("ONNX Runtime's CUDA provider has no int8 convolution or matrix product; tensorrt has")
+
+    def build(self, plan: Plan) -> Engine:
+        file = onnx_source.onnx_model(plan)
+        if plan.device == "cpu":
+            return OrtEngine(plan, file, CPU, {})
+        # Tensor cores want channels last, and plain fp32 convolutions do not.
+        half = (plan.precision if plan.inputs else file.signature.precision) != "fp32"
+        return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(half)})
+
+    def imports(self, model: Model, precision: str) -> tuple[str, ...]:
+        return ("onnxruntime", *onnx_source.imports(model, precision))
+
+
+def device_index(plan: Plan) -> int:
+    return torch.empty(0, device=plan.device).device.index
+
+
+def require_provider(provider: str, remedy: str) -> None:
+    import onnxruntime
+
+    if provider not in onnxruntime.get_available_providers():
+        raise Unavailable(f"This ONNX Runtime has no {provider}: {remedy}")

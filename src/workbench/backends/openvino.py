@@ -1,0 +1,140 @@
+"""OpenVINO on the CPU, from the same ONNX file that ONNX Runtime gets."""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import progress
+from workbench.backends import onnx_source
+from workbench.backends.base import Backend
+from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import Kernels, RanAs
+from workbench.errors import Unsupported, one_line
+from workbench.loaders.compiled import OpenVinoModel
+from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import OnnxModel
+from workbench.precisions import HALF
+from workbench.signature import METADATA_KEY, Inputs, Signature, Spec
+
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+_FORMATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
+_NOT_IN_NUMPY = {
+    "bf16": torch.bfloat16,
+    "f8e4m3": torch.float8_e4m3fn,
+    "f8e5m2": torch.float8_e5m2,
+    "f8e8m0": torch.float8_e8m0fnu,
+}
+_HEAVY = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell", "ScaledDotProductAttention")
+_MOVES = ("Input", "Output", "Const", "Reorder", "Convert", "Reshape", "Transpose", "Gather", "Concatenation")
+
+
+def runtime() -> Any:
+    """Import OpenVINO without its telemetry, which would report the import."""
+    if "openvino" not in sys.modules and "openvino_telemetry" not in sys.modules:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("openvino")
+        finally:
+            del sys.modules["openvino_telemetry"]
+    return importlib.import_module("openvino")
+
+
+class OpenVinoEngine(FlatEngine):
+    def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
+        self._ov = runtime()
+        progress.step("compiling with OpenVINO")
+        core = self._ov.Core()
+        try:
+            self._model = core.read_model(os.fspath(file.path))
+            super().__init__(plan, file.signature or self._own_signature())
+            # Left to itself, it picks bf16 wherever the CPU has it.
+            config = {"INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"), "PERFORMANCE_HINT": "LATENCY"}
+            self._compiled = core.compile_model(self._model, "CPU", config)
+        except RuntimeError as error:
+            message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
+            raise Unsupported(f"OpenVINO cannot take this model: {one_line(message)}") from error
+        self._request = self._compiled.create_infer_request()
+        paths, ports = list(self._specs), self._compiled.inputs
+        if len(ports) == len(paths):
+            self._feeds = list(range(len(paths)))
+        else:  # it drops inputs that nothing reads
+            self._feeds = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
+        self._types = [port.get_element_type() for port in ports]
+        self._views = [_NOT_IN_NUMPY.get(port.get_element_type().get_type_name()) for port in self._compiled.outputs]
+
+    def _own_signature(self) -> Signature:
+        inputs = {f"input_{index}": Spec() for index in range(len(self._model.inputs))}
+        return Signature(
+            list(inputs), inputs, Spec() if len(self._model.outputs) == 1 else (Spec(),) * len(self._model.outputs)
+        )
+
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        feeds = []
+        for index, kind in zip(self._feeds, self._types, strict=True):
+            tensor = tensors[index]
+            if tensor.dtype in _NOT_IN_NUMPY.values():
+                feeds.append(
+                    self._ov.Tensor(tensor.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(tensor.shape), kind)
+                )
+            else:
+                feeds.append(tensor.numpy())
+        self._request.infer(feeds, share_inputs=True, share_outputs=True)
+        outputs = [torch.from_numpy(tensor.data.copy()) for tensor in self._request.output_tensors]
+        return [x.view(dtype) if dtype else x for x, dtype in zip(outputs, self._views, strict=True)]
+
+    def _observe(self, inputs: Inputs) -> RanAs:
+        kernels = Kernels()
+        for node in self._compiled.get_runtime_model().get_ops():
+            info = node.get_rt_info()
+            kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
+            if name and kind in _HEAVY:
+                kernels.heavy.append(name)
+            elif name and name != "int8" and kind not in _MOVES:
+                kernels.light.append(name)
+        return kernels.summary("openvino", "cpu", self.precision)
+
+    def _save(self, path: Path) -> None:
+        if path.suffix != ".xml":
+            raise Unsupported("OpenVINO saves an .xml file with a .bin beside it: give a name that ends in .xml.")
+        self._model.set_rt_info(replace(self._signature, precision=self.precision).to_json(), METADATA_KEY)
+        self._ov.save_model(self._model, os.fspath(path), compress_to_fp16=False)
+
+
+class OpenVino(Backend):
+    name = "openvino"
+    quick = True
+    devices = ("cpu",)
+    formats = (*Backend.formats, "onnx", "openvino")
+    requires = ("openvino",)
+    switches = (onnx_source.EXPORT_OPTIMISER,)
+    script = (
+        "piece.xml",
+        """sys.modules["openvino_telemetry"] = None
+import openvino
+
+hint = {"fp16": "f16", "bf16": "bf16"}.get(PRECISION, "f32")
+compiled = openvino.Core().compile_model(FILE, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+
+
+def run(*tensors):
+    return compiled([x.numpy() for x in tensors]).to_tuple()""",
+    )
+
+    def build(self, plan: Plan) -> Engine:
+        if isinstance(plan.model, OpenVinoModel):
+            return OpenVinoEngine(plan, plan.model)
+        if plan.precision not in HALF:
+            return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
+        if plan.keep:
+            raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
+        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.at("fp32")))  # it converts the weights itself
+
+    def imports(self, model: Model, precision: str) -> tuple[str, ...]:
+        return (f"{__name__}:runtime", *onnx_source.imports(model, precision))

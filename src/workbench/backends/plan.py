@@ -1,0 +1,105 @@
+"""Everything that a build depends on."""
+
+import contextlib
+import functools
+import importlib.metadata
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import cache, progress, trees
+from workbench.fingerprint import fingerprint, own_source
+from workbench.loaders.model import Model
+from workbench.precisions import float_type
+from workbench.signature import Inputs, Signature, Spec
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
+    for name in [*libraries.split(), "timm", "transformers"]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+@dataclass
+class Plan:
+    model: Model
+    inputs: list[Inputs]  # as given, not cast; dimensions that vary among them are built dynamic
+    precision: str = "fp32"
+    device: str = "cpu"
+    calibration: Any = None  # a Calibration, or batches
+    options: dict[str, Any] = field(default_factory=dict)  # the backend's switches
+    keep: tuple[str, ...] = ()  # layers that stay in fp32
+    wide: tuple[str, ...] = ()  # those of them whose outputs stay in fp32 too
+    identity: str = ""  # the model's fingerprint
+    notes: list[str] = field(default_factory=list)
+    fetched: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
+
+    def __post_init__(self) -> None:
+        self.identity = self.identity or fingerprint(self.model)
+
+    def at(self, precision: str, **changes: Any) -> "Plan":
+        """A plan for an intermediate step, which shares this one's notes."""
+        return replace(self, precision=precision, **{"calibration": None, "keep": (), "wide": ()} | changes)
+
+    def placed(self, inputs: Inputs) -> Inputs:
+        """A contiguous copy at the plan's precision, on its device."""
+        inputs = trees.cast(inputs, float_type(self.precision))
+        return trees.map_tensors(lambda x: x.to(self.device, copy=True, memory_format=torch.contiguous_format), inputs)
+
+    @functools.cached_property
+    def dynamic(self) -> dict[str, list[int]]:
+        """For each tensor, the axes along which the inputs differ."""
+        everything = [trees.tensors(inputs) for inputs in self.inputs]
+        axes = {}
+        for path, first in everything[0].items():
+            shapes = [x[path].shape for x in everything if path in x and x[path].ndim == first.ndim]
+            axes[path] = [axis for axis in range(first.ndim) if len({shape[axis] for shape in shapes}) > 1]
+        return axes
+
+    @functools.cached_property
+    def example(self) -> Inputs:
+        """The first inputs with the fewest dynamic sizes of 0 or 1, which exporters take for constants."""
+        ranks = {path: tensor.ndim for path, tensor in trees.tensors(self.inputs[0]).items()}
+
+        def degenerate(inputs: Inputs) -> float:
+            given = trees.tensors(inputs)
+            if {path: tensor.ndim for path, tensor in given.items()} != ranks:
+                return float("inf")
+            return sum(max(0, 2 - given[path].shape[axis]) for path, axes in self.dynamic.items() for axis in axes)
+
+        return min(self.inputs, key=degenerate)
+
+    def signature(self) -> Signature:
+        """What the engine will take. Its outputs are filled in by whoever runs the model."""
+        inputs = trees.leaves(self.example)
+        for path, axes in self.dynamic.items():
+            tensor = inputs[path]
+            shape = tuple("?" if axis in axes else size for axis, size in enumerate(tensor.shape))
+            inputs[path] = Spec(float_type(self.precision) if tensor.is_floating_point() else tensor.dtype, shape)
+        return Signature(self.model.positional_names(len(self.example)), inputs, precision=self.precision)
+
+    def cached(self, step: str, make: Callable[[Path], object], *depends_on: Any) -> Path:
+        """The folder that `make` fills, from the cache if this exact build is there."""
+        shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
+        settings = self.precision, self.device, self.options, self.keep, self.wide, self.signature().to_json(), shapes
+        calibration = self.calibration or self.inputs if self.precision == "int8_calib" else None
+        key = fingerprint(step, self.identity, settings, calibration, depends_on, versions(), own_source())
+        found = True
+
+        def build(folder: Path) -> None:
+            nonlocal found
+            found = False
+            progress.step(step)
+            make(folder)
+
+        folder = cache.fetch(key, build)
+        self.fetched.append(found)
+        return folder

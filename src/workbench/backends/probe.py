@@ -1,0 +1,61 @@
+"""Watch which kernels torch really runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from workbench import trees
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import Kernels
+from workbench.backends.torch_module import prepare
+from workbench.precisions import NAMES
+from workbench.signature import Inputs
+
+_HEAVY = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "_int_mm")
+_HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer")
+_COPIES = ("_to_copy", "clone", "copy_", "cat", "index", "embedding", "_unsafe_view", "scalar_tensor")
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels = Kernels()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        operands = [x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        floats = [NAMES[dtype] for dtype in operands if dtype in NAMES]
+        if name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES):
+            self.kernels.heavy += ["int8"] if torch.int8 in operands else floats[:1]
+        elif not func.is_view and name not in _COPIES:
+            self.kernels.light += floats[:1]
+        return result
+
+
+def watch(run: Callable[[], Any]) -> tuple[Any, Kernels]:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _Watch() as mode:
+        return run(), mode.kernels
+
+
+@dataclass
+class Probe:
+    outputs: Any
+    kernels: Kernels
+    mutates: bool  # its buffers or its inputs
+
+
+def probe(plan: Plan, inputs: Inputs | None = None) -> Probe:
+    """Run a fresh copy of the prepared module once."""
+    module, inputs = prepare(plan), plan.placed(plan.example if inputs is None else inputs)
+
+    def state() -> list[tuple[int, int]]:
+        return [(id(x), x._version) for x in (*module.buffers(), *module.parameters(), *trees.tensors(inputs).values())]
+
+    before = state()
+    outputs, kernels = watch(lambda: plan.model.call(module, inputs))
+    return Probe(outputs, kernels, state() != before)

@@ -1,0 +1,71 @@
+"""The backends, by name."""
+
+from typing import Any
+
+from workbench.backends.aoti import Aoti
+from workbench.backends.base import Backend
+from workbench.backends.compile import Compile
+from workbench.backends.eager import Eager
+from workbench.backends.onnxruntime import OnnxRuntime
+from workbench.backends.openvino import OpenVino
+from workbench.backends.tensorrt import TensorRt
+from workbench.backends.torchscript import TorchScript
+from workbench.errors import Unavailable, Unsupported, WorkbenchError, unknown
+from workbench.loaders.model import Model
+
+BUILT_IN = {x.name: x for x in (Eager(), TorchScript(), Compile(), Aoti(), OnnxRuntime(), OpenVino(), TensorRt())}
+BACKENDS: dict[str, Backend] = dict(BUILT_IN)
+
+# For each format: the backend that runs it as it is, and how a report names its reference.
+_NATIVE = {
+    "torch": ("eager", "eager fp32"),
+    "exported": ("eager", "the exported program in eager fp32"),
+    "torchscript": ("torchscript", "TorchScript's interpreter"),
+    "onnx": ("onnxruntime", "ONNX Runtime on the CPU with optimisation off"),
+    "aoti": ("aoti", "AOTInductor"),
+    "openvino": ("openvino", "OpenVINO"),
+}
+
+
+def register_backend(backend: Backend | type[Backend]) -> Any:
+    """Add a backend, or replace one of the same name. It also works as a class decorator."""
+    instance = backend() if isinstance(backend, type) else backend
+    if not isinstance(instance, Backend) or not instance.name:
+        raise WorkbenchError("A backend is a subclass of wb.Backend with a name and a build(plan) method.")
+    BACKENDS[instance.name.lower()] = instance
+    return backend
+
+
+def find(name: str) -> Backend:
+    try:
+        return BACKENDS[str(name).strip().lower()]
+    except KeyError:
+        raise unknown("backend", name, BACKENDS) from None
+
+
+def native(model: Model) -> Backend:
+    return BUILT_IN[_NATIVE[model.kind][0]]
+
+
+def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bool], str]:
+    """The backend, device and options of a model's reference, and its name."""
+    backend = native(model)
+    device = model.device or ("cpu" if model.kind == "onnx" else device)
+    return backend, device, {switch.name: False for switch in backend.switches}, _NATIVE[model.kind][1]
+
+
+def obstacle(backend: Backend, model: Model, precision: str, device: str) -> Unavailable | Unsupported | None:
+    """Why this cannot be tried, if that is known without building."""
+    try:
+        backend.check(model, precision, device)
+    except (Unavailable, Unsupported) as error:
+        return error
+    return None
+
+
+def checked_options(backends: list[Backend], options: dict[str, bool] | None) -> dict[str, bool]:
+    known = {switch.name: None for backend in backends for switch in backend.switches}
+    for name in options or ():
+        if name not in known:
+            raise unknown("option", name, known or ["(none for this backend)"])
+    return dict(options or {})

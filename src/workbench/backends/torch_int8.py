@@ -1,0 +1,49 @@
+"""int8 for torch backends: torchao on each nn.Linear, with per-channel weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.backends import calibration
+from workbench.backends.plan import Plan
+
+TABLE = "torch"
+
+
+def _layers(module: nn.Module) -> dict[str, nn.Linear]:
+    # Attention and the encoder layer's fast path read their weights directly, and cannot take quantised ones.
+    direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+    inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
+    return {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
+
+
+def measure(plan: Plan, method: str) -> calibration.Ranges:
+    def run(report: Callable[..., None]) -> None:
+        module = plan.model.module().float()
+        for path, layer in _layers(module).items():
+            report(path, torch.zeros(0).numpy())
+            layer.register_forward_pre_hook(lambda _, args, path=path: report(path, args[0].detach().numpy()))
+        with torch.no_grad():
+            for batch in plan.inputs:
+                plan.model.call(module, plan.placed(batch))
+
+    return calibration.collect(run, method)
+
+
+def quantise(module: nn.Module, plan: Plan) -> None:
+    from torchao import quantization as ao
+
+    ranges = calibration.ranges_for(plan, TABLE, measure) if plan.precision == "int8_calib" else None
+    for path, layer in _layers(module).items():
+        if any(f"{path}.".startswith(f"{kept}.") for kept in plan.keep):
+            continue
+        config: Any = ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+        if ranges is not None:
+            if path not in ranges:
+                raise calibration.missing(path)
+            scale = torch.full((1, 1), (max(map(abs, ranges[path])) or 1.0) / 127, device=plan.device)
+            granularity = [ao.PerTensor(), ao.PerRow()]
+            config = ao.Int8StaticActivationInt8WeightConfig(scale, granularity=granularity, set_inductor_config=False)
+        ao.quantize_(layer, config)

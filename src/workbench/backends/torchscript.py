@@ -1,0 +1,70 @@
+"""TorchScript: a trace of a Python model, or a TorchScript file as it is."""
+
+import io
+from pathlib import Path
+
+import torch
+
+from workbench import snapshot, trees
+from workbench.backends.base import Switch, TorchBackend
+from workbench.backends.eager import ScriptEngine
+from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.export import Flat, as_list
+from workbench.backends.plan import Plan
+from workbench.backends.probe import watch
+from workbench.backends.ran_as import RanAs
+from workbench.backends.torch_module import arithmetic, prepare
+from workbench.loaders.model import Model
+from workbench.signature import METADATA_KEY, Inputs, Signature
+
+
+class TraceEngine(FlatEngine):
+    _strided = _adapts = True
+
+    def __init__(self, plan: Plan, file: Path) -> None:
+        self._data, extra = file.read_bytes(), {METADATA_KEY: b""}
+        self._script = torch.jit.load(file, _extra_files=extra)
+        super().__init__(plan, Signature.from_json(extra[METADATA_KEY]))
+
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        optimise = self._plan.options.get("runtime_optimiser", True)
+        with torch.no_grad(), arithmetic(self.device, self.precision), torch.jit.optimized_execution(optimise):
+            return as_list(self._script(*tensors))
+
+    def _observe(self, inputs: Inputs) -> RanAs:
+        fresh, tensors = torch.jit.load(io.BytesIO(self._data)), self._ready((), self._plan.placed(inputs))
+        with torch.jit.optimized_execution(False):
+            return watch(lambda: fresh(*tensors))[1].summary("torchscript", self.device, self.precision)
+
+    def _save(self, path: Path) -> None:
+        path.write_bytes(self._data)
+
+
+class TorchScript(TorchBackend):
+    name = "torchscript"
+    quick = True
+    script = ("piece.pt", "run = torch.jit.load(FILE)")
+    precisions = ("fp32", "tf32", "fp16", "bf16")  # torchao's tensors cannot be traced
+    switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)
+
+    def build(self, plan: Plan) -> Engine:
+        if plan.model.kind == "torchscript":
+            return ScriptEngine(plan, optimise=plan.options.get("runtime_optimiser", True))
+        # A trace keeps whichever branch the example's values took, so they are part of the key.
+        return TraceEngine(plan, plan.cached("tracing", lambda folder: _trace(plan, folder), plan.example) / "model.pt")
+
+    def is_reference(self, model: Model) -> bool:
+        return model.kind == "torchscript"
+
+
+def _trace(plan: Plan, folder: Path) -> None:
+    signature, module = plan.signature(), prepare(plan)
+    # Tracing runs the model, and the engine must start from the state before that call.
+    state = [*module.buffers(), *(x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))]
+    before = snapshot.duplicate(state)
+    example = tuple(trees.tensors(plan.placed(plan.example)).values())
+    with torch.no_grad():
+        traced = torch.jit.trace(Flat(module, plan, signature), example, check_trace=False)
+        for tensor, original in zip(state, before, strict=True):
+            tensor.data = original.data
+    torch.jit.save(traced, folder / "model.pt", {METADATA_KEY: signature.to_json()})
