@@ -1,0 +1,1 @@
+"""Run one backend at one precision in a worker: the verdict, the timing and the report."""

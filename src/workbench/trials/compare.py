@@ -1,0 +1,116 @@
+"""The main call: a model on several backends and precisions."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+
+from workbench import progress
+from workbench.backends import registry
+from workbench.backends.base import Backend
+from workbench.errors import WorkbenchError
+from workbench.precisions import precision_name
+from workbench.trials.comparison import Comparison
+from workbench.trials.report import Report
+from workbench.trials.trial import Trial
+
+
+def compare(
+    model: Any,
+    inputs: Any = None,
+    *,
+    backends: Sequence[str] | str | None = None,
+    precisions: Sequence[str | torch.dtype] | str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    more_inputs: Sequence[Any] | None = (),
+    calibration: Any = None,
+    reference: Any = None,
+    expected: Sequence[Any] | None = None,
+    tolerance: float | None = None,
+    atol: float | None = None,
+    min_sqnr_db: float | None = None,
+    accept: Callable[[Any, Any], Any] | None = None,
+    timing: bool = True,
+    timeout: float = 600,
+    executor: Executor | None = None,
+    options: dict[str, bool] | None = None,
+) -> Report:
+    """Is the model still right on each backend at each precision, and how fast is it there?
+
+    inputs: a tuple is positional, a dict is by name, a path is read, None is random, anything else is one argument.
+    more_inputs: further calls to check; dimensions that vary among all the inputs are built dynamic.
+    calibration: for int8_calib; batches, a Calibration or its file.
+    reference, expected: another model to judge against, or outputs with one entry for each call.
+    tolerance, atol, min_sqnr_db: relative to the output's scale, absolute, and signal to noise.
+    accept: `(outputs, reference outputs) -> bool`, in place of the numeric test.
+    timeout: seconds for each trial.
+    options: optimisers to switch off, as `explain` suggests them.
+    """
+    chosen, named = backend_list(backends), precision_list(precisions)
+    with progress.bar():
+        comparison = Comparison(
+            model,
+            inputs,
+            device=device,
+            more_inputs=more_inputs,
+            calibration=calibration,
+            reference=reference,
+            expected=expected,
+            tolerance=tolerance,
+            atol=atol,
+            min_sqnr_db=min_sqnr_db,
+            accept=accept,
+            timing=timing,
+            timeout=timeout,
+            executor=executor,
+            options=options,
+        )
+        results = list(comparison.run(trials_for(comparison, chosen, named)))
+        report = comparison.report(results, [backend.name for backend in chosen], named)
+        comparison.settle(report)
+    return report
+
+
+def _as_list(given: Any, what: str) -> list[Any]:
+    names = (
+        [] if given is None else list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    if given is not None and not names:
+        raise WorkbenchError(f"The list of {what} is empty. Leave it out to get the usual ones.")
+    return names
+
+
+def backend_list(given: Any) -> list[Backend]:
+    return list(dict.fromkeys(map(registry.find, _as_list(given, "backends"))))
+
+
+def precision_list(given: Any) -> list[str]:
+    return list(dict.fromkeys(map(precision_name, _as_list(given, "precisions"))))
+
+
+def usual_precisions(device: str, *, calibrated: bool) -> list[str]:
+    """Those that the device has arithmetic for."""
+    if device != "cpu":
+        return ["fp32", "tf32", "fp16", "bf16"]
+    return ["fp32"] + ["bf16"] * torch.cpu._is_avx512_bf16_supported() + ["int8"] + ["int8_calib"] * calibrated
+
+
+def trials_for(comparison: Comparison, backends: list[Backend], precisions: list[str]) -> list[Trial]:
+    """Every pair that was named. What was left to the defaults is included only where it can work."""
+    model, device = comparison.model, comparison.device
+
+    def possible(backend: Backend, precision: str) -> bool:
+        return registry.obstacle(backend, model, precision, device) is None
+
+    if not backends:
+        quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats] or [
+            registry.native(model)
+        ]
+        backends = [backend for backend in quick if possible(backend, "fp32")] or quick
+    usual = usual_precisions(device, calibrated=comparison.calibration is not None)
+    return [
+        comparison.trial(backend, precision)
+        for backend in backends
+        for precision in precisions or [name for name in usual if name == "fp32" or possible(backend, name)]
+    ]

@@ -1,0 +1,214 @@
+"""One model and its inputs, frozen, with their reference: ready for any number of trials."""
+
+import datetime
+import functools
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from workbench import progress, trees
+from workbench.backends import registry
+from workbench.backends.base import Backend
+from workbench.backends.building import device_for
+from workbench.backends.calibration import resolve
+from workbench.backends.plan import versions
+from workbench.errors import InputError, Unavailable, WorkbenchError
+from workbench.fingerprint import fingerprint
+from workbench.inputs.arguments import Sample, as_list, describe, for_other_model, samples
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.snapshot import Parcel
+from workbench.trials import timing, worker
+from workbench.trials.reference import Reference, run_reference
+from workbench.trials.report import Report
+from workbench.trials.result import Judge, Result
+from workbench.trials.trial import Subject, Trial, run_playoff, run_trial
+from workbench.trials.verdict import Limits
+
+_RIVAL = 1.25  # results within this factor of the fastest are timed again, in turns
+
+
+class Comparison:
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        device: str | torch.device | None = None,
+        more_inputs: Sequence[Any] | None = (),
+        calibration: Any = None,
+        reference: Any = None,
+        expected: Sequence[Any] | None = None,
+        tolerance: float | None = None,
+        atol: float | None = None,
+        min_sqnr_db: float | None = None,
+        accept: Callable[[Any, Any], Any] | None = None,
+        timing: bool = True,
+        timeout: float = 600,
+        executor: Executor | None = None,
+        options: dict[str, bool] | None = None,
+    ) -> None:
+        if reference is not None and expected is not None:
+            raise WorkbenchError("Pass reference= or expected=, not both.")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        self.model, self.other = load(model), None if reference is None else load(reference)
+        self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
+        self.timing, self.timeout, self.executor = timing, timeout, executor
+        self.options = registry.checked_options(list(registry.BACKENDS.values()), options)
+        self.samples, self.notes = [Sample("inputs", {})], self.model.notes()
+        self.calibration, self.expected = None, None
+        self.failure: worker.Outcome | None = None  # of the reference
+        if self.model.obstacle:
+            return
+        if (
+            inputs is None
+            and self.other
+            and self.model.example is None
+            and not (self.model.signature or self.model.hints)
+        ):
+            self.samples, notes = samples(self.other, None, ())
+            inputs, self.notes = tuple(self.samples[0].inputs.values()), self.notes + notes
+        self.samples, notes = samples(self.model, inputs, more_inputs)
+        self.notes += notes + [f"About the reference: {note}" for note in (self.other.notes() if self.other else ())]
+        self.calibration = resolve(calibration, self.model)
+        if expected is not None:
+            self.expected = trees.to_host(as_list(expected, "expected"))
+            if len(self.expected) != len(self.samples):
+                raise InputError(
+                    f"expected needs one entry for each of the {len(self.samples)} calls (inputs, then more_inputs), "
+                    f"and has {len(self.expected)}. Several outputs of one call go together: expected=[(a, b)]."
+                )
+
+    def freeze(self, model: Model) -> tuple[Parcel, str]:
+        """A model as it is now, and its fingerprint."""
+        progress.step("copying the model")
+        parcel = Parcel.of(model.portable() if self.executor else model)
+        if parcel.holds_code:
+            return parcel, fingerprint(model)
+        self.notes.append("The model's code could not be sent as it is in memory, so workers imported it from disk.")
+        return parcel, uuid.uuid4().hex
+
+    @functools.cached_property
+    def frozen(self) -> tuple[Parcel, str]:
+        return self.freeze(self.model)
+
+    def other_samples(self) -> list[Sample]:
+        """The inputs as the model given as `reference=` takes them."""
+        assert self.other
+        try:
+            return [replace(x, inputs=for_other_model(self.other, x.inputs)) for x in self.samples]
+        except InputError as error:
+            raise InputError(f"The reference {self.other.name} does not take these inputs. {error}") from None
+
+    def task(
+        self, label: str, function: Callable[..., Any], *arguments: Any, imports: Sequence[str] = ()
+    ) -> worker.Task:
+        return worker.Task.of(
+            function, *arguments, label=label, device=self.device, timeout=self.timeout, imports=imports
+        )
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        model = self.other or self.model
+        parcel, identity = self.freeze(model) if self.other else self.frozen
+        given = self.other_samples() if self.other else self.samples
+        imports = registry.native(model).imports(model, "fp32")
+        task = self.task("the reference", run_reference, parcel, given, self.device, identity, imports=imports)
+        outcome = worker.run(task, self.executor)
+        reference = outcome.value or Reference(
+            "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
+        )
+        if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
+            doubt = reference.doubt if reference.random else ""
+            stateful = reference.stateful or not reference.outputs and not model.stateless
+            noise = [] if reference.rejected else reference.noise
+            reference = Reference("the expected outputs", self.expected, noise, doubt, reference.random, stateful)
+        elif outcome.crashed or "out of memory" in outcome.reason:
+            self.failure = outcome
+        elif outcome.status == "failed":
+            error = InputError(outcome.reason)
+            error.add_note(outcome.log)
+            raise error
+        if self.other:
+            reference.name = f"{model.name} ({reference.name})"
+            reference.stateful = reference.stateful or not self.model.stateless and self.model.kind == "torch"
+        self.notes += [
+            f"Skipped {label}, which the reference rejects: {why}" for label, why in reference.rejected.items()
+        ]
+        self.samples = [sample for sample in self.samples if sample.label not in reference.rejected]
+        return Judge(self.samples, reference, self.limits, loose=not self.is_own_reference)
+
+    @property
+    def is_own_reference(self) -> bool:
+        return self.other is None and self.expected is None
+
+    @functools.cached_property
+    def subject(self) -> Parcel:
+        return Parcel.of(Subject(self.judge.samples, self.calibration, self.frozen[1]))
+
+    def trial(self, backend: Backend, precision: str) -> Trial:
+        return Trial(backend, precision, self.device, self.options, timing=self.timing)
+
+    def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
+        refusals = [self._refusal(trial) for trial in trials]
+        tasks = [self._trial_task(trial) for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
+        outcomes = worker.run_all(tasks, self.executor)
+        for trial, refusal in zip(trials, refusals, strict=True):
+            outcome = refusal or next(outcomes)
+            if outcome.status:
+                result = Result(trial.backend.name, trial.precision, outcome.status, outcome.reason, log=outcome.log)
+            else:
+                result = self.judge.result(trial, outcome.value, outcome.log)
+            itself = self.is_own_reference and trial.precision == "fp32" and trial.backend.is_reference(self.model)
+            result.is_reference, result.notes = itself, self.notes + result.notes
+            yield result
+
+    def _refusal(self, trial: Trial) -> worker.Outcome | None:
+        error = registry.obstacle(trial.backend, self.model, trial.precision, trial.device)
+        if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
+            return worker.Outcome("unavailable" if isinstance(error, Unavailable) else "unsupported", str(error))
+        if self.judge and self.failure:
+            return replace(self.failure, reason=f"the reference itself failed: {self.failure.reason}")
+        return None
+
+    def _trial_task(self, trial: Trial) -> worker.Task:
+        reference = self.judge.reference
+        trial = replace(trial, stateful=reference.stateful or bool(reference.doubt))
+        imports = trial.backend.imports(self.model, trial.precision)
+        return self.task(trial.label, run_trial, self.frozen[0], self.subject, trial, imports=imports)
+
+    def play_off(self, rivals: list[tuple[Trial, Result]]) -> None:
+        """Time these again in turns, since the machine may have been busier for one than for another."""
+        task = self.task("the leaders", run_playoff, self.frozen[0], self.subject, [trial for trial, _ in rivals])
+        outcome = worker.run(task, self.executor)
+        if not outcome.status and outcome.value[0] == rivals[0][1].hardware:
+            for (_, result), samples_ms in zip(rivals, outcome.value[1], strict=True):
+                result.retime(samples_ms)
+
+    def settle(self, report: Report) -> None:
+        for ranked in report.rankings().values():
+            close = [x for x in ranked[:3] if (x.latency_ms or 0) <= _RIVAL * (ranked[0].latency_ms or 0)]
+            if len(close) > 1:
+                self.play_off([(self.trial(registry.find(x.backend), x.precision), x) for x in close])
+
+    def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
+        given = {k: "a function" if callable(v) else float(v) for k, v in vars(self.limits).items() if v is not None}
+        return Report(
+            self.model.name,
+            self.device,
+            self.judge.reference.name if "judge" in vars(self) else "none",
+            results,
+            list(self.notes),
+            list(backends),
+            list(precisions),
+            given,
+            describe(self.samples[0].inputs),
+            "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or timing.hardware("cpu"),
+            dict(versions()),
+            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        )

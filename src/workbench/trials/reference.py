@@ -1,0 +1,132 @@
+"""Run the reference, and learn whether it can be trusted: is it random, has it state, how noisy is it?"""
+
+import contextlib
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench import progress, trees
+from workbench.backends import registry
+from workbench.backends.building import build_engine
+from workbench.backends.engine import Engine
+from workbench.backends.plan import Plan
+from workbench.errors import InputError, Unavailable, Unsupported, one_line
+from workbench.inputs.arguments import Sample, describe
+from workbench.loaders.model import FileModel, Model
+from workbench.trials import verdict
+
+_LARGEST_FILE_IN_FP64 = 50e6
+
+
+@dataclass
+class Reference:
+    name: str
+    outputs: list[Any] = field(default_factory=list)  # for each input that it accepted
+    noise: list[dict[str, float]] = field(default_factory=list)  # likewise, by output; empty if unknown
+    doubt: str = ""  # why it cannot be judged against
+    random: bool = False
+    stateful: bool = False
+    rejected: dict[str, str] = field(default_factory=dict)  # the label of an edge case -> the error
+
+
+def seed(value: int) -> None:
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(value)
+    np.random.seed(value)
+    random.seed(value)
+
+
+def reference_engine(
+    model: Model, samples: list[Sample], device: str, precision: str = "fp32", identity: str = ""
+) -> Engine:
+    backend, device, options, _ = registry.reference_for(model, device)
+    backend.check(model, "fp32", device)
+    inputs = [sample.inputs for sample in samples]
+    return build_engine(backend, Plan(model, inputs, precision, device, options=options, identity=identity))
+
+
+def run_reference(
+    model: Model, samples: list[Sample], device: str, identity: str = "", *, thorough: bool = True
+) -> Reference:
+    reference = Reference(registry.reference_for(model, device)[3])
+    if model.device:
+        reference.name, reference.doubt = "none", f"{model.description} has no reference: pass reference= or expected="
+        return reference
+
+    def fresh(precision: str = "fp32") -> Engine:
+        return reference_engine(model, samples, device, precision, identity)
+
+    def run(engine: Engine, seed_: int, chosen: list[Sample]) -> list[Any]:
+        seed(seed_)
+        return [trees.to_host(engine(**engine._resident(sample.inputs))) for sample in chosen]
+
+    progress.step("running the model")
+    engine = fresh()
+    seed(0)
+    untouched = _random_state()
+    for sample in samples:
+        try:
+            reference.outputs.append(trees.to_host(engine(**engine._resident(sample.inputs))))
+        except (Unsupported, Unavailable, MemoryError):
+            raise
+        except Exception as error:
+            if not sample.optional or sample is samples[0]:
+                message = f"{model.name} itself rejects {sample.label} ({describe(sample.inputs)}){_expects(model)}"
+                raise InputError(f"{message}: {one_line(error)}") from error
+            reference.rejected[sample.label] = one_line(error, 160)
+    draws = _random_state() != untouched
+    if reference.rejected:  # a call that failed halfway may have changed the model's state
+        again = run_reference(model, [x for x in samples if x.label not in reference.rejected], device, identity)
+        again.rejected |= reference.rejected
+        return again
+    if not thorough:
+        return reference
+
+    def differs(outputs: list[Any]) -> bool:
+        return any(verdict.judge(a, b, "fp32").reason for a, b in zip(outputs, reference.outputs, strict=False))
+
+    progress.step("checking that the model is repeatable")
+    reference.stateful = not model.stateless and differs(run(engine, 0, samples[:1]))
+    # A model that draws random numbers may only rarely show it, so it gets more chances to.
+    for other_seed in range(1, 33 if draws else 2):
+        if not model.stateless:
+            del engine
+            engine = fresh()
+        if differs(run(engine, other_seed, samples)):
+            reference.random = True
+            reference.doubt = "the model is random: two fresh copies of it give different outputs"
+            return reference
+    del engine
+    numbers = [x for leaf in trees.leaves(reference.outputs).values() if (x := verdict.as_numbers(leaf)) is not None]
+    if not numbers:
+        reference.doubt = "the model returns no tensors or numbers to compare"
+    elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
+        reference.doubt = "every output of the reference is NaN, which says nothing about a backend"
+    if not isinstance(model, FileModel) or not model.sidecars and model.path.stat().st_size < _LARGEST_FILE_IN_FP64:
+        progress.step("measuring the model's rounding noise in fp64")
+        with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
+            reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
+    return reference
+
+
+def _random_state() -> tuple[Any, ...]:
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state().numpy().tobytes(), on_gpu, repr(np.random.get_state()[2:]), random.getstate()
+
+
+def _noise(precise: Any, outputs: Any) -> dict[str, float]:
+    noise = {}
+    for path, pair in (verdict.pairs(precise, outputs) or {}).items():
+        a, b = map(verdict.as_numbers, pair)
+        if a is not None and b is not None and a.shape == b.shape and b.numel() and b.is_floating_point():
+            noise[path] = float((a - b).abs().nan_to_num(0, 0, 0).where(~verdict.masks(b), 0).max())
+    return noise
+
+
+def _expects(model: Model) -> str:
+    hints = ", ".join(f"{name}: {spec}" for name, spec in model.hints.items() if spec)
+    return f", and expects {hints}" if hints else ""

@@ -1,0 +1,156 @@
+"""Many small checks on several backends, at about the cost of one build for each backend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from workbench import progress
+from workbench.backends import registry
+from workbench.errors import InputError, Unavailable, WorkbenchError
+from workbench.inputs.arguments import Sample, samples
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.precisions import device_name, precision_name
+from workbench.trials import worker
+from workbench.trials.bundle import Bundle, in_halves
+from workbench.trials.compare import backend_list
+from workbench.trials.reference import Reference, run_reference
+from workbench.trials.result import Judge, Result
+from workbench.trials.trial import Run, Subject, Trial, run_trial
+from workbench.trials.verdict import Limits
+
+
+@dataclass
+class Check:
+    """A model with its inputs. `tolerance` and `atol` hold at fp32; other precisions have their usual limits."""
+
+    name: str
+    model: Any
+    inputs: Any = None
+    more_inputs: Sequence[Any] = ()
+    tolerance: float | None = None
+    atol: float | None = None
+
+
+@dataclass(repr=False)
+class SuiteReport:
+    checks: dict[str, Check]
+    backends: list[str]
+    precision: str
+    device: str
+    results: dict[tuple[str, str], Result]  # by check and backend
+
+    def __getitem__(self, key: tuple[str, str]) -> Result:
+        return self.results[key]
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results.values())
+
+    def disagreements(self, backend: str) -> dict[str, Result]:
+        """The checks that do not agree on a backend, whatever the reason."""
+        return {name: self[name, backend] for name in self.checks if self[name, backend].status != "agrees"}
+
+    def __repr__(self) -> str:
+        total = len(self.checks)
+        return "\n".join(
+            f"{x} {self.precision}: {total - len(self.disagreements(x))} of {total} agree" for x in self.backends
+        )
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({x: {name: self[name, x].label for name in self.checks} for x in self.backends})
+
+    def plot(self) -> Any:
+        from workbench.views import suite_figures
+
+        return suite_figures.matrix_figure(self)
+
+
+@dataclass
+class _Case:
+    name: str
+    model: Model
+    samples: list[Sample]
+
+
+def compare_suite(
+    checks: Sequence[Check],
+    *,
+    backends: Sequence[str] | str = ("onnxruntime",),
+    precision: str | torch.dtype = "fp32",
+    device: str | torch.device | None = None,
+    timeout: float = 600,
+) -> SuiteReport:
+    """Judge each check on each backend. One that cannot be built, or crashes, costs only its own result."""
+    chosen, precision, device = backend_list(backends), precision_name(precision), device_name(device)
+    named = {check.name: check for check in checks}
+    if len(named) != len(checks) or not checks:
+        raise WorkbenchError("A suite needs at least one check, and a different name for each.")
+    cases = [
+        _Case(check.name, model := load(check.model), samples(model, check.inputs, check.more_inputs)[0])
+        for check in checks
+    ]
+
+    def each(label: str, function: Any, group: list[_Case], *more: Any, imports: Sequence[str] = ()) -> Iterator[Any]:
+        """`function` gives an answer for each case of a group; yields (case, outcome with that answer)."""
+
+        def attempt(part: list[_Case]) -> worker.Outcome:
+            settings = {"label": f"{label}, {len(part)} of {len(cases)} checks", "device": device, "timeout": timeout}
+            return worker.run(worker.Task.of(function, part, *more, imports=imports, **settings))
+
+        for part, outcome in in_halves(attempt, group, lambda outcome: outcome.status in ("", "unavailable")):
+            for index, case in enumerate(part):
+                yield case, replace(outcome, value=outcome.value and outcome.value[index])
+
+    results, judges = {}, {}
+    with progress.bar():
+        for case, outcome in each("the reference", _references, cases, device):
+            if outcome.status == "failed" and not outcome.crashed:
+                raise InputError(f"{case.name}: {outcome.reason}")
+            reference = outcome.value or Reference("none", doubt=f"the reference could not run: {outcome.reason}")
+            limits = Limits(named[case.name].tolerance, named[case.name].atol) if precision == "fp32" else Limits()
+            judges[case.name] = Judge([x for x in case.samples if x.label not in reference.rejected], reference, limits)
+            case.samples = judges[case.name].samples
+        for backend in chosen:
+            trial, possible = Trial(backend, precision, device), []
+            for case in cases:
+                if error := registry.obstacle(backend, case.model, precision, device):
+                    status = "unavailable" if isinstance(error, Unavailable) else "unsupported"
+                    results[case.name, backend.name] = Result(backend.name, precision, status, str(error))
+                else:
+                    possible.append(case)
+            for case, outcome in each(
+                trial.label, _runs, possible, trial, imports=backend.imports(cases[0].model, precision)
+            ):
+                if outcome.status:
+                    result = Result(backend.name, precision, outcome.status, outcome.reason, log=outcome.log)
+                else:
+                    result = judges[case.name].result(trial, outcome.value, outcome.log)
+                result.is_reference = precision == "fp32" and backend.is_reference(case.model)
+                results[case.name, backend.name] = result
+    return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)
+
+
+def _references(cases: list[_Case], device: str) -> list[Reference]:
+    return [run_reference(case.model, case.samples, device) for case in cases]
+
+
+def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
+    if len(cases) == 1 or any(case.model.kind == "onnx" or trial.backend.is_reference(case.model) for case in cases):
+        return [run_trial(case.model, Subject(case.samples), trial) for case in cases]  # these need no export
+    calls = [
+        Sample(
+            f"call {index}",
+            {f"part_{n}": case.samples[min(index, len(case.samples) - 1)].inputs for n, case in enumerate(cases)},
+        )
+        for index in range(max(len(case.samples) for case in cases))
+    ]
+    run = run_trial(Bundle([case.model for case in cases]), Subject(calls), trial)
+    notes = [f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."]
+    return [
+        replace(run, outputs=[call[n] for call in run.outputs[: len(case.samples)]], notes=notes)
+        for n, case in enumerate(cases)
+    ]

@@ -1,0 +1,146 @@
+"""What a worker does for one backend at one precision."""
+
+import functools
+import resource
+import socket
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from workbench import progress, trees
+from workbench.backends import calibration
+from workbench.backends.base import Backend
+from workbench.backends.building import build_engine
+from workbench.backends.engine import Engine
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import RanAs
+from workbench.errors import InputError, Unsupported, WorkbenchError
+from workbench.inputs.arguments import Sample
+from workbench.loaders.model import Model
+from workbench.trials import timing
+from workbench.trials.forkserver import classify
+from workbench.trials.reference import seed
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: Backend
+    precision: str
+    device: str
+    options: dict[str, bool] = field(default_factory=dict)
+    keep: tuple[str, ...] = ()
+    wide: tuple[str, ...] = ()
+    timing: bool = False
+    stateful: bool = True  # unless the reference has shown otherwise
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name} {self.precision}"
+
+
+@dataclass
+class Subject:
+    """What a trial runs the model on."""
+
+    samples: list[Sample]
+    calibration: Any = None
+    identity: str = ""
+
+    def plan(self, model: Model, trial: Trial) -> Plan:
+        inputs = [sample.inputs for sample in self.samples]
+        settings = trial.precision, trial.device, self.calibration, dict(trial.options), trial.keep, trial.wide
+        return Plan(model, inputs, *settings, identity=self.identity)
+
+
+@dataclass
+class Run:
+    outputs: list[Any]
+    ran_as: RanAs
+    hardware: str
+    host: str
+    notes: list[str]
+    build_s: float
+    from_cache: bool
+    peak_memory_mb: float
+    samples_ms: list[float]
+    warm_outputs: list[Any]  # the same inputs again, after the warm-up
+    log: str
+
+
+def outputs_of(engine: Engine, samples: list[Sample], seed_: int = 0) -> list[Any]:
+    """Run the inputs in order, each on a fresh copy."""
+    seed(seed_)
+    outputs = []
+    for sample in samples:
+        progress.step(f"running {sample.label}")
+        try:
+            outputs.append(trees.to_host(engine(**engine._resident(sample.inputs))))
+        except Unsupported:
+            raise
+        except InputError as error:
+            raise Unsupported(f"one build cannot take {sample.label}. {error}") from error
+        except Exception as error:
+            status, reason = classify(error)
+            raise (Unsupported if status == "unsupported" else WorkbenchError)(
+                f"on {sample.label}: {reason}"
+            ) from error
+        if (
+            engine.copied
+            and (note := f"It had to copy {', '.join(engine.copied)} into contiguous memory.") not in engine.notes
+        ):
+            engine.notes.append(note)
+    return outputs
+
+
+def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
+    trial.backend.check(model, trial.precision, trial.device)
+    before, start = _memory_in_use(trial.device), time.perf_counter()
+    plan = subject.plan(model, trial)
+    progress.step("building")
+    engine = build_engine(trial.backend, plan)
+    outputs = outputs_of(engine, subject.samples)
+    build_s = time.perf_counter() - start
+    samples_ms, warm = [], []
+    if trial.timing:
+        progress.step("timing")
+        [samples_ms] = timing.measure([_timed_call(engine, subject)], trial.device)
+    if not trial.stateful:  # what was timed must be what was checked, and some runtimes optimise as they warm up
+        for _ in range(3 if engine._adapts else trial.timing or trial.device != "cpu"):
+            warm = outputs_of(engine, subject.samples if engine._adapts else subject.samples[:1])
+    peak = _memory_in_use(trial.device, peak=True) - before
+    progress.step("observing what ran")
+    ran_as = engine.ran_as
+    notes = plan.notes + (
+        calibration.notes_on(plan) if trial.precision == "int8_calib" and ran_as.quantised_share else []
+    )
+    where = timing.hardware(trial.device), socket.gethostname()
+    cached = bool(plan.fetched) and all(plan.fetched)
+    return Run(outputs, ran_as, *where, notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
+
+
+def run_playoff(model: Model, subject: Subject, trials: list[Trial]) -> tuple[str, list[list[float]]]:
+    """Time close rivals in turns, in one process."""
+    calls = [_timed_call(build_engine(trial.backend, subject.plan(model, trial)), subject) for trial in trials]
+    progress.step("timing them in turns")
+    return timing.hardware(trials[0].device), timing.measure(calls, trials[0].device)
+
+
+def _timed_call(engine: Engine, subject: Subject) -> Any:
+    inputs = engine._resident(subject.samples[0].inputs)
+    if list(inputs) == engine._plan.model.positional_names(len(inputs))[: len(inputs)]:
+        return functools.partial(engine, *inputs.values())
+    return functools.partial(engine, **inputs)
+
+
+def _memory_in_use(device: str, *, peak: bool = False) -> int:
+    """The worker's memory on the CPU. On a GPU, the whole device's: runtimes keep their pools to themselves."""
+    if device != "cpu":
+        free, total = torch.cuda.mem_get_info(device)
+        return total - free
+    if peak:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return psutil.Process().memory_info().rss

@@ -1,0 +1,261 @@
+"""Run a function in a process of its own, so that a crash, a hang or Cancel costs only that call."""
+
+import contextlib
+import getpass
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from filelock import FileLock
+from loky.backend import get_context
+
+from workbench import cache, progress
+from workbench.errors import one_line
+from workbench.inputs import memory
+from workbench.snapshot import Parcel
+from workbench.trials import forkserver
+
+# Libraries read these when they are imported, so a change needs a new fork server.
+_READ_ONCE = (
+    "OMP_",
+    "MKL_",
+    "KMP_",
+    "OPENBLAS_",
+    "CUDA_",
+    "NVIDIA_",
+    "TORCH",
+    "PYTORCH_",
+    "ORT_",
+    "LD_",
+    "CXX",
+    "ATEN_",
+    "ONEDNN_",
+)
+_ALWAYS_SAFE = ("torch", "timm", "transformers", "workbench")  # to import before a fork, even with a GPU
+_SIGNALS = {
+    signal.SIGABRT: "aborted",
+    signal.SIGSEGV: "crashed with a segmentation fault",
+    signal.SIGFPE: "crashed on arithmetic such as an integer division by zero",
+    signal.SIGILL: "used an instruction that this processor lacks",
+    signal.SIGKILL: "was killed, most likely for running out of memory",
+}
+
+
+@dataclass
+class Task:
+    """`function(*arguments)`, ready to travel."""
+
+    parcels: list[Parcel]
+    label: str
+    device: str
+    timeout: float
+    imports: Sequence[str] = ()
+    nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any, **settings: Any) -> "Task":
+        return cls([x if isinstance(x, Parcel) else Parcel.of(x) for x in (function, *arguments)], **settings)
+
+
+@dataclass
+class Outcome:
+    status: str = ""  # empty if the function returned
+    reason: str = ""
+    log: str = ""
+    crashed: bool = False  # it did not even raise
+    parcel: Parcel | None = None
+    value: Any = None
+
+    def opened(self) -> "Outcome":
+        """Read what the worker left. This waits for the user's process, where the user's classes are."""
+        if self.parcel:
+            self.status, content = self.parcel.open(mapped=False)
+            self.value, self.reason, self.parcel = (None, content, None) if self.status else (content, "", None)
+        return self
+
+
+def run(task: Task, executor: Executor | None = None) -> Outcome:
+    return next(run_all([task], executor))
+
+
+def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator[Outcome]:
+    """The outcomes in order: one task at a time here, or all at once on an executor."""
+    if executor is None:
+        for index, task in enumerate(tasks):
+            progress.task(task.label, index / len(tasks) if len(tasks) > 1 else None)
+            yield _supervise(task).opened()
+        return
+    futures = []
+    try:
+        futures += [executor.submit(_on_this_host, task) for task in tasks]
+        for index, (task, future) in enumerate(zip(tasks, futures, strict=True)):
+            progress.task(task.label, index / len(tasks))
+            while not wait([future], timeout=0.1).done and not future.cancelled():
+                progress.stop_if_cancelled()
+                progress.step("on the executor")
+            try:
+                outcome = future.result()
+            except Exception as error:
+                outcome = Outcome("failed", f"the executor lost this trial: {one_line(error)}", crashed=True)
+            yield outcome.opened()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _on_this_host(task: Task) -> Outcome:
+    """An executor may have several workers for one device; they take turns."""
+    device = task.device
+    if device != "cpu":
+        index, visible = torch.device(device).index or 0, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        device = f"cuda-{visible[index] if visible[0] and index < len(visible) else index}"
+    with FileLock(Path(tempfile.gettempdir()) / f"workbench-{getpass.getuser()}-{device.replace('/', '-')}.lock"):
+        return _supervise(task)
+
+
+class _Server:
+    def __init__(self, settings: Any) -> None:
+        context, self.settings = get_context("loky"), settings
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=forkserver.serve, args=(theirs,), daemon=True)
+        current = multiprocessing.current_process()
+        daemon, current.daemon = current.daemon, False  # Dask's workers are daemons, which may not have children
+        try:
+            self.process.start()
+        finally:
+            current.daemon = daemon
+        theirs.close()
+
+    def stop(self) -> None:
+        self.connection.close()
+        self.process.terminate()
+        self.process.join()
+
+
+_servers: dict[bool, _Server] = {}  # for the CPU, and for CUDA
+_turn = threading.Lock()
+
+
+def _forget_servers() -> None:
+    global _turn
+    _servers.clear()
+    _turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_servers)
+
+
+def _server(device: str) -> _Server:
+    settings = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE) and k != "TORCHINDUCTOR_CACHE_DIR"}
+    server = _servers.get(device == "cpu")
+    if server is None or server.settings != settings or not server.process.is_alive():
+        if server:
+            server.stop()
+        server = _servers[device == "cpu"] = _Server(settings)
+    return server
+
+
+def _supervise(task: Task) -> Outcome:
+    while not _turn.acquire(timeout=0.1):
+        progress.stop_if_cancelled()
+        progress.step("waiting for another trial")
+    try:
+        progress.stop_if_cancelled()
+        with cache.scratch() as name:
+            folder = Path(name)
+            verdict = _run_job(task, folder)
+            log = (folder / "log").read_text(errors="replace") if (folder / "log").exists() else ""
+            if (folder / "outcome").exists():
+                parcel = Parcel()
+                (folder / "outcome").rename(parcel.path)
+                return Outcome(log=log, parcel=parcel)
+            where = f" while {step}" if (step := _last_step(folder)) else ""
+            said = [x for x in log.partition("Fatal Python error")[0].splitlines() if "what():" in x or "Assert" in x]
+            return Outcome(
+                "failed", one_line(": ".join([f"the worker {verdict}{where}", *said[-1:]])), log, crashed=True
+            )
+    finally:
+        _turn.release()
+
+
+def _run_job(task: Task, folder: Path) -> str:
+    """Returns how the worker ended."""
+    server = _server(task.device)
+    imports = [*task.imports, *sorted({name for parcel in task.parcels for name in parcel.libraries})]
+    if task.device != "cpu":
+        imports = [name for name in imports if name.partition(".")[0] in _ALWAYS_SAFE]
+    paths = [parcel.path for parcel in task.parcels]
+    job = forkserver.Job(
+        folder,
+        paths,
+        ["workbench.trials.trial", *imports],
+        dict(os.environ),
+        os.getcwd(),
+        sys.path,
+        torch.get_num_threads(),
+    )
+    allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
+    family: set[psutil.Process] = set()
+    try:
+        server.connection.send(job)
+        while not server.connection.poll(0.1):
+            progress.stop_if_cancelled()
+            progress.step("starting a worker")
+        pid, started, stopped = server.connection.recv(), time.monotonic(), ""
+        while not server.connection.poll(0.1):
+            progress.stop_if_cancelled()
+            progress.step(_last_step(folder))
+            used = _census(pid, family)
+            if time.monotonic() - started > task.timeout:
+                stopped = f"timed out after {task.timeout:g} s"
+            elif used > allowed:
+                stopped = f"ran out of memory (it passed {allowed / 1e9:.1f} GB)"
+            if stopped:
+                _kill(family)
+        code = server.connection.recv()
+    except (EOFError, OSError):
+        server.stop()
+        return "lost its fork server"
+    except BaseException:
+        server.stop()  # which ends the worker too
+        raise
+    finally:
+        _kill(family)
+    if stopped or code >= 0:
+        return stopped or f"exited with code {code}"
+    return f"{_SIGNALS.get(signal.Signals(-code), 'crashed')} ({signal.Signals(-code).name})"
+
+
+def _census(pid: int, family: set[psutil.Process]) -> int:
+    """Note the worker's descendants, which may have left its process group, and return the memory they hold."""
+    used = 0
+    with contextlib.suppress(psutil.Error):
+        worker = psutil.Process(pid)
+        for process in (worker, *worker.children(recursive=True)):
+            family.add(process)
+            info = process.memory_info()
+            used += info.rss - getattr(info, "shared", 0)
+    return used
+
+
+def _kill(family: set[psutil.Process]) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()  # psutil makes sure that the id has not been reused
+
+
+def _last_step(folder: Path) -> str:
+    steps = (folder / "step").read_text().splitlines() if (folder / "step").exists() else []
+    return steps[-1] if steps else ""

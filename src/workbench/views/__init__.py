@@ -1,0 +1,1 @@
+"""Plotly figures, tables, the HTML report and the widgets."""

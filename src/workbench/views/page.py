@@ -1,0 +1,48 @@
+"""A report as one HTML page that works offline."""
+
+from workbench.trials.report import Report
+from workbench.views import report_figures, tables
+
+_PAGE = tables.templates.from_string("""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<title>{{ report.model }}: inference workbench</title>
+<style>
+body { font: 14px system-ui, sans-serif; color: #1f2937; max-width: 1150px; margin: 2em auto; padding: 0 1em }
+pre { white-space: pre-wrap; background: #f3f4f6; padding: 0.6em }
+dt { font-weight: 600; float: left; clear: left; width: 7em }
+dd { margin-left: 7em; min-height: 1.4em }
+</style>
+</head>
+<body>
+<h1>{{ report.model }}</h1>
+{{ table | safe }}
+{% for title, figure in figures %}
+{% if title %}<h2>{{ title }}</h2>{% endif %}
+{{ figure | safe }}
+{% endfor %}
+<h2>How it was run</h2>
+<dl>
+<dt>Inputs</dt><dd>{{ report.inputs }}</dd>
+<dt>Limits</dt><dd>{% for name, value in report.limits.items() %}{{ name }}: {{ value }}; {% else %}the defaults{% endfor %}</dd>
+<dt>Hardware</dt><dd>{{ report.hardware }}</dd>
+<dt>Versions</dt><dd>{% for name, version in report.versions.items() %}{{ name }} {{ version }}{{ ", " if not loop.last }}{% endfor %}</dd>
+<dt>Date</dt><dd>{{ report.created }}</dd>
+</dl>
+{% for result in report if result.log %}
+<details><summary>Log of {{ result.name }}</summary><pre>{{ result.log }}</pre></details>
+{% endfor %}
+</body>
+</html>
+""")
+
+
+def report_page(report: Report) -> str:
+    figures = [("", report_figures.report_figure(report))]
+    figures += [(f"{x.name}: {x.label}", x.plot()) for x in report if x.status == "differs" and x.all_outputs]
+    rendered = [
+        (title, figure.to_html(full_html=False, include_plotlyjs=index == 0, config={"displaylogo": False}))
+        for index, (title, figure) in enumerate(figures)
+    ]
+    return _PAGE.render(report=report, table=tables.report_html(report), figures=rendered)

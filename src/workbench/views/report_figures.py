@@ -1,0 +1,94 @@
+"""A report at a glance: the verdict grid, and speed against error."""
+
+import math
+import textwrap
+
+import plotly.graph_objects as go
+
+from workbench.precisions import PRECISIONS
+from workbench.trials import timing
+from workbench.trials.report import Report
+from workbench.trials.result import Result
+from workbench.views import style
+
+_EXACT, _BROKEN = 1e-9, 10.0  # where errors of zero and infinity are drawn, since a log axis has neither
+
+
+def report_figure(report: Report) -> go.Figure:
+    backends = list(dict.fromkeys(result.backend for result in report))
+    precisions = [name for name in PRECISIONS if any(result.precision == name for result in report)]
+    height = max(340, 130 + 62 * len(backends))
+    figure = style.panels(
+        ["Is it still right?", "How fast, for how much error?"], height=height, column_widths=[0.56, 0.44]
+    )
+    cells = {(backends.index(x.backend), precisions.index(x.precision)): (x, _cell_text(x)) for x in report}
+    style.status_grid(figure, backends, precisions, cells)
+    _add_speed(figure, report)
+    return figure
+
+
+def _cell_text(result: Result) -> str:
+    lines = textwrap.wrap(result.label.removeprefix(result.status).strip(), 14)[:3]
+    lines += [f"{result.latency_ms:.3g} ms"] if result.samples_ms else []
+    return "<br>".join([f"<b>{style.plain(result.status)}</b>", *map(style.plain, lines)])
+
+
+def _error(result: Result) -> float:
+    error = result.relative_error or (math.inf if result.status == "differs" else 0.0)
+    return min(max(error, _EXACT), _BROKEN)
+
+
+def _add_speed(figure: go.Figure, report: Report) -> None:
+    timed = [result for result in report if result.samples_ms and result.status in ("agrees", "differs")]
+    if not timed:
+        style.message(figure, "nothing was both checked and timed", 2)
+        return
+    leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
+    mixed = len({result.hardware for result in timed}) > 1
+    groups = {
+        "best" if len(leaders) == 1 else "best, on its hardware" if mixed else "tied for best": (
+            leaders,
+            "star",
+            "#15803d",
+            17,
+        ),
+        "agrees": ([x for x in timed if x.status == "agrees" and x not in leaders], "circle", "#22a559", 9),
+        "differs": ([x for x in timed if x.status == "differs"], "x", "#dc2626", 9),
+    }
+    order = sorted(timed, key=lambda x: x.latency_ms or 0)
+    for name, (results, symbol, shade, size) in groups.items():
+        if not results:
+            continue
+        spans = [(x.latency_ms or 0, *timing.interval(x.samples_ms)) for x in results]
+        points = go.Scatter(
+            x=[middle for middle, _, _ in spans],
+            y=[_error(x) for x in results],
+            error_x={
+                "array": [high - x for x, _, high in spans],
+                "arrayminus": [x - low for x, low, _ in spans],
+                "thickness": 1,
+            },
+            text=[style.plain(x.name + " *" * bool(x.caveat) + f" on {x.hardware}" * mixed) for x in results],
+            hovertext=[style.plain(f"{x.name}: {x.label}, {x.latency_ms:.3g} ms on {x.hardware}") for x in results],
+            textposition=[("top center", "bottom center")[order.index(x) % 2] for x in results],
+        )
+        points.update(
+            name=name, mode="markers+text", hoverinfo="text", textfont_size=10, cliponaxis=False, showlegend=True
+        )
+        figure.add_trace(points.update(marker={"symbol": symbol, "color": shade, "size": size}), 1, 2)
+    footnote = " (* not wholly at that precision)" * any(result.caveat for result in timed)
+    fastest, slowest = (math.log10(order[end].latency_ms or 1) for end in (0, -1))
+    margin = 0.1 + 0.2 * (slowest - fastest)
+    figure.update_xaxes(
+        type="log", title=f"median latency, ms{footnote}", range=[fastest - margin, slowest + margin], col=2
+    )
+    figure.update_xaxes(tickformat=".3~g", nticks=6, minorloglabels="complete", col=2)
+    ticks = {_EXACT: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", _BROKEN: "≥ 10"}
+    figure.update_yaxes(
+        type="log",
+        title="max error / scale",
+        tickvals=list(ticks),
+        ticktext=list(ticks.values()),
+        range=[-10, 1.6],
+        col=2,
+    )

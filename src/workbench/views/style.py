@@ -1,0 +1,90 @@
+"""What every figure shares."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+REFERENCE, BACKEND, LIMIT, FAINT = "#8a94a3", "#2563eb", "#c2410c", "#d5dae1"
+STATUS = {
+    "agrees": "#bbf0cf",
+    "differs": "#fbb9b0",
+    "failed": "#e9b8f0",
+    "unchecked": "#fdebb3",
+    "unsupported": "#e2e5ea",
+    "unavailable": "#f3f4f6",
+}
+QUALIFIED = "#e4f2c2"  # agrees, but not at the precision that was asked for
+_TEMPLATE = go.layout.Template(
+    layout={
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2937"},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "xaxis": {"gridcolor": "#eef0f3", "zerolinecolor": FAINT, "automargin": True, "exponentformat": "e"},
+        "yaxis": {"gridcolor": "#eef0f3", "zerolinecolor": FAINT, "automargin": True, "exponentformat": "e"},
+        "legend": {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
+        "margin": {"l": 60, "r": 20, "t": 45, "b": 45},
+        "hoverlabel": {"align": "left"},
+    }
+)
+
+
+def plain(text: object) -> str:
+    """Plotly reads tags, entities, `$...$` and `%{...}` in its labels."""
+    return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def colour(result: Any) -> str:
+    return QUALIFIED if result.status == "agrees" and result.caveat else STATUS.get(result.status, FAINT)
+
+
+def panels(titles: Sequence[str], *, height: int = 360, columns: int | None = None, **settings: Any) -> go.Figure:
+    columns = columns or len(titles)
+    figure = make_subplots(-(-len(titles) // columns), columns, subplot_titles=list(map(plain, titles)), **settings)
+    figure.update_annotations(font_size=13)
+    # That button would upload the chart.
+    return figure.update_layout(template=_TEMPLATE, height=height, modebar_remove=["sendChartToCloud"])
+
+
+def message(figure: go.Figure, text: str, column: int = 1) -> None:
+    """Say why a panel is empty."""
+    figure.add_trace(
+        go.Scatter(x=[0], y=[0], text=[plain(text)], mode="text", showlegend=False, hoverinfo="skip"), 1, column
+    )
+    figure.update_xaxes(visible=False, col=column).update_yaxes(visible=False, col=column)
+
+
+def status_grid(
+    figure: go.Figure, rows: Sequence[str], columns: Sequence[str], cells: dict[tuple[int, int], tuple[Any, str]]
+) -> None:
+    """In the first panel, a cell for each (row, column) -> (result, text), coloured by its status."""
+    palette = [*STATUS.values(), QUALIFIED, FAINT]
+    grid = [[cells.get((row, column)) for column in range(len(columns))] for row in range(len(rows))]
+
+    def each(read: Any, empty: Any) -> list[list[Any]]:
+        return [[read(*cell) if cell else empty for cell in line] for line in grid]
+
+    heatmap = go.Heatmap(
+        z=each(lambda result, _: palette.index(colour(result)), None),
+        text=each(lambda _, text: text, ""),
+        hovertext=each(lambda result, _: "<br>".join(map(plain, textwrap.wrap(repr(result), 70))), ""),
+        texttemplate="%{text}",
+        textfont={"size": 11, "color": "#1f2937"},
+        hoverinfo="text",
+        hoverongaps=False,
+        colorscale=[[index / (len(palette) - 1), shade] for index, shade in enumerate(palette)],
+        zmin=0,
+        zmax=len(palette) - 1,
+        showscale=False,
+        xgap=3,
+        ygap=3,
+    )
+    figure.add_trace(heatmap, 1, 1)
+    for update, names in ((figure.update_xaxes, columns), (figure.update_yaxes, rows)):
+        update(
+            tickvals=list(range(len(names))), ticktext=list(map(plain, names)), showgrid=False, zeroline=False, col=1
+        )
+    figure.update_yaxes(autorange="reversed", col=1)

@@ -1,0 +1,126 @@
+"""A report as text, as an HTML table and as CSV. Names from models and files stay text in each."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+
+from workbench.trials.report import Report
+from workbench.trials.result import Result
+from workbench.views import style
+
+HEADINGS = [
+    "backend",
+    "precision",
+    "status",
+    "max error",
+    "SQNR dB",
+    "cosine",
+    "top-1 changed",
+    "median ms",
+    "spread ms",
+    "build s",
+    "memory MB",
+]
+templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+# The classes keep MathJax from reading dollar signs.
+_TABLE = templates.from_string("""
+<div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.5">
+{% if title %}<div>{{ title }}</div>{% endif %}
+<table style="border-collapse: collapse; margin: 6px 0; table-layout: auto">
+<tr>{% for heading in headings %}
+<th style="padding: 2px 8px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}">{{ heading }}</th>
+{% endfor %}</tr>
+{% for cells, colour in rows %}
+<tr>{% for cell in cells %}
+<td style="padding: 2px 8px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}
+{%- if loop.index == 3 %}; background: {{ colour }}; color: #1f2937{% endif %}">{{ cell }}</td>
+{% endfor %}</tr>
+{% endfor %}
+</table>
+{% if advice %}<div><b>{{ advice }}</b></div>{% endif %}
+{% for remark in remarks %}<div style="font-size: 90%; overflow-wrap: anywhere">{{ remark }}</div>{% endfor %}
+</div>
+""")
+_FACTS = templates.from_string("""
+<div class="tex2jax_ignore mathjax_ignore"
+ style="display: grid; grid-template-columns: max-content auto; gap: 2px 12px; line-height: 1.5; margin: 6px 0">
+{% for name, text in facts %}<b>{{ name }}</b><span style="overflow-wrap: anywhere">{{ text }}</span>{% endfor %}
+</div>
+""")
+
+
+def _row(result: Result) -> list[str]:
+    figures = [
+        result.max_error,
+        result.sqnr_db,
+        result.cosine,
+        result.top1_changed,
+        result.latency_ms,
+        result.spread_ms,
+    ]
+    figures += [result.build_s, result.peak_memory_mb]
+    layouts = [".2g", ".1f", ".5f", "d", ".3g", ".2g", ".1f", ".0f"]
+    cells = ["" if figure is None else format(figure, layout) for figure, layout in zip(figures, layouts, strict=True)]
+    return [result.backend, result.precision, result.label, *cells]
+
+
+def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
+    """Reasons and notes, each once, after the results that it is about."""
+    about: dict[str, list[str]] = {}
+    for result in results:
+        for text in (result.reason, *result.notes):
+            if text and text not in shared:
+                about.setdefault(text, []).append(result.name)
+    return [f"{', '.join(names)}: {text}" for text, names in about.items()] + shared
+
+
+def _title(report: Report) -> str:
+    return f"{report.model} on {report.device}, against {report.reference}"
+
+
+def report_text(report: Report) -> str:
+    rows = [HEADINGS, *map(_row, report)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join((str.ljust if i < 3 else str.rjust)(cell, widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+    remarks = [f"- {remark}" for remark in _remarks(report, report.notes)]
+    return printable("\n".join([_title(report), *lines, *remarks, report.recommendation]))
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+
+
+def results_html(results: list[Result], title: str = "", advice: str = "", notes: Iterable[str] = ()) -> str:
+    rows = [(_row(result), style.colour(result)) for result in results]
+    return _TABLE.render(
+        title=title, headings=HEADINGS, rows=rows, advice=advice, remarks=_remarks(results, list(notes))
+    )
+
+
+def report_html(report: Report) -> str:
+    return results_html(report.results, _title(report), report.recommendation, report.notes)
+
+
+def report_csv(report: Report) -> str:
+    def inert(cell: Any) -> Any:
+        """A spreadsheet runs text that starts like a formula."""
+        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+    frame = report.to_frame()
+    frame["model"], frame["reference"] = report.model, report.reference
+    return frame.map(inert).to_csv(index=False)
+
+
+def facts_text(facts: list[tuple[str, str]]) -> str:
+    width = max(len(name) for name, _ in facts) + 2
+    return printable("\n".join(f"{name + ':':<{width}}{text}" for name, text in facts))
+
+
+def facts_html(facts: list[tuple[str, str]]) -> str:
+    return _FACTS.render(facts=facts)

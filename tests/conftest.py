@@ -1,0 +1,29 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+import workbench  # noqa: F401  (switches ONNX Runtime's telemetry off before a test imports it)
+
+# Test processes share the cores. One thread each is faster than all of them spinning.
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WORKBENCH_CACHE", folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")

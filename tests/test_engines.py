@@ -1,0 +1,208 @@
+import collections
+import dataclasses
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from models import Nested, convnet, mlp, one, onnx_chain
+from torch import nn
+
+import workbench as wb
+
+BACKENDS = ["eager", "torchscript", "compile", "aoti", "onnxruntime", "openvino"]
+QUICK = ["eager", "torchscript", "onnxruntime", "openvino"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nested_inputs_and_dynamic_shapes_survive_building_saving_and_loading(backend, tmp_path):
+    model, unseen = Nested().eval(), Nested.inputs(9)
+    engine = wb.build(model, Nested.inputs(1), backend, "fp32", device="cpu", more_inputs=[Nested.inputs(5)])
+    path = engine.save(tmp_path / ("engine é.xml" if backend == "openvino" else "engine é.bin"))
+    for runner in (engine, wb.load_engine(path, device="cpu")):
+        got, want = runner(unseen["pair"], unseen["extra"], 2.0, shift=unseen["shift"]), model(**unseen)
+        torch.testing.assert_close(got["y"], want["y"])
+        assert got["parts"][0].tolist() == want["parts"][0].tolist()
+        assert (got["parts"][1], got["rows"]) == (None, 9)
+        assert runner(**Nested.inputs(1))["y"].shape == (1, 3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_layout_gives_the_right_answer_and_copies_are_reported(backend):
+    model = nn.Sequential(nn.ReLU(), nn.Linear(3, 2)).eval()
+    view = wb.inputs.columns(torch.randn(96), (4, 3))
+    engine = wb.build(model, view, backend, "fp32", device="cpu")
+    buffer = np.full(64, -7, dtype=np.float32)
+    engine.run_into(wb.inputs.columns(buffer, (4, 2)), view)
+    torch.testing.assert_close(torch.from_numpy(buffer).view(2, 32)[:, :4].T, model(view))
+    assert (buffer.reshape(2, 32)[:, 4:] == -7).all()
+    first = engine(view)
+    assert engine.copied == (["input"] if backend in ("aoti", "onnxruntime", "openvino") else [])
+    kept = first.clone()
+    engine(torch.randn(4, 3))
+    assert engine.copied == [] and torch.equal(first, kept)
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (torch.zeros(1, 8), "but the output is"),
+        (torch.zeros(8).expand(4, 8), "overlap"),
+        (torch.zeros(4, 8, dtype=torch.int64), "int64"),
+        (np.zeros((4, 8), np.float32)[::-1], "positive strides"),
+    ],
+)
+def test_run_into_refuses_a_buffer_that_cannot_hold_the_output(out, message):
+    x = torch.randn(4, 16)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.build(mlp(), x, "eager", device="cpu").run_into(out, x)
+
+
+def test_a_wrong_input_is_named():
+    engine = wb.build(Nested().eval(), Nested.inputs(1), "onnxruntime", device="cpu", more_inputs=[Nested.inputs(5)])
+    good = Nested.inputs(2)
+    for change, message in [
+        ({"shift": torch.randn(2, 2)}, r"'shift' is float32 \[2, 2\]"),
+        ({"extra": {"bias": torch.ones(3, dtype=torch.int64)}}, "'extra.bias' is int64"),
+        ({"scale": 3.0}, "2.0 was built in"),
+        ({"extra": {}}, "'extra.bias' is missing"),
+        ({"other": 1}, "no input 'other'"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            engine(**good | change)
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Boxed:
+    pair: Pair
+    name: str
+
+
+def boxed(x):
+    return Boxed(Pair(x - 1, x + 1), "range")
+
+
+@pytest.mark.parametrize("backend", ["torchscript", "onnxruntime"])
+def test_outputs_come_back_in_the_models_own_classes(backend):
+    x = torch.randn(3)
+    for outputs in (one(boxed, x, backend).outputs, wb.build(boxed, x, backend, device="cpu")(x)):
+        assert (type(outputs), type(outputs.pair), outputs.name) == (Boxed, Pair, "range")
+        torch.testing.assert_close(outputs.pair.high, x + 1)
+
+
+def test_each_precision_says_what_really_ran():
+    x = torch.randn(8, 16)
+    precisions = ["fp32", "tf32", "fp16", "bf16", "int8", "int8_calib"]
+    batches = [torch.randn(64, 16) for _ in range(4)]
+    report = wb.compare(
+        mlp(), x, backends=QUICK, precisions=precisions, calibration=batches, timing=False, device="cpu"
+    )
+    missing = {(b, "tf32") for b in QUICK} | {
+        ("torchscript", "int8"),
+        ("torchscript", "int8_calib"),
+        ("onnxruntime", "bf16"),
+    }
+    assert {(r.backend, r.precision): r.status for r in report if r.status != "agrees"} == dict.fromkeys(
+        missing, "unsupported"
+    )
+    for result in (r for r in report if r.status == "agrees"):
+        as_asked = result.ran_as.dtype == result.precision.removesuffix("_calib")
+        assert as_asked or (result.caveat in result.label and any("says nothing" in note for note in result.notes))
+    assert [report["eager", name].ran_as.dtype for name in ("fp32", "fp16", "bf16")] == ["fp32", "fp16", "bf16"]
+    assert report["openvino", "fp32"].ran_as.dtype == "fp32"
+    assert report["onnxruntime", "fp32"].ran_as.provider == "CPUExecutionProvider"
+    for backend in ("eager", "onnxruntime"):
+        assert (
+            report[backend, "int8"].ran_as.quantised_share == report[backend, "int8_calib"].ran_as.quantised_share == 1
+        )
+
+
+def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
+    result = one(lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True)), 300 * torch.randn(4, 16), precision="fp16")
+    assert result.status == "differs" or "fp32" in result.label
+
+
+@pytest.mark.parametrize("backend", ["compile", "aoti"])
+def test_inductor_runs_int8(backend):
+    result = one(mlp(), torch.randn(32, 16), backend, "int8")
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result.reason
+
+
+def test_compile_that_compiles_nothing_is_not_called_compiled():
+    class Opaque(nn.Module):
+        def forward(self, x):
+            return x
+
+    assert one(Opaque().eval(), torch.ones(2), "compile").status == "unsupported"
+
+
+def test_an_onnx_file_is_really_cast_to_fp16(tmp_path):
+    engine = wb.build(onnx_chain(tmp_path / "chain.onnx"), None, "onnxruntime", "float16", device="cpu")
+    saved = onnx.load(engine.save(tmp_path / "half.onnx"))
+    assert {tensor.data_type for tensor in saved.graph.initializer} == {onnx.TensorProto.FLOAT16}
+    x = np.random.default_rng(0).normal(size=(5, 32))
+    want = wb.load_engine(tmp_path / "chain.onnx", device="cpu")(x)
+    torch.testing.assert_close(wb.load_engine(tmp_path / "half.onnx", device="cpu")(x).float(), want, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["minmax", "entropy", "percentile"])
+def test_a_saved_calibration_serves_other_batch_sizes_and_backends(method, tmp_path):
+    model = convnet()
+    path = wb.calibrate(model, [torch.randn(8, 3, 16, 16) for _ in range(3)], method=method).save(tmp_path / "c.json")
+    assert json.loads(path.read_text())["version"] == 1
+    x, other = torch.randn(2, 3, 16, 16), torch.randn(5, 3, 16, 16)
+    for backend in ("eager", "onnxruntime", "openvino"):
+        result = one(model, x, backend, "int8_calib", calibration=path, more_inputs=[other])
+        assert result.status == "agrees" and result.ran_as.quantised_share >= 0.5, result
+
+
+def test_a_calibration_is_really_used():
+    model, x = mlp(), torch.randn(8, 16)
+    assert one(model, x, precision="int8_calib", calibration=wb.calibrate(model, [x / 100])).status == "differs"
+    assert any("very inputs" in note for note in one(model, x, precision="int8_calib").notes)
+    foreign = one(convnet(), torch.randn(2, 3, 16, 16), precision="int8_calib", calibration=wb.calibrate(model, [x]))
+    assert foreign.status == "failed" and "another model" in foreign.reason
+
+
+def test_histogram_calibrators_ignore_an_outlier(tmp_path):
+    batch = torch.randn(8000, 32)
+    batch[0, 0] = 500
+    path = onnx_chain(tmp_path / "chain.onnx", layers=1)
+    peaks = {
+        m: wb.calibrate(path, [batch], method=m).tables["onnx"]["matmul0/MatMul 0/input 0"][1]
+        for m in ("minmax", "entropy", "percentile")
+    }
+    assert peaks["minmax"] == 500 and peaks["entropy"] < 50 and peaks["percentile"] < 10
+
+
+def test_tensorrt_is_unavailable_with_a_remedy():
+    result = one(mlp(), torch.randn(2, 16), "tensorrt")
+    assert result.status == "unavailable" and "pip install tensorrt" in result.reason
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_fallback_to_another_provider_is_unavailable(tmp_path):
+    from workbench.backends.onnxruntime import OrtEngine
+    from workbench.backends.plan import Plan
+
+    file = wb.load(onnx_chain(tmp_path / "chain.onnx"))
+    with pytest.raises(wb.Unavailable, match="did not start"):
+        OrtEngine(Plan(file, []), file, "MisspeltExecutionProvider", {})
+    assert one(file, None, device="cuda").status == "unavailable"
+
+
+def test_the_runtimes_telemetry_stays_off(tmp_path):
+    code = f"""
+import os, sys, workbench as wb
+wb.build({str(onnx_chain(tmp_path / "chain.onnx"))!r}, None, "openvino")
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "openvino_telemetry" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
