@@ -14,10 +14,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from workbench import inputs
-    from workbench.backends.building import build, calibrate, load_engine
-    from workbench.backends.registry import register_backend
     from workbench.backends.base import Backend, Switch
+    from workbench.backends.building import build, calibrate, load_engine
     from workbench.backends.calibration import Calibration
+    from workbench.backends.registry import register_backend
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders import load

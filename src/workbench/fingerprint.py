@@ -86,7 +86,8 @@ def closure(function: types.FunctionType) -> dict[str, Any]:
 def _library(name: str) -> str:
     module, package = sys.modules[name], sys.modules.get(name.partition(".")[0])
     file = Path(vars(module).get("__file__") or "")
-    return f"{name} {getattr(package, '__version__', '')} {file_digest(file) if file.suffix == '.py' and file.is_file() else ''}"
+    source = file_digest(file) if file.suffix == ".py" and file.is_file() else ""
+    return f"{name} {getattr(package, '__version__', '')} {source}"
 
 
 @functools.cache

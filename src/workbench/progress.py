@@ -2,6 +2,9 @@
 
 import io
 import logging
+import os
+import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -45,7 +48,8 @@ def bar() -> Iterator[None]:
     from tqdm.auto import tqdm
 
     layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
-    with tqdm(total=1.0, delay=1, leave=False, miniters=0, bar_format=layout) as meter:
+    pause = 0.2 if "ipykernel" in sys.modules or sys.stderr.isatty() else 2  # a log keeps every refresh
+    with tqdm(total=1.0, delay=1, leave=False, miniters=0, mininterval=pause, bar_format=layout) as meter:
 
         def show(text: str, done: float) -> None:
             meter.set_description_str(text, refresh=False)
@@ -69,6 +73,21 @@ def step(text: str) -> None:
 def stop_if_cancelled() -> None:
     if current().cancel.is_set():
         raise Cancelled("Cancelled.")
+
+
+@contextmanager
+def native_stderr() -> Iterator[None]:
+    """Pass what C++ code writes to stderr through `sys.stderr`, where `captured` can collect it."""
+    with tempfile.TemporaryFile() as file:
+        original = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            file.seek(0)
+            sys.stderr.write(file.read().decode(errors="replace"))
 
 
 @contextmanager

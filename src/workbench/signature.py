@@ -106,6 +106,8 @@ class Signature:
 
     def unflatten(self, outputs: Iterable[torch.Tensor]) -> Any:
         supply = iter(outputs)
+        if isinstance(self.outputs, Spec) and not self.outputs.number:
+            return next(supply)
 
         def fill(_: str, leaf: Any) -> Any:
             if not isinstance(leaf, Spec):

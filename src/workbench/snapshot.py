@@ -8,6 +8,7 @@ import copy
 import copyreg
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import threading
@@ -34,6 +35,8 @@ def _load_script(data: bytes) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name, which explanations cite
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             return _load_script, (value.save_to_buffer(),)
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):

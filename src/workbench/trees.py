@@ -7,6 +7,7 @@ inside one goes unchecked.
 import copy
 import dataclasses
 import enum
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -104,13 +105,13 @@ def as_tensor(array: Any) -> torch.Tensor:
     """An array as a tensor, over the same memory wherever torch can describe it."""
     array = np.asarray(array)
     dtype = getattr(torch, array.dtype.name, None)
-    if not isinstance(dtype, torch.dtype) or "int" in array.dtype.name and array.dtype.name[-1] in "14":
+    if not isinstance(dtype, torch.dtype) or re.fullmatch("u?int[124]", array.dtype.name):
         raise Unsupported(f"torch has no element type for {array.dtype} data")
     if not (array.flags.writeable and array.dtype.isnative) or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if hasattr(ml_dtypes, array.dtype.name):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.view(array.dtype.str))  # NumPy has two uint64 types, and torch knows one
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from workbench.backends.engine import Engine
 from workbench.backends.plan import Plan
+from workbench.backends.torch_module import prepare
 from workbench.errors import Unavailable, Unsupported
 from workbench.loaders.model import Model
 from workbench.precisions import INT8, PRECISIONS, require_device
@@ -39,6 +42,10 @@ class Backend:
     def build(self, plan: Plan) -> Engine | Callable[..., Any]:
         """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
         raise NotImplementedError(f"the backend {self.name!r} has no build method")
+
+    def module(self, plan: Plan) -> torch.nn.Module:
+        """A fresh torch module at the plan's precision, on its device."""
+        return prepare(plan)
 
     def check(self, model: Model, precision: str, device: str) -> None:
         """Raise `Unavailable` or `Unsupported` if that is known without building."""

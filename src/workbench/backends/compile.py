@@ -46,16 +46,16 @@ class CompiledEngine(ModuleEngine):
 
     def __init__(self, plan: Plan) -> None:
         self._settings, self._graphs, self._shapes = inductor_settings(plan, mutates=probe(plan).mutates), 0, set[Any]()
-        if plan.model.kind == "torchscript":  # Dynamo cannot see into TorchScript
-            program, signature = export.program(plan)
-            flat = torch.compile(program.module(), backend=self._compile)
-            function: Any = lambda inputs: signature.unflatten(
-                export.as_list(flat(*signature.flatten(inputs).values()))
-            )  # noqa: E731
-        else:
-            compiled = torch.compile(prepare(plan), backend=self._compile)
-            function = lambda inputs: plan.model.call(compiled, inputs)  # noqa: E731
-        super().__init__(plan, function, "inductor")
+        # Dynamo cannot see into TorchScript, so it gets the exported graph.
+        program, signature = export.program(plan) if plan.model.kind == "torchscript" else (None, None)
+        compiled = torch.compile(program.module() if program else prepare(plan), backend=self._compile)
+
+        def call(inputs: Inputs) -> Any:
+            if signature is None:
+                return plan.model.call(compiled, inputs)
+            return signature.unflatten(export.as_list(compiled(*signature.flatten(inputs).values())))
+
+        super().__init__(plan, call, "inductor")
 
     def _compile(self, graph: torch.fx.GraphModule, example: list[Any]) -> Any:
         from torch._inductor.compile_fx import compile_fx
@@ -70,8 +70,7 @@ class CompiledEngine(ModuleEngine):
         from torch._dynamo import config, exc
         from torch._inductor import config as inductor
 
-        tensors = trees.tensors(inputs)
-        shapes = tuple((x.shape, x.stride()) for x in tensors.values())
+        shapes = tuple((x.shape, x.stride()) if torch.is_tensor(x) else repr(x) for x in trees.leaves(inputs).values())
         if shapes in self._shapes:
             return self._function(inputs)
         inputs = trees.map_tensors(torch.Tensor.detach, inputs)  # the marks are attributes: keep them off the user's

@@ -56,7 +56,9 @@ class CallableEngine(Engine):
         return tensor
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        _, kernels = watch(lambda: self._run(self._plan.placed(inputs)))
+        outputs, kernels = watch(lambda: self._run(self._plan.placed(inputs)))
+        if self.device != "cpu" and not any(x.is_cuda for x in trees.tensors(outputs).values()):
+            return RanAs(self._provider, "unknown", "unknown", caveat="device and precision not observed")
         if not kernels.heavy and not kernels.light:
             return RanAs(self._provider, self.device, "unknown", caveat="precision not observed")
         return kernels.summary(self._provider, self.device, self.precision)

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -131,6 +132,7 @@ class FlatEngine(Engine):
         self._signature = signature
         self._specs = signature.specs
         self._simple = list(signature.inputs) == list(self._specs) == signature.names[: len(self._specs)]
+        self._known: Any = None  # the form of the last call, if it needed no conversion
         if plan.precision == "fp32":
             self.precision = signature.precision
 
@@ -157,11 +159,12 @@ class FlatEngine(Engine):
             raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        if self._simple and not kwargs and len(args) == len(self._specs) and all(type(x) is torch.Tensor for x in args):
-            given = dict(zip(self._specs, args, strict=True))
-        else:
-            given = self._signature.flatten(bind(self._signature.names, args, kwargs))
-        self.copied = []
+        self.copied, form = [], None
+        if self._simple and not kwargs:  # a GPU call can be shorter than the checks below, so they are not repeated
+            form = [type(x) is torch.Tensor and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in args]
+            if form == self._known:
+                return list(args)
+        given = self._signature.flatten(bind(self._signature.names, args, kwargs))
         for path, value in given.items():
             dtype = self._specs[path].dtype
             if isinstance(value, np.ndarray | np.generic):
@@ -177,6 +180,8 @@ class FlatEngine(Engine):
                 self.copied.append(path)
             given[path] = tensor.detach() if tensor.requires_grad else tensor
         self._signature.check(given)
+        if form and len(args) == len(given) and all(map(operator.is_, args, given.values())) and all(form):
+            self._known = form
         return list(given.values())
 
 

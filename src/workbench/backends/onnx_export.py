@@ -47,10 +47,13 @@ def _upgrade(plan: Plan, path: Path) -> None:
 def _export(plan: Plan, path: Path) -> None:
     try:
         signature = _export_program(plan, path)
-    except Unsupported:
+    except Unsupported as first:
         if plan.model.kind != "torchscript" or plan.precision != "fp32":
             raise
-        signature = _export_script(plan, path)
+        try:
+            signature = _export_script(plan, path)
+        except Unsupported:
+            raise first from first.__cause__
     model = onnx.load(path, format="protobuf", load_external_data=False)
     signature.inputs |= {value.name: spec_of(value) for value in model.graph.input if value.name in signature.inputs}
     signature.bounds = {symbol: (0, 2**63 - 1) for symbol in signature.bounds}  # an ONNX file does not keep them

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import re
 from dataclasses import replace
@@ -63,7 +64,8 @@ class OrtEngine(FlatEngine):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = [(self._provider, self._settings | extra)]
         try:
-            session = ort.InferenceSession(os.fspath(self._file.path), options, providers, enable_fallback=False)
+            with progress.native_stderr():
+                session = ort.InferenceSession(os.fspath(self._file.path), options, providers, enable_fallback=False)
         except MemoryError:
             raise
         except Exception as error:
@@ -119,7 +121,7 @@ class OrtEngine(FlatEngine):
     def _run_on(self, session: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._numpy:
             feeds = {name: tensors[index].numpy() for name, index in self._feeds.items()}
-            return [torch.from_numpy(array) for array in session.run(None, feeds)]
+            return [torch.from_numpy(array.view(array.dtype.str)) for array in session.run(None, feeds)]
         binding = self._bind(session, tensors)
         for name in self._file.output_names:
             binding.bind_output(name, self._place.type, self._place.index or 0)
@@ -143,12 +145,12 @@ class OrtEngine(FlatEngine):
         super()._explain(error, tensors)
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        with cache.scratch() as folder:
+        with cache.scratch() as folder, progress.captured():
             session = self._open(profile=f"{folder}/profile")
             self._run_on(session, self._ready((), trees.map_tensors(trees.clone, inputs)))
             events = json.loads(Path(session.end_profiling()).read_bytes())
         nodes = {x["name"]: x["args"] for x in events if x.get("cat") == "Node" and "provider" in x.get("args", ())}
-        kernels, elsewhere = Kernels(), set()
+        kernels, elsewhere, bulky = Kernels(), set(), set()
         for node in nodes.values():
             kind = node["op_name"]
             formats = [_FORMATS[name] for entry in node["input_type_shape"] for name in entry if name in _FORMATS]
@@ -157,7 +159,10 @@ class OrtEngine(FlatEngine):
                     kernels.heavy.append("int8" if kind.startswith("DynamicQuantize") else formats[0])
                 elif formats[0] != "int8":
                     kernels.light.append(formats[0])
-                elsewhere |= {kind} if node["provider"] != self._provider else set()
+                if node["provider"] != self._provider:
+                    elsewhere.add(kind)
+                    if any(math.prod(shape) > 4 for entry in node["input_type_shape"] for shape in entry.values()):
+                        bulky.add(kind)  # arithmetic on sizes stays on the CPU by design
         if elsewhere and all(
             node["provider"] != self._provider or _MOVES.search(node["op_name"]) for node in nodes.values()
         ):
@@ -165,7 +170,7 @@ class OrtEngine(FlatEngine):
                 f"{self._provider} has no {', '.join(sorted(elsewhere))}, so the model fell back to the CPU"
             )
         seen = kernels.summary(self._provider, self.device, self.precision)
-        fallback = f"{', '.join(sorted(elsewhere))} on another provider" if elsewhere else ""
+        fallback = f"{', '.join(sorted(bulky))} on another provider" if bulky else ""
         return replace(seen, caveat="; ".join(filter(None, [seen.caveat, fallback])))
 
     def _save(self, path: Path) -> None:

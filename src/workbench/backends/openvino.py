@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench import progress
+from workbench import progress, trees
 from workbench.backends import onnx_source
 from workbench.backends.base import Backend
 from workbench.backends.engine import Engine, FlatEngine
@@ -59,7 +59,11 @@ class OpenVinoEngine(FlatEngine):
             self._compiled = core.compile_model(self._model, "CPU", config)
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
-            raise Unsupported(f"OpenVINO cannot take this model: {one_line(message)}") from error
+            operators = re.search(
+                r"(?:Conversion is failed for|No conversion rule found for operations): (.*)", message
+            )
+            reason = f"it cannot convert {operators[1]}" if operators else one_line(message)
+            raise Unsupported(f"OpenVINO cannot take this model: {reason}") from error
         self._request = self._compiled.create_infer_request()
         paths, ports = list(self._specs), self._compiled.inputs
         if len(ports) == len(paths):
@@ -86,7 +90,7 @@ class OpenVinoEngine(FlatEngine):
             else:
                 feeds.append(tensor.numpy())
         self._request.infer(feeds, share_inputs=True, share_outputs=True)
-        outputs = [torch.from_numpy(tensor.data.copy()) for tensor in self._request.output_tensors]
+        outputs = [trees.as_tensor(tensor.data.copy()) for tensor in self._request.output_tensors]
         return [x.view(dtype) if dtype else x for x, dtype in zip(outputs, self._views, strict=True)]
 
     def _observe(self, inputs: Inputs) -> RanAs:
@@ -110,6 +114,7 @@ class OpenVinoEngine(FlatEngine):
 class OpenVino(Backend):
     name = "openvino"
     quick = True
+    precisions = ("fp32", "fp16", "bf16", "int8_calib")  # it would only simulate dynamic int8, in floats
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)

@@ -60,5 +60,5 @@ def _cast_except(module: nn.Module, plan: Plan) -> None:
             layer.register_forward_hook(lambda _, args, output: trees.cast(output, half))
     if plan.wide:
         for part in module.modules():
-            if part not in inside and any(True for _ in part.parameters(recurse=False)):
+            if part not in inside and (part._parameters or not part._modules):
                 part.register_forward_pre_hook(lambda _, *call: trees.cast(call, half), with_kwargs=True)

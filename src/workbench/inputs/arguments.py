@@ -11,8 +11,9 @@ import torch
 
 from workbench import trees
 from workbench.errors import InputError
+from workbench.inputs import memory
 from workbench.inputs.edge import EdgeCase
-from workbench.inputs.reading import from_file
+from workbench.inputs.reading import from_file, text
 from workbench.inputs.seeded import random
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
@@ -28,6 +29,7 @@ class Sample:
     inputs: Inputs
     notes: list[str] = field(default_factory=list)
     optional: bool = False  # an edge case, skipped if the model itself rejects it
+    nested: tuple[Any, ...] = ()  # the positional arguments, if they were flattened for a file's sake
 
 
 def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tuple[list[Sample], list[str]]:
@@ -59,7 +61,17 @@ def sample(model: Model, given: Any, label: str) -> Sample:
         result.notes.append("The inputs are random. Random data says little about int8: pass real inputs to judge it.")
     if isinstance(given, str | os.PathLike):
         given = from_file(given, model)
+    if model.tokenizer and isinstance(given, list) and given and all(isinstance(item, str) for item in given):
+        given = text(given, model)
     inputs = _named(model, given)
+    sizes = [
+        x.nbytes
+        for x in trees.leaves(inputs).values()
+        if isinstance(x, np.ndarray) or getattr(x, "layout", None) == torch.strided
+    ]
+    memory.require(sum(sizes), "These inputs")  # an expanded view costs nothing until a backend copies it
+    if isinstance(given, tuple) and len(given) != len(inputs):
+        result.nested = given
     declared = model.signature.specs if model.signature else {}
 
     def convert(path: str, leaf: Any) -> Any:
@@ -117,11 +129,13 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
         raise InputError(f"{model.name} takes ({takes}) and was given ({given}): {error}.") from None
 
 
-def for_other_model(other: Model, inputs: Inputs) -> Inputs:
+def for_other_model(other: Model, given: Sample) -> Inputs:
     """The same inputs for a second model: by name if it knows the names, and otherwise in order."""
-    if other.signature and (given := trees.tensors(inputs)).keys() == other.signature.specs.keys():
-        return sample(other, given, "").inputs
-    return sample(other, inputs if inputs.keys() <= set(other.names) else tuple(inputs.values()), "").inputs
+    inputs = given.inputs
+    if other.signature and (flat := trees.tensors(inputs)).keys() == other.signature.specs.keys():
+        return sample(other, flat, "").inputs
+    by_name = inputs.keys() <= set(other.names)
+    return sample(other, inputs if by_name else given.nested or tuple(inputs.values()), "").inputs
 
 
 def describe(inputs: Inputs) -> str:

@@ -7,6 +7,7 @@ torch's own converter, `TS2EPConverter`, builds the example's sizes in.
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -113,6 +114,7 @@ class _Step:
     outputs: list[int]
     detail: Any = None  # a constant, a tensor's name or an operator's schema
     blocks: tuple["_Block", ...] = ()
+    scope: nn.Module | None = None
 
 
 @dataclass
@@ -120,6 +122,13 @@ class _Block:
     inputs: list[int]
     steps: list[_Step]
     outputs: list[int]
+
+
+class _Scope(nn.Module):
+    """Stands where one of the script's submodules did, so that exported operators carry its path."""
+
+    def forward(self, step: _Step, args: list[Any]) -> Any:
+        return _call_operator(step, args)
 
 
 class Interpreter(nn.Module):
@@ -145,6 +154,9 @@ class Interpreter(nn.Module):
                 step = self._constant(step, node.output().toIValue(), f"constant_{len(self._buffers)}")
             elif step.kind == "prim::ConstantChunk":
                 step.detail = node.i("chunks"), node.i("dim")
+            for name in re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy()):
+                if name not in ("SELF", "UNKNOWN_INSTANCE"):
+                    step.scope = (step.scope or self)._modules.setdefault(name, _Scope().eval())
             step.blocks = tuple(self._read(inner, owners) for inner in node.blocks())
             steps.append(step)
         return _Block(_ids(block.inputs()), steps, _ids(block.outputs()))
@@ -205,9 +217,9 @@ class Interpreter(nn.Module):
                 return numbers[0]
             if kind in _ON_SIZES and all(isinstance(number, int | torch.SymInt) for number in numbers):
                 return _Size(_ON_SIZES[kind](*numbers))
-            if kind == "aten::div" and numbers[2:] in (["floor"], ["trunc"]) and isinstance(args[0], _Size):
-                if isinstance(numbers[1], int | torch.SymInt):
-                    return _Size((operator.floordiv if numbers[2] == "floor" else _truncate)(*numbers[:2]))
+            whole = all(isinstance(number, int | torch.SymInt) for number in numbers[:2])
+            if kind == "aten::div" and whole and numbers[2:] in (["floor"], ["trunc"]):
+                return _Size((operator.floordiv if numbers[2] == "floor" else _truncate)(*numbers[:2]))
             args = [_tensor(arg, device) for arg in args]
         if kind in _BY_PYTHON:
             return _BY_PYTHON[kind](*args)
@@ -217,7 +229,7 @@ class Interpreter(nn.Module):
             return _ON_NUMBERS[kind](*args)
         if kind in (*_UNWRAP, "aten::Float", "aten::FloatImplicit"):
             return _ON_NUMBERS.get(kind, lambda number: number)(args[0].item())
-        return _call_operator(step, args)
+        return (step.scope or _call_operator)(step, args)
 
 
 def _call_operator(step: _Step, args: list[Any]) -> Any:

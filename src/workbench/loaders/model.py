@@ -46,6 +46,10 @@ class Model:
     def notes(self) -> list[str]:
         return []
 
+    def size(self) -> int:
+        """About how many bytes its weights take."""
+        return len(getattr(self, "data", b""))
+
     def portable(self) -> "Model":
         """The same model, in a form that needs no shared disk."""
         return self
@@ -73,6 +77,9 @@ class FileModel(Model):
 
     def _files(self) -> dict[str, Path]:
         return {name: self.path.parent / name for name in [self.path.name, *self.sidecars]}
+
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self._files().values())
 
     def __content__(self) -> list[str]:
         return [cache.file_digest(file) for file in self._files().values()]

@@ -44,14 +44,19 @@ class TorchModel(Model):
         return self.source
 
     def module(self, device: str = "cpu") -> nn.Module:
-        source = snapshot.duplicate(self.source)
-        return source if isinstance(source, nn.Module) else FunctionModule(source)
+        return _as_module(snapshot.duplicate(self.source))
+
+    def size(self) -> int:
+        return sum(parameter.numel() * parameter.itemsize for parameter in _as_module(self.source).parameters())
 
     def notes(self) -> list[str]:
-        root = self.source if isinstance(self.source, nn.Module) else FunctionModule(self.source)
-        if any(module.training for module in root.modules()):
+        if any(module.training for module in _as_module(self.source).modules()):
             return ["The model is in train mode, and was left so. Call model.eval() if it is meant for inference."]
         return []
+
+
+def _as_module(source: Callable[..., Any]) -> nn.Module:
+    return source if isinstance(source, nn.Module) else FunctionModule(source)
 
 
 class FunctionModule(nn.Module):

@@ -66,7 +66,7 @@ class IrModel(ScriptModel):
         self.names = [value.debugName() for value in graph.inputs()]
         self.names = [name if name.isidentifier() else f"input_{name.replace('.', '_')}" for name in self.names]
         self.hints = {name: _spec(value.type()) for name, value in zip(self.names, graph.inputs(), strict=True)}
-        self._require_operators(graph)
+        self._require_operators(graph, graph)
 
     @classmethod
     def read(cls, path: Path) -> "IrModel":
@@ -89,18 +89,18 @@ class IrModel(ScriptModel):
                 return f" at line {self.text[: self.text.index(context) + len(context) - 1].count(chr(10)) + 1}"
         return ""
 
-    def _require_operators(self, block: Any) -> None:
+    def _require_operators(self, graph: Any, block: Any) -> None:
         for node in block.nodes():
             if not node.kind().startswith("prim::") and node.schema() == "(no schema)":
-                defines = rf"%{re.escape(next(node.outputs()).debugName())}\b" if node.outputsSize() else ""
-                lines = enumerate(self.text.splitlines(), 1)
-                number = next((n for n, line in lines if re.search(f"{defines}.*{re.escape(node.kind())}", line)), "?")
+                uses = [n for n, line in enumerate(self.text.splitlines(), 1) if re.search(rf"{node.kind()}\b", line)]
+                alike = [other.schema() == node.schema() for other in graph.findAllNodes(node.kind())]
+                number = uses[min(alike.index(True), len(uses) - 1)]
                 types = ", ".join(str(value.type()) for value in node.inputs())
                 known = [f"\n  {schema}" for schema in torch._C._jit_get_schemas_for_operator(node.kind())]
                 hint = f" It takes:{''.join(known)}" if known else ""
                 raise WorkbenchError(f"Bad IR at line {number}: there is no operator {node.kind()}({types}).{hint}")
             for inner in node.blocks():
-                self._require_operators(inner)
+                self._require_operators(graph, inner)
 
     def script(self, device: str = "cpu") -> Any:
         return torch._C._create_function_from_graph("forward", self.graph())

@@ -21,6 +21,7 @@ from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import Sample, as_list, describe, for_other_model, samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
+from workbench.precisions import device_name
 from workbench.snapshot import Parcel
 from workbench.trials import timing, worker
 from workbench.trials.reference import Reference, run_reference
@@ -56,6 +57,8 @@ class Comparison:
             raise WorkbenchError("Pass reference= or expected=, not both.")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        if executor is None:
+            worker.get_ready(device_name(device))
         self.model, self.other = load(model), None if reference is None else load(reference)
         self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
         self.timing, self.timeout, self.executor = timing, timeout, executor
@@ -101,7 +104,7 @@ class Comparison:
         """The inputs as the model given as `reference=` takes them."""
         assert self.other
         try:
-            return [replace(x, inputs=for_other_model(self.other, x.inputs)) for x in self.samples]
+            return [replace(x, inputs=for_other_model(self.other, x)) for x in self.samples]
         except InputError as error:
             raise InputError(f"The reference {self.other.name} does not take these inputs. {error}") from None
 
@@ -120,6 +123,11 @@ class Comparison:
         imports = registry.native(model).imports(model, "fp32")
         task = self.task("the reference", run_reference, parcel, given, self.device, identity, imports=imports)
         outcome = worker.run(task, self.executor)
+        if outcome.status == "failed" and self.device != "cpu" and "same device" in outcome.reason:
+            self.notes.append("The model makes tensors on the CPU, so its reference ran there.")
+            outcome = worker.run(
+                self.task("the reference", run_reference, parcel, given, "cpu", identity), self.executor
+            )
         reference = outcome.value or Reference(
             "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
         )

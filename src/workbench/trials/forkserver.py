@@ -7,9 +7,11 @@ anything and never touches CUDA, since neither a thread pool nor a CUDA context 
 import contextlib
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import pkgutil
+import re
 import resource
 import signal
 import sys
@@ -18,9 +20,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-import torch
-
-from workbench import cache, progress, snapshot
+from workbench import cache, progress
 from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
 
 
@@ -43,7 +43,9 @@ def serve(connection: Connection) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     multiprocessing.current_process().daemon = False
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
-    torch.set_num_threads(1)
+    gc.disable()  # collections during the imports would only slow them down
+    importlib.import_module("torch").set_num_threads(1)
+    importlib.import_module("workbench.trials.trial")
     imported: set[str] = set()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -71,6 +73,11 @@ def serve(connection: Connection) -> None:
 
 
 def _work(job: Job, connection: Connection) -> None:
+    import torch
+
+    from workbench import snapshot
+
+    gc.enable()
     os.setsid()
     connection.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -110,7 +117,7 @@ def classify(error: BaseException) -> tuple[str, str]:
     reason = one_line(error)
     if isinstance(error, Unavailable):
         return "unavailable", reason
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+    if isinstance(error, MemoryError) or re.search("allocate memory|CUDA out of memory", str(error)):
         return "failed", f"ran out of memory: {reason}"
     no_kernel = "not implemented for '" in str(error) and not isinstance(error, WorkbenchError)
     return "unsupported" if no_kernel or isinstance(error, Unsupported) else "failed", reason

@@ -15,10 +15,10 @@ from workbench.backends.engine import Engine
 from workbench.backends.plan import Plan
 from workbench.errors import InputError, Unavailable, Unsupported, one_line
 from workbench.inputs.arguments import Sample, describe
-from workbench.loaders.model import FileModel, Model
+from workbench.loaders.model import Model
 from workbench.trials import verdict
 
-_LARGEST_FILE_IN_FP64 = 50e6
+_LARGEST_IN_FP64 = 200e6  # bytes of weights; the copy is twice that
 
 
 @dataclass
@@ -106,7 +106,7 @@ def run_reference(
         reference.doubt = "the model returns no tensors or numbers to compare"
     elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
         reference.doubt = "every output of the reference is NaN, which says nothing about a backend"
-    if not isinstance(model, FileModel) or not model.sidecars and model.path.stat().st_size < _LARGEST_FILE_IN_FP64:
+    if model.size() < _LARGEST_IN_FP64:
         progress.step("measuring the model's rounding noise in fp64")
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))

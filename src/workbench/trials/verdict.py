@@ -14,6 +14,7 @@ from workbench.precisions import INT8, NAMES, dtype_name
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}  # of the output's scale
 INT8_SQNR_DB = 25.0
 _NOISE_FACTOR, _MOST_NOISE = 10, 1e-5
+_SMALLEST_MASK, _MOST_MASK_LEVELS, _ROUND = 950, 4, ((1, 10), (2, 10), (3, 10), (5, 10), (1, 2))
 
 
 @dataclass(frozen=True)
@@ -199,9 +200,8 @@ def _judge_floats(
     if allowance is not None:
         verdict.severity = largest / allowance if allowance else math.inf if largest else 0.0
         if not largest <= allowance:
-            failures += [
-                f"is off by {largest:.3g} where {allowance:.3g} is allowed: {_mismatch(got, want, error > allowance, error)}"
-            ]
+            where = _mismatch(got, want, error > allowance, error)
+            failures += [f"is off by {largest:.3g} where {allowance:.3g} is allowed: {where}"]
     if least_db is not None and largest > atol:
         verdict.severity = max(verdict.severity, 10 ** min(300, (least_db - sqnr) / 20))
         if not sqnr >= least_db:
@@ -212,9 +212,8 @@ def _judge_floats(
         share = TOLERANCES["bf16"] if tolerance is None else tolerance
         excess = ((got - want).abs() - share * want.abs() - atol).where(masked & finite, 0)
         if (excess > 0).any():
-            failures += [
-                f"has very large values off by more than {share:g} of their size: {_mismatch(got, want, excess > 0, excess)}"
-            ]
+            where = _mismatch(got, want, excess > 0, excess)
+            failures += [f"has very large values off by more than {share:g} of their size: {where}"]
             verdict.severity = max(verdict.severity, 2.0)
             verdict.max_error = max(largest, float((got - want).abs().where(finite, 0).max()))
     verdict.reason = failures[0] if failures and decide else ""
@@ -228,18 +227,20 @@ def _norm(tensor: torch.Tensor) -> float:
 def masks(reference: torch.Tensor) -> torch.Tensor:
     """Values like -1e9 that stand far apart from the rest, and so must not set the scale."""
     size = reference.abs().nan_to_num(0, 0, 0)
-    if not size.numel() or size.max() < 990:
-        return torch.zeros_like(reference, dtype=torch.bool)
-    # Work down from the top, one factor of ten at a time, looking for an empty stretch below.
-    floor, cut = float(size.max()), math.inf
-    while floor >= 990:
-        group = size > floor / 10
-        lowest, below = float(size.where(group, math.inf).min()), float(size.where(~group, 0).max())
-        level = lowest >= 0.9 * floor and (bool((reference[group & (size <= floor)] < 0).all()) or lowest >= 9e3)
-        if lowest >= 990 and (level and lowest >= 10 * below or lowest >= 9e3 and below and lowest >= 100 * below):
-            cut = lowest
-        floor = below
-    return size >= cut
+    top, cut, typical = float(size.max()) if size.numel() else 0.0, math.inf, True
+    for _ in range(_MOST_MASK_LEVELS):  # peel one level of values off the top, and look at the gap below it
+        if top < _SMALLEST_MASK:
+            break
+        below = float(size.where(size < 0.95 * top, 0).max())
+        # People pick round numbers, or a format's limit, which is nearly a power of two.
+        typical &= any(abs(math.remainder(math.log(top / k, base), 1)) < 0.012 for k, base in _ROUND)
+        if top > below * (10 if typical else 1e3) and (typical or below):
+            cut = 0.95 * top
+        top = below
+    if top >= 1e6 and (rest := size.where(size < 1e-4 * top, 0)).count_nonzero() > size.numel() / 4:
+        gap = float(size.where(size >= 1e-4 * top, math.inf).min())  # huge values of many sizes, above a real signal
+        cut = gap if gap > 1e3 * float(rest.max()) else cut
+    return size >= cut if cut < math.inf else torch.zeros_like(reference, dtype=torch.bool)
 
 
 def _mismatch(got: torch.Tensor, want: torch.Tensor, wrong: torch.Tensor | None, badness: torch.Tensor) -> str:

@@ -86,6 +86,15 @@ class Outcome:
         return self
 
 
+def get_ready(device: str) -> None:
+    """Start the fork server, so that it does its imports while this process loads the model."""
+    if _turn.acquire(blocking=False):
+        try:
+            _server(device)
+        finally:
+            _turn.release()
+
+
 def run(task: Task, executor: Executor | None = None) -> Outcome:
     return next(run_all([task], executor))
 
@@ -200,7 +209,7 @@ def _run_job(task: Task, folder: Path) -> str:
     job = forkserver.Job(
         folder,
         paths,
-        ["workbench.trials.trial", *imports],
+        imports,
         dict(os.environ),
         os.getcwd(),
         sys.path,
