@@ -1,0 +1,1 @@
+"""Explain and repair, built from trials."""

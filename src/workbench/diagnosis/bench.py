@@ -1,0 +1,109 @@
+"""Experiments on a model and on pieces of it, inside a worker."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench import progress
+from workbench.backends.building import build_engine, calibrate
+from workbench.diagnosis.level import Level, Piece, Step, Values, only
+from workbench.inputs.arguments import Sample
+from workbench.loaders.model import Model
+from workbench.trials import worker
+from workbench.trials.bundle import in_halves
+from workbench.trials.forkserver import classify
+from workbench.trials.reference import run_reference
+from workbench.trials.result import Judge
+from workbench.trials.trial import Subject, Trial, outputs_of
+from workbench.trials.verdict import Verdict
+
+
+@dataclass
+class Failure:
+    """A build or a run that gave no outputs."""
+
+    reason: str
+
+
+def _outputs(model: Model, subject: Subject, trial: Trial, seed: int) -> list[Any]:
+    trial.backend.check(model, trial.precision, trial.device)
+    engine = build_engine(trial.backend, subject.plan(model, trial))
+    for _ in range(1 if trial.stateful or not engine._adapts else 4):  # a fault may appear only once it is warm
+        outputs = outputs_of(engine, subject.samples, seed)
+    return outputs
+
+
+@dataclass
+class Bench:
+    model: Model
+    subject: Subject
+    trial: Trial
+    judge: Judge
+    isolate: float = 0  # if the model crashes or hangs: seconds for each experiment, in a process of its own
+    builds: int = 0
+
+    def outputs(self, model: Model, subject: Subject, **changes: Any) -> list[Any] | Failure:
+        self.builds += 1
+        # A random model is run on another seed, so that its random layer shows as the one that errs.
+        arguments = model, subject, replace(self.trial, **changes), int(self.judge.reference.random)
+        if self.isolate:
+            outcome = worker.run(
+                worker.Task.of(_outputs, *arguments, label="", device=self.trial.device, timeout=self.isolate)
+            )
+            return Failure(outcome.reason) if outcome.status else outcome.value
+        try:
+            return _outputs(*arguments)
+        except Exception as error:
+            return Failure(classify(error)[1])
+
+    def agrees(self, **changes: Any) -> bool:
+        """Does the whole model agree, with these changes to the trial?"""
+        outputs = self.outputs(
+            self.model,
+            replace(self.subject, calibration=changes.pop("calibration", self.subject.calibration)),
+            **changes,
+        )
+        return (
+            not isinstance(outputs, Failure)
+            and not self.judge.verdict(outputs, changes.get("precision", self.trial.precision)).reason
+        )
+
+    def afresh(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:
+        """The verdict on another model or other inputs, against a reference of their own."""
+        try:
+            reference = run_reference(model, samples, "cpu")
+        except Exception as error:
+            return Verdict(str(error), float("inf"))
+        outputs = Failure(reference.doubt) if reference.doubt else self.outputs(model, Subject(samples), **changes)
+        if isinstance(outputs, Failure):
+            return Verdict(outputs.reason, float("inf"))
+        limits = (
+            self.judge.limits if model.name == self.model.name else replace(self.judge.limits, accept=None, atol=None)
+        )
+        return Judge(samples, reference, limits).verdict(outputs, self.trial.precision)
+
+    @functools.cached_property
+    def calibration(self) -> Any:
+        """The whole model's ranges, which its pieces share."""
+        given = self.subject.calibration
+        return (
+            calibrate(self.model, given) if isinstance(given, list) and self.trial.precision == "int8_calib" else given
+        )
+
+    def run(self, piece: Piece) -> list[Values] | Failure:
+        outputs = self.outputs(piece.model, Subject(piece.samples, self.calibration))
+        if isinstance(outputs, Failure) and "no range for" in outputs.reason:  # it was fused in the whole model
+            outputs = self.outputs(piece.model, Subject(piece.samples))
+        return outputs if isinstance(outputs, Failure) else piece.keyed(outputs)
+
+    def each_alone(self, level: Level, steps: list[Step]) -> Iterator[tuple[Step, list[Values] | Failure]]:
+        """Every step on the reference's activations, in one build unless some cannot be built."""
+
+        def attempt(group: list[Step]) -> list[Values] | Failure:
+            progress.task(f"running {len(group)} layers alone")
+            return self.run(level.piece([[step] for step in group]))
+
+        for group, got in in_halves(attempt, steps, lambda got: not isinstance(got, Failure)):
+            for step in group:
+                yield step, got if isinstance(got, Failure) else only(got, step.keys)

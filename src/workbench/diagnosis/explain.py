@@ -1,0 +1,205 @@
+"""Where does a model go wrong on a backend, and why?"""
+
+import dataclasses
+import inspect
+import linecache
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import files, progress
+from workbench.backends import registry
+from workbench.backends.base import EXPORT_IMPORTS
+from workbench.diagnosis import causes, reproducer, search, twins
+from workbench.diagnosis.bench import Bench
+from workbench.diagnosis.level import Layer
+from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.inputs.arguments import Sample
+from workbench.loaders.model import Model
+from workbench.precisions import precision_name
+from workbench.trials import worker
+from workbench.trials.comparison import Comparison
+from workbench.trials.reference import run_reference
+from workbench.trials.result import Judge, Result
+from workbench.trials.trial import Subject, Trial
+
+_TRIALS_IN_A_SEARCH = 5  # the whole search gets this many times the time-out of one trial
+
+
+@dataclass(repr=False)
+class Explanation:
+    result: Result | None = None  # the verdict that is being explained
+    culprit: str | None = None  # a module's path, a node's name, or "(model)" for the outermost forward
+    cause: str | None = None  # a key of CAUSES
+    remedy: str | None = None
+    operator: str = ""
+    source: str = ""  # file:line
+    involved: list[str] = field(default_factory=list)  # when it takes several operators together
+    layers: list[Layer] = field(default_factory=list)
+    builds: int = 0
+    notes: list[str] = field(default_factory=list)
+    _files: dict[str, bytes] | str = "nothing was found to be wrong"  # the reproducer, or why there is none
+
+    def _lines(self) -> list[tuple[str, str]]:
+        file, _, number = self.source.rpartition(":")
+        code = linecache.getline(file, int(number)).strip() if file else ""
+        lines = [
+            ("Verdict", repr(self.result)),
+            ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
+            ("Together", ", ".join(self.involved)),
+            ("Source", f"{code}  [{Path(file).name}:{number}]".strip() if file else ""),
+            ("Cause", f"{self.cause}: {causes.CAUSES.get(self.cause, '')}".rstrip(": ") if self.cause else ""),
+            ("Remedy", self.remedy or ""),
+            *(("Note", note) for note in self.notes),
+        ]
+        return [(name, text) for name, text in lines if text]
+
+    def __repr__(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_text(self._lines())
+
+    def _repr_html_(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_html(self._lines())
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
+
+    def plot(self) -> Any:
+        """Each layer's own and accumulated error, and its range of values against the format's limits."""
+        from workbench.views import layer_figures
+
+        return layer_figures.explanation_figure(self)
+
+    def save_reproducer(self, folder: files.PathLike) -> Path:
+        """Write the smallest failing piece, its inputs, and a script that needs only torch and the runtime."""
+        if isinstance(self._files, str):
+            raise WorkbenchError(f"There is no reproducer: {self._files}.")
+        for name, content in (self._files | {"README.txt": f"{self!r}\n\nRun: python reproduce.py\n".encode()}).items():
+            with files.writing(Path(folder) / name) as draft:
+                draft.write_bytes(content)
+        return files.existing(folder)
+
+
+def first_trial(
+    model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
+) -> tuple[Comparison, Trial, Result]:
+    """The untimed verdict that `explain` and `repair` start from."""
+    try:
+        inspect.signature(Comparison).bind(model, **settings)
+    except TypeError as error:
+        raise WorkbenchError(f"This call {error}.") from None
+    chosen, precision = registry.find(backend), precision_name(precision)
+    comparison = Comparison(model, inputs, **settings)
+    if not comparison.executor:
+        chosen.check(comparison.model, precision, comparison.device)
+    trial = replace(comparison.trial(chosen, precision), timing=False)
+    [result] = comparison.run([trial])
+    if result.status == "unavailable":
+        raise Unavailable(result.reason)
+    return comparison, replace(trial, stateful=comparison.judge.reference.stateful), result
+
+
+def explain(
+    model: Any, inputs: Any, backend: str, precision: str | torch.dtype = "fp32", **settings: Any
+) -> Explanation:
+    """Name the layer at fault, the cause and a remedy. Takes `compare`'s other arguments."""
+    with progress.bar():
+        comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
+        judge = comparison.judge
+        if result.status == "agrees":
+            return Explanation(result, notes=[note for note in result.notes if "says nothing" in note])
+        if judge.reference.doubt and not judge.reference.random or comparison.model.device:
+            why = judge.reference.doubt or f"{comparison.model.description} cannot be taken apart"
+            return Explanation(
+                result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {why}."]
+            )
+        other = comparison.other and (
+            comparison.other.portable() if comparison.executor else comparison.other,
+            comparison.other_samples(),
+        )
+        built = bool(result.all_outputs)
+        found = judge.verdict(result.all_outputs, trial.precision) if result.status == "differs" else None
+        failing, severity = (found.index, found.severity) if found else (_named_input(result, judge), float("inf"))
+        isolate = comparison.timeout * result.reason.startswith("the worker")
+        arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built, isolate
+        task = comparison.task("explaining", _investigate, *arguments, imports=search_imports(comparison, trial))
+        outcome = worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+    if outcome.status:
+        note = f"The search itself failed: {outcome.reason}"
+        raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
+    return replace(outcome.value, result=result)
+
+
+def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
+    exporter = () if comparison.model.kind == "onnx" else EXPORT_IMPORTS
+    return [__name__, *exporter, *trial.backend.imports(comparison.model, trial.precision)]
+
+
+def _named_input(result: Result, judge: Judge) -> int:
+    return next((index for index, x in enumerate(judge.samples) if index and x.label in result.reason), 0)
+
+
+def _investigate(
+    model: Model,
+    subject: Subject,
+    trial: Trial,
+    judge: Judge,
+    other: tuple[Model, list[Sample]] | None,
+    failing: int,
+    severity: float,
+    built: bool,
+    isolate: float,
+) -> Explanation:
+    if judge.reference.random:
+        trial = Trial(registry.native(model), "fp32", "cpu")
+    bench, notes = Bench(model, subject, trial, judge, isolate), []
+    if judge.loose and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
+        own = run_reference(model, judge.samples, "cpu", subject.identity, thorough=False)
+        itself = judge.verdict(own.outputs, trial.precision)
+        if itself.reason and other:
+            finding, cause, confirmed = twins.locate(bench, other[0], other[1][itself.index], itself.index)
+            remedy = f"Make {finding.step.layer} compute what the reference does: given its value, the model agrees."
+            return _explanation(bench, finding, cause, remedy if confirmed else causes.NO_REMEDY, notes)
+        if itself.reason:
+            notes.append(
+                "The model itself does not give the expected outputs, on any backend. Pass reference= to find where."
+            )
+            return Explanation(
+                None, search.ROOT, "unknown", causes.NO_REMEDY, notes=notes, _files="no layer was found at fault"
+            )
+    try:
+        finding = search.locate(bench, failing, severity, built=built)
+    except Unsupported as error:
+        raise WorkbenchError(f"the model cannot be taken apart: {error}") from error
+    return _explanation(bench, finding, *causes.diagnose(bench, finding, failing, built=built), notes, built=built)
+
+
+def _explanation(
+    bench: Bench, finding: search.Finding, cause: str, remedy: str, notes: list[str], *, built: bool = True
+) -> Explanation:
+    step = finding.step
+    why = Explanation(
+        None,
+        step.layer,
+        cause,
+        remedy,
+        step.operator,
+        step.source,
+        finding.involved,
+        finding.layers,
+        bench.builds,
+        notes,
+    )
+    progress.task("writing the reproducer")
+    try:
+        why._files = reproducer.files_for(bench, finding) if built else "the piece at fault cannot be built"
+    except Exception as error:  # the finding stands without one
+        why._files = one_line(error)
+    return why

@@ -1,0 +1,133 @@
+"""Keep as few layers as possible in fp32, so that a half-precision or int8 build agrees."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import files, progress
+from workbench.backends.building import build_engine
+from workbench.diagnosis import keeping
+from workbench.diagnosis.bench import Failure
+from workbench.diagnosis.explain import first_trial, search_imports
+from workbench.errors import WorkbenchError
+from workbench.loaders.model import Model
+from workbench.precisions import HALF, INT8, precision_name
+from workbench.trials import timing, worker
+from workbench.trials.comparison import Comparison
+from workbench.trials.result import Result
+from workbench.trials.trial import Subject, Trial
+
+REPAIRABLE = (*HALF, *INT8)
+_GRACE_S = 10  # for a build that is under way when the time is up
+
+
+@dataclass(repr=False)
+class Repair:
+    result: Result  # of the repaired model on every input; of the unrepaired one if nothing was found
+    kept_in_fp32: list[str] = field(default_factory=list)
+    baseline: Result | None = None  # plain fp32 on the same backend
+    held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
+    summary: str = ""
+    _save: Callable[[Path], None] | None = None
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write the repaired engine in its runtime's own format, which runs without the workbench."""
+        if self._save is None or self.result.status != "agrees":
+            raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
+        self._save(Path(path).expanduser().absolute())
+        return files.existing(path)
+
+    def _lines(self) -> list[tuple[str, str]]:
+        kept = [("Kept in fp32", ", ".join(self.kept_in_fp32))] * bool(self.kept_in_fp32)
+        return [("Repair", self.summary), *kept, ("Result", repr(self.result))]
+
+    def __repr__(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_text(self._lines())
+
+    def _repr_html_(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_html(self._lines())
+
+
+def repair(
+    model: Any, inputs: Any, backend: str, precision: str | torch.dtype, *, time_limit: float = 60, **settings: Any
+) -> Repair:
+    """Search for `time_limit` seconds; the final check and timing come on top. Takes `compare`'s other arguments."""
+    if not isinstance(time_limit, int | float) or not time_limit > 0:
+        raise WorkbenchError(f"time_limit is a positive number of seconds, not {time_limit!r}.")
+    if precision_name(precision) not in REPAIRABLE:
+        raise WorkbenchError(f"repair keeps layers in fp32, so it is for {', '.join(REPAIRABLE)}. Try wb.explain.")
+    deadline = time.monotonic() + time_limit
+    with progress.bar():
+        comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
+        if result.status == "agrees":
+            return _finish(comparison, trial, [], "It agrees as it is, with no layer kept in fp32.")
+        if result.status != "differs":
+            return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
+        if comparison.model.kind not in ("torch", "onnx"):
+            raise WorkbenchError(
+                f"repair needs a Python model or an ONNX file. Export {comparison.model.name} to ONNX first."
+            )
+        # The last third of the inputs is held out, except for the worst one, which shows the fault.
+        count, left = len(comparison.samples), deadline - time.monotonic()
+        spare = [index for index in range(count) if index != result.worst_input]
+        held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
+        arguments = (
+            comparison.frozen[0],
+            comparison.subject,
+            trial,
+            comparison.judge,
+            result.worst_input,
+            held_out,
+            left,
+        )
+        task = comparison.task(
+            "repairing", keeping.search, *arguments, imports=[__name__, *search_imports(comparison, trial)]
+        )
+        outcome = worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor) if left > 0 else None
+        if outcome is None or "timed out" in outcome.reason:
+            return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
+        if outcome.status or isinstance(outcome.value, Failure):
+            return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
+        trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
+        summary = f"{len(trial.keep)} of {candidates} layers {'stays' if len(trial.keep) == 1 else 'stay'} in fp32."
+        return _finish(comparison, trial, [comparison.samples[index].label for index in unused], summary)
+
+
+def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: str) -> Repair:
+    """Check the repair on every input, and time it beside plain fp32."""
+    trials = [replace(trial, timing=comparison.timing)] + [comparison.trial(trial.backend, "fp32")] * comparison.timing
+    result, *baselines = comparison.run(trials)
+    fix = Repair(result, list(trial.keep), next(iter(baselines), None), held_out, summary)
+    if result.status != "agrees":
+        fix.summary += f" It is not repaired: on the final check it {result.status}."
+    elif held_out:
+        fix.summary += f" It also agrees on {', '.join(held_out)}, which the search did not use."
+    elif trial.keep:
+        fix.summary += " The search used every input: pass more_inputs to check it on others."
+    if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
+        comparison.play_off(list(zip(trials, (result, fix.baseline), strict=True)))
+        ours, plain = result.latency_ms or 0, fix.baseline.latency_ms or 0
+        faster = not timing.tied(result.samples_ms, fix.baseline.samples_ms)
+        verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
+        fix.summary += f" It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms)."
+
+    def save(path: Path) -> None:
+        outcome = worker.run(comparison.task("saving", _save, comparison.frozen[0], comparison.subject, trial, path))
+        if outcome.status:
+            raise WorkbenchError(outcome.reason)
+
+    fix._save = save
+    return fix
+
+
+def _save(model: Model, subject: Subject, trial: Trial, path: Path) -> None:
+    build_engine(trial.backend, subject.plan(model, trial)).save(path)

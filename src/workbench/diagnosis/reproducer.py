@@ -1,0 +1,93 @@
+"""The smallest failing piece as files to attach to a bug report."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import cache, trees
+from workbench.backends import export
+from workbench.backends.building import build_engine
+from workbench.diagnosis.bench import Bench, Failure
+from workbench.diagnosis.level import Piece, size_of
+from workbench.diagnosis.search import Finding
+from workbench.errors import WorkbenchError
+from workbench.trials import verdict
+from workbench.trials.trial import Subject
+
+_SCRIPT = '''"""Runs one piece of a model, and exits with 1 if its outputs are not the reference's."""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import torch
+
+HERE = Path(__file__).parent
+FILE, DEVICE, PRECISION, TOLERANCE = str(HERE / {file!r}), {device!r}, {precision!r}, {tolerance!r}
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = TF32 = PRECISION == "tf32"
+torch.set_grad_enabled(False)
+
+{load}
+
+
+wrong = False
+for inputs, expected in zip(torch.load(HERE / "inputs.pt"), torch.load(HERE / "expected.pt")):
+    outputs = run(*(x.to(DEVICE) for x in inputs))
+    for got, want in zip([outputs] if torch.is_tensor(outputs) else outputs, expected):
+        got, allowed = torch.as_tensor(got).cpu().double(), TOLERANCE * want.is_floating_point()
+        allowed *= max(want.double().nan_to_num(0, 0, 0).abs().flatten().tolist(), default=0)
+        try:
+            torch.testing.assert_close(got, want.double(), rtol=0, atol=allowed, equal_nan=True)
+        except AssertionError as difference:
+            wrong = True
+            print(difference)
+print("The outputs differ from the reference's." if wrong else "The outputs agree.")
+sys.exit(wrong)
+'''
+
+
+def _visibly_wrong(bench: Bench, finding: Finding) -> tuple[Piece, float]:
+    """The smallest piece whose own outputs show the fault, and a tolerance that they exceed.
+
+    An error may only grow large further on: a lost `+ 1e-8` does not show before the logarithm.
+    """
+    for piece in (finding.piece, *reversed(finding.around)):
+        outputs = bench.outputs(piece.model, Subject(piece.samples, _calibration(bench)))
+        error = 0.0 if isinstance(outputs, Failure) else size_of(verdict.judge(outputs, piece.want, "fp32", loose=True))
+        if error > verdict.TOLERANCES["fp32"]:
+            break
+    usual = verdict.TOLERANCES.get(bench.trial.precision, 5e-2)
+    return piece, min(usual, float(f"{error / 2:.1g}")) if error else usual
+
+
+def _calibration(bench: Bench) -> Any:
+    return bench.calibration if bench.model.kind == "onnx" else None
+
+
+def files_for(bench: Bench, finding: Finding) -> dict[str, bytes]:
+    trial, (piece, tolerance) = bench.trial, _visibly_wrong(bench, finding)
+    if trial.backend.script is None:
+        raise WorkbenchError(f"the backend {trial.backend.name} declares no script to load its engines with")
+    if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
+        raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
+    name, load = trial.backend.script
+    plan = Subject(piece.samples, _calibration(bench)).plan(piece.model, trial)
+    engine = build_engine(trial.backend, plan)
+    inputs = [
+        [x.cpu().contiguous() for x in trees.tensors(engine._resident(sample.inputs)).values()]
+        for sample in piece.samples
+    ]
+    with cache.scratch() as scratch:
+        folder = Path(scratch)
+        engine.save(folder / name)
+        torch.save(inputs, folder / "inputs.pt")
+        torch.save([[x.clone() for x in trees.tensors(want).values()] for want in piece.want], folder / "expected.pt")
+        settings = {"file": name, "device": trial.device, "precision": trial.precision, "tolerance": tolerance}
+        (folder / "reproduce.py").write_text(_SCRIPT.format(load=load, **settings))
+        with contextlib.suppress(WorkbenchError):  # what the converter was given, for its maintainers
+            torch.export.save(export.program(replace(plan, precision="fp32", device="cpu"))[0], folder / "source.pt2")
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
