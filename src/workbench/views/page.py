@@ -25,9 +25,11 @@ dd { margin-left: 7em; min-height: 1.4em }
 <h2>How it was run</h2>
 <dl>
 <dt>Inputs</dt><dd>{{ report.inputs }}</dd>
-<dt>Limits</dt><dd>{% for name, value in report.limits.items() %}{{ name }}: {{ value }}; {% else %}the defaults{% endfor %}</dd>
+<dt>Limits</dt>
+<dd>{% for name, value in report.limits.items() %}{{ name }}: {{ value }}; {% else %}the defaults{% endfor %}</dd>
 <dt>Hardware</dt><dd>{{ report.hardware }}</dd>
-<dt>Versions</dt><dd>{% for name, version in report.versions.items() %}{{ name }} {{ version }}{{ ", " if not loop.last }}{% endfor %}</dd>
+<dt>Versions</dt>
+<dd>{% for name, version in report.versions.items() %}{{ name }} {{ version }}{{ ", " if not loop.last }}{% endfor %}</dd>
 <dt>Date</dt><dd>{{ report.created }}</dd>
 </dl>
 {% for result in report if result.log %}

@@ -1,0 +1,83 @@
+"""An explanation, layer by layer: errors above, and ranges of values below."""
+
+import math
+from typing import Any
+
+import plotly.graph_objects as go
+import torch
+
+from workbench.precisions import float_type
+from workbench.views import style
+
+_EXACT, _BROKEN = 1e-9, 1e2  # where errors of zero and infinity are drawn, since a log axis has neither
+_MOST_LABELS = 40
+
+
+def explanation_figure(why: Any) -> go.Figure:
+    titles = ["Which layer makes the error, and which only inherit it?", "Do the values fit the number format?"]
+    if not why.layers:
+        figure = style.panels(titles[:1], height=160)
+        style.message(figure, "No layer was at fault." if why.culprit is None else "No errors could be measured.")
+        return figure
+    figure = style.panels(titles, columns=1, height=560, shared_xaxes=True, vertical_spacing=0.1)
+    rows, x = why.layers, list(range(len(why.layers)))
+    names = [style.plain(f"{row.layer} ({row.operator})") for row in rows]
+    guilty = [row.layer.partition(": ")[0] == why.culprit and (row.own_error or 0) > 0 for row in rows]
+    shades = [style.LIMIT if flag else style.BACKEND for flag in guilty]
+
+    def drawn(name: str) -> list[float | None]:
+        return [None if (error := getattr(row, name)) is None else min(max(error, _EXACT), _BROKEN) for row in rows]
+
+    figure.add_trace(
+        go.Bar(
+            x=x, y=drawn("own_error"), name="own error (the culprit in orange)", hovertext=names, marker_color=shades
+        ),
+        1,
+        1,
+    )
+    inherited = go.Scatter(
+        x=x, y=drawn("accumulated_error"), name="accumulated error", hovertext=names, connectgaps=True
+    )
+    figure.add_trace(inherited.update(mode="lines+markers", line_color="#1f2937"), 1, 1)
+    ticks = {_EXACT: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", _BROKEN: "NaN or inf"}
+    figure.update_yaxes(
+        type="log",
+        title="max error / scale",
+        tickvals=list(ticks),
+        ticktext=list(ticks.values()),
+        range=[-9.3, 2.3],
+        row=1,
+    )
+
+    spans = go.Scatter(
+        x=[position for index in x for position in (index, index, None)],
+        y=[value for row in rows for value in (row.smallest, row.largest, None)],
+        hovertext=[name for name in names for _ in range(3)],
+    )
+    figure.add_trace(
+        spans.update(
+            mode="lines+markers", name="smallest to largest magnitude", line={"color": style.REFERENCE, "width": 4}
+        ),
+        2,
+        1,
+    )
+    precision = why.result.precision
+    if precision == "fp16" or max(row.largest or 0 for row in rows) > 1e30:
+        limits = torch.finfo(float_type(precision))
+        edges = go.Scatter(x=[-0.5, len(rows) - 0.5, None] * 2, y=[limits.max] * 3 + [limits.smallest_normal] * 3)
+        figure.add_trace(
+            edges.update(mode="lines", name=f"limits of {precision}", line={"color": style.LIMIT, "dash": "dash"}), 2, 1
+        )
+    elif precision.startswith("int8"):
+        steps = go.Scatter(x=x, y=[row.largest and row.largest / 127 for row in rows], mode="markers", hovertext=names)
+        figure.add_trace(
+            steps.update(name="one int8 step", marker={"color": style.LIMIT, "symbol": "line-ew-open", "size": 16}),
+            2,
+            1,
+        )
+    else:
+        figure.layout.annotations[1].text += f" Yes: {precision} reaches 3e38."
+    every = math.ceil(len(rows) / _MOST_LABELS)
+    labelled = [index for index in x if index % every == 0 or guilty[index]]
+    figure.update_xaxes(tickvals=labelled, ticktext=[style.plain(rows[index].layer[-28:]) for index in labelled], row=2)
+    return figure.update_xaxes(zeroline=False).update_yaxes(type="log", title="magnitude", row=2)
