@@ -1,0 +1,133 @@
+"""The `workbench` command. It exits with 0 if the model agrees, 1 if it does not, and 2 on bad input."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workbench", description=wb.__doc__.splitlines()[0], allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__, parents=parents, allow_abbrev=False
+        )
+        made.set_defaults(run=run)
+        return made
+
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", metavar="MODEL", help="a model file, file.py:function or hf://owner/name")
+    model.add_argument(
+        "--inputs",
+        metavar="FILE",
+        help=".npy, .npz, .safetensors, .pt, .txt, a picture or a folder of them (default: random)",
+    )
+    model.add_argument(
+        "--more-inputs", metavar="FILE", action="append", default=[], help="a further call to check; repeatable"
+    )
+    model.add_argument("--reference", metavar="MODEL", help="another model to judge against")
+    model.add_argument("--calibration", metavar="FILE", help="a saved calibration, for int8_calib")
+    model.add_argument("--device", metavar="D", help="cpu or cuda (default: cuda if there is one)")
+    model.add_argument(
+        "--tolerance", metavar="T", type=float, help="the largest error allowed, over the output's scale"
+    )
+    model.add_argument("--atol", metavar="A", type=float, help="the largest absolute error allowed")
+    model.add_argument("--min-sqnr-db", metavar="DB", type=float, help="the least signal-to-noise ratio allowed")
+    model.add_argument("--timeout", metavar="S", type=float, default=600, help="seconds for each trial (default: 600)")
+
+    compare = command(_compare, model)
+    compare.add_argument("--backend", metavar="B", action="append", help="repeatable (default: the quick ones)")
+    compare.add_argument(
+        "--precision", metavar="P", action="append", help="repeatable (default: those that suit the device)"
+    )
+    compare.add_argument("--no-timing", action="store_true", help="only check")
+    compare.add_argument(
+        "--out", metavar="FILE", action="append", default=[], help="save the report as .json, .csv or .html; repeatable"
+    )
+    explain = command(_explain, model)
+    explain.add_argument("--backend", metavar="B", default="onnxruntime", help="(default: onnxruntime)")
+    explain.add_argument("--precision", metavar="P", default="fp32", help="(default: fp32)")
+    explain.add_argument("--reproducer", metavar="DIR", help="save the smallest failing piece here")
+    explain.add_argument(
+        "--repair", metavar="FILE", help="also keep layers in fp32 until it agrees, and save that engine"
+    )
+    command(_doctor)
+    lab = command(_lab)
+    lab.add_argument("folder", metavar="DIR", nargs="?", default="workbench-lab", help="(default: workbench-lab)")
+    lab.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    return parser
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("more_inputs", "reference", "calibration", "device", "tolerance", "atol", "min_sqnr_db", "timeout")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    """Check and time a model on backends and precisions."""
+    from workbench.trials.report import file_type
+    from workbench.views.tables import printable
+
+    for path in arguments.out:
+        file_type(path)
+    choices = {"backends": arguments.backend, "precisions": arguments.precision, "timing": not arguments.no_timing}
+    report = wb.compare(arguments.model, arguments.inputs, **choices, **_settings(arguments))
+    print(report)
+    for path in arguments.out:
+        report.save(path)
+    for problem in (problems := report.problems()):
+        print(printable(f"FAILED: {problem}"), file=sys.stderr)
+    return 1 if problems else 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    """Name the layer at which a model goes wrong, the cause and a remedy."""
+    call = wb.load(arguments.model), arguments.inputs, arguments.backend, arguments.precision
+    why = wb.explain(*call, **_settings(arguments))
+    print(why)
+    if arguments.reproducer and why.culprit:
+        print(f"The reproducer is in {why.save_reproducer(arguments.reproducer)}.")
+    if arguments.repair:
+        print(fix := wb.repair(*call, **_settings(arguments)))
+        if fix.result.status == "agrees":
+            print(f"The engine is in {fix.save(arguments.repair)}.")
+    return 0 if why.result and why.result.status == "agrees" else 1
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Try each backend on each device, and show the cache."""
+    from workbench import doctor
+
+    for line in doctor.examine():
+        print(line, flush=True)
+    return 0
+
+
+def _lab(arguments: argparse.Namespace) -> int:
+    """Copy the notebooks into a folder, and open them in JupyterLab."""
+    from workbench import lab
+
+    folder = Path(arguments.folder).expanduser().absolute()
+    for file in lab.copy_notebooks(folder):
+        print(f"Kept your own {file}")
+    print(f"The notebooks are in {folder / 'notebooks'}", flush=True)
+    if not arguments.copy_only:
+        os.execv(sys.executable, lab.command(folder))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except wb.WorkbenchError as error:
+        print(f"workbench: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,25 @@
+"""Which backends and devices really work here: each one builds and runs a tiny model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from workbench import cache
+from workbench.backends import registry
+from workbench.backends.plan import versions
+from workbench.trials import timing
+from workbench.trials.compare import compare
+
+
+def examine() -> Iterator[str]:
+    """The lines of the diagnosis, as they become known."""
+    yield ", ".join(f"{name} {version}" for name, version in versions().items())
+    used = cache.size(cache.folder() / "builds")
+    yield f"cache: {cache.folder()}, {used / 1e6:,.1f} MB of {cache.limit() / 1e6:,.0f} MB"
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()).eval(), torch.randn(2, 4)
+    for device in ("cpu", "cuda"):
+        present = device == "cpu" or torch.cuda.is_available()
+        yield f"\n{device}: {timing.hardware(device) if present else 'none'}"
+        for name in registry.BACKENDS:
+            [result] = compare(model, inputs, backends=name, precisions="fp32", device=device, timing=False)
+            yield f"  {name:<12} {'works' if result.status == 'agrees' else f'{result.status}: {result.reason}'}"

@@ -1,0 +1,40 @@
+"""Copy the notebooks and their data out of the package, and open them in JupyterLab."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+
+_PACKAGE = Path(__file__).parent
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Files that are there already are left alone. Returns those among them that differ from the package's."""
+    source = _PACKAGE / "lab_files" if (_PACKAGE / "lab_files").is_dir() else _PACKAGE.parent.parent  # a checkout
+    edited = []
+    for file in (
+        file for part in ("notebooks", "data") for file in sorted((source / part).iterdir()) if file.is_file()
+    ):
+        target = folder / file.relative_to(source)
+        try:
+            if not os.path.lexists(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target)
+            elif target.read_bytes() != file.read_bytes():
+                edited.append(target)
+        except OSError as error:
+            raise WorkbenchError(f"Cannot copy the notebooks to {folder}: {error.strerror}.") from None
+    return edited
+
+
+def command(folder: Path) -> list[str]:
+    """JupyterLab on the first notebook: on loopback, with its token on, and with no calls home."""
+    settings = [
+        "--ip=127.0.0.1",
+        f"--ServerApp.root_dir={folder}",
+        "--LabApp.default_url=/lab/tree/notebooks/01_onnx_precision.ipynb",
+    ]
+    settings += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    return [sys.executable, "-m", "jupyterlab", *settings, *["--allow-root"] * (os.geteuid() == 0)]
