@@ -27,3 +27,12 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def only_built_in_backends():
+    from workbench.backends import registry
+
+    yield
+    registry.BACKENDS.clear()
+    registry.BACKENDS.update(registry.BUILT_IN)

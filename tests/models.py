@@ -1,9 +1,12 @@
 """Small models and helpers that several test files share."""
 
 import importlib
+import json
+import os
 from pathlib import Path
 
 import onnx
+import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
@@ -11,6 +14,9 @@ from torch import nn
 import workbench as wb
 
 ROOT = Path(__file__).parent.parent
+CORPUS = Path(os.environ.get("WORKBENCH_CORPUS") or "nowhere")
+MANIFEST = json.loads((CORPUS / "manifest.json").read_text()) if CORPUS.exists() else []
+needs_corpus = pytest.mark.skipif(not MANIFEST, reason="WORKBENCH_CORPUS does not name the corpus of model files")
 CASES = sorted(path.stem for path in (ROOT / "tests/cases").glob("*.py"))
 
 

@@ -107,6 +107,7 @@ def test_each_precision_says_what_really_ran():
         ("torchscript", "int8"),
         ("torchscript", "int8_calib"),
         ("onnxruntime", "bf16"),
+        ("openvino", "int8"),
     }
     assert {(r.backend, r.precision): r.status for r in report if r.status != "agrees"} == dict.fromkeys(
         missing, "unsupported"

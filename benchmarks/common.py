@@ -1,0 +1,59 @@
+"""What the benchmarks share. They time with a loop of their own, so that they also check the workbench's."""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from workbench.trials.report import Report
+from workbench.trials.timing import hardware
+
+SENTENCES = Path(__file__).parent.parent / "data/sentences.txt"
+MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
+_scratch = tempfile.TemporaryDirectory()
+SCRATCH = Path(_scratch.name)
+
+
+def start(device: str) -> None:
+    os.environ.setdefault("WORKBENCH_CACHE", str(SCRATCH / "cache"))
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    print(f"{hardware(device)}, torch {torch.__version__}", flush=True)
+
+
+def side_by_side(calls: dict[str, Callable[[], object]], rounds: int = 15, seconds: float = 0.1) -> dict[str, float]:
+    """Median milliseconds. The calls take turns, and the first half of each turn is warm-up."""
+    finish = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            turn: list[float] = []
+            while len(turn) < 4 or sum(turn) < 1e3 * seconds:
+                begin = time.perf_counter()
+                call()
+                finish()
+                turn.append(1e3 * (time.perf_counter() - begin))
+            samples[name] += turn[len(turn) // 2 :]
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def line(what: str, numerator: float, denominator: float, unit: str, target: str = "") -> None:
+    figures = f"{numerator:.4g} {unit} / {denominator:.4g} {unit} = {numerator / denominator:.2f}x"
+    print(f"{what}: {figures}{f'  (target {target})' if target else ''}", flush=True)
+
+
+def run(sections: dict[str, Callable[[], None]]) -> None:
+    """The sections named on the command line, or all of them."""
+    for name in sys.argv[1:] or sections:
+        sections[name]()
+
+
+def best_against_eager(name: str, report: Report) -> None:
+    best, eager = report.best(), report["eager", "fp32"]
+    assert best and best.latency_ms and eager.latency_ms, report
+    line(f"{name}, eager fp32 / best that agrees ({best.name})", eager.latency_ms, best.latency_ms, "ms", "3x")

@@ -1,0 +1,61 @@
+"""CPU engines beside their bare runtimes and eager: python benchmarks/engines.py [resnet|minilm]"""
+
+import functools
+from typing import Any
+
+import torch
+from common import MINILM, SCRATCH, SENTENCES, best_against_eager, line, run, side_by_side, start
+
+import workbench as wb
+from workbench.backends.openvino import runtime
+from workbench.scenarios import onnx_precision
+
+
+def measure(name: str, model: Any, inputs: dict[str, torch.Tensor], precisions: list[str], **settings: Any) -> None:
+    import onnxruntime
+
+    backends = ["eager", "onnxruntime", "openvino"]
+    report = wb.compare(model, inputs, backends=backends, precisions=precisions, device="cpu", **settings)
+    engines = {backend: wb.build(model, inputs, backend, device="cpu") for backend in backends}
+    path, arrays = engines["onnxruntime"].save(SCRATCH / f"{name}.onnx"), {k: v.numpy() for k, v in inputs.items()}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    request = runtime().Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    direct = {
+        "eager": functools.partial(model.source, **inputs),
+        "onnxruntime": functools.partial(session.run, None, arrays),
+        "openvino": functools.partial(request.infer, arrays, share_inputs=True),
+    }
+    print(report)
+    for backend in backends:
+        ms = side_by_side({"engine": functools.partial(engines[backend], **inputs), "direct": direct[backend]}, 10, 0.2)
+        line(f"{name}, {backend} engine / direct", ms["engine"], ms["direct"], "ms", "at most 1.05x")
+        line(
+            f"{name}, {backend} latency_ms / this loop",
+            report[backend, "fp32"].latency_ms,
+            ms["engine"],
+            "ms",
+            "0.9x to 1.1x",
+        )
+    best_against_eager(name, report)
+
+
+def resnet() -> None:
+    model = wb.load("hf://timm/resnet18.a1_in1k")
+    calibration = wb.calibrate(model, onnx_precision.calibration_batches(model))
+    measure(
+        "ResNet-18",
+        model,
+        {"x": onnx_precision.photograph_batch(model)[:1]},
+        ["fp32", "int8_calib"],
+        calibration=calibration,
+    )
+
+
+def minilm() -> None:
+    model = wb.load(MINILM)
+    measure("MiniLM", model, wb.inputs.text(SENTENCES.read_text().splitlines()[:1], model), ["fp32", "int8"])
+
+
+if __name__ == "__main__":
+    start("cpu")
+    run({"resnet": resnet, "minilm": minilm})

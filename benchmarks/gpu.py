@@ -1,0 +1,106 @@
+"""GPU engines beside hand-tuned scripts, Polygraphy and eager: python benchmarks/gpu.py [batch1|batch32|small]"""
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from common import SCRATCH, best_against_eager, line, run, side_by_side, start
+
+import workbench as wb
+
+
+def tuned_aoti(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
+    """Channels-last, frozen and in a CUDA graph. The input is copied in, and the output is left in the graph."""
+    model = copy.deepcopy(model).cuda().half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fixed = x.clone(memory_format=torch.channels_last)
+    settings = {"package_path": str(SCRATCH / f"tuned{len(x)}.pt2"), "inductor_configs": {"freezing": True}}
+    path = torch._inductor.aoti_compile_and_package(torch.export.export(model, (fixed,)), **settings)  # type: ignore[arg-type]
+    compiled, graph, stream = (
+        torch._inductor.aoti_load_package(path, run_single_threaded=True),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        compiled(fixed)
+    with torch.cuda.graph(graph, stream=stream):
+        output = compiled(fixed)
+    return lambda: (fixed.copy_(x), graph.replay(), output, compiled)
+
+
+def tuned_onnxruntime(path: Path, x: torch.Tensor) -> Callable[[], object]:
+    """I/O binding, NHWC and a CUDA graph. The input is copied in, and the output is left in its buffer."""
+    import numpy as np
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(
+        path, providers=[("CUDAExecutionProvider", {"prefer_nhwc": 1, "enable_cuda_graph": 1})]
+    )
+    fixed, output, binding = x.clone(), x.new_empty(len(x), 1000), session.io_binding()
+    binding.bind_input(session.get_inputs()[0].name, "cuda", 0, np.float16, fixed.shape, fixed.data_ptr())
+    binding.bind_output(session.get_outputs()[0].name, "cuda", 0, np.float16, output.shape, output.data_ptr())
+    return lambda: (
+        fixed.copy_(x),
+        torch.cuda.current_stream().synchronize(),
+        session.run_with_iobinding(binding),
+        output,
+    )
+
+
+def resnet50(batch: int) -> None:
+    import torchvision
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+
+    model, host = torchvision.models.resnet50().eval(), torch.randn(batch, 3, 224, 224).half()
+    x = host.cuda()
+    engines = {name: wb.build(model, host, name, "fp16", device="cuda") for name in ("aoti", "onnxruntime")}
+    path = engines["onnxruntime"].save(SCRATCH / f"resnet{batch}.onnx")
+    calls = {"tuned aoti": tuned_aoti(model, x), "tuned onnxruntime": tuned_onnxruntime(path, x)}
+    for name, engine in engines.items():
+        calls[name] = functools.partial(engine, x)
+        calls[f"{name} host"] = lambda engine=engine: engine(host).cpu()  # type: ignore[misc]
+    with OnnxrtRunner(SessionFromOnnx(str(path), providers=["cuda"])) as runner:
+        assert runner.sess.get_providers()[0] == "CUDAExecutionProvider"
+        ms = side_by_side(calls | {"polygraphy": functools.partial(runner.infer, {"x": host.numpy()})})
+    title, best = f"ResNet-50 fp16 batch {batch}", min(engines, key=ms.__getitem__)
+    for name in engines:
+        line(f"{title}, {name} engine / hand-tuned", ms[name], ms[f"tuned {name}"], "ms", "at most 1.10x")
+    line(
+        f"{title}, Polygraphy / {best}, device tensors",
+        ms["polygraphy"],
+        ms[best],
+        "ms",
+        "3x" if batch == 1 else "2.5x",
+    )
+    line(f"{title}, Polygraphy / {best}, host to host", ms["polygraphy"], ms[f"{best} host"], "ms")
+
+
+def small() -> None:
+    from transformers import BertConfig, BertModel
+
+    from workbench.loaders.hub import SentenceEncoder
+    from workbench.scenarios import dlrm, strided_tensors, tetris
+
+    # MiniLM's architecture with random weights, which run as fast as the real ones and need no network.
+    bert = BertModel(BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536))
+    ids = torch.randint(30_000, (8, 32))
+    models = {
+        "softmax": (torch.nn.Softmax(1).eval(), torch.randn(1, 3, 224, 224)),
+        "strided linear": (strided_tensors.linear_layer(), wb.inputs.strided(torch.randn(12), (4, 3))),
+        "DLRM": (dlrm.DLRM(), dlrm.random_batch(dlrm.DLRM(), 2)),
+        "Tetris": (tetris.train(), tetris.graph(tetris.pieces())),
+        "MiniLM": (SentenceEncoder(bert, mean=True, normalise=True).eval(), (ids, torch.ones_like(ids))),
+    }
+    for name, (model, inputs) in models.items():
+        report = wb.compare(
+            model, inputs, backends=["eager", "aoti", "onnxruntime"], precisions=["fp32"], device="cuda"
+        )
+        print(report)
+        best_against_eager(name, report)
+
+
+if __name__ == "__main__":
+    start("cuda")
+    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small})

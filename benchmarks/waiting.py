@@ -1,0 +1,129 @@
+"""How long the user waits, and how that grows: python benchmarks/waiting.py [cold|repeat|growth|plot|suite]"""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from common import SCRATCH, line, run, start
+
+import workbench as wb
+from workbench.scenarios import onnx_precision, operator_conformance
+
+COLD = """
+import sys, time, torch, workbench as wb
+model, (x, batches) = wb.load("hf://timm/resnet18.a1_in1k"), torch.load(sys.argv[1])
+choices = {"backends": ["eager", "onnxruntime", "openvino"], "precisions": ["fp32", "bf16", "int8_calib"]}
+for timing in (True, False):
+    wb.compare(model, x, calibration=batches, device="cpu", timing=timing, **choices)
+    print(time.time())
+"""
+
+
+def seconds(action: Callable[[], object]) -> float:
+    begin = time.perf_counter()
+    action()
+    return time.perf_counter() - begin
+
+
+def cold() -> None:
+    """Each side is a new process, timed from its start."""
+    model, data = wb.load("hf://timm/resnet18.a1_in1k"), SCRATCH / "pictures.pt"
+    batches = [batch[:1].clone() for batch in onnx_precision.calibration_batches(model)]
+    torch.save((onnx_precision.photograph_batch(model)[:1].clone(), batches), data)
+    script = Path(__file__).with_name("plain_comparison.py")
+    plain = seconds(lambda: subprocess.run([sys.executable, script, data], check=True, capture_output=True))
+    begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": str(SCRATCH / "cold")}
+    first, second = map(
+        float,
+        subprocess.run([sys.executable, "-c", COLD, data], check=True, capture_output=True, env=empty).stdout.split(),
+    )
+    line("cold compare of ResNet-18 / plain script", first - begin, plain, "s", "at most 1x")
+    line("again with timing=False / cold", second - first, first - begin, "s", "at most 0.2x")
+
+
+def untimed(model: Any, inputs: Any, **settings: Any) -> None:
+    wb.compare(
+        model, inputs, backends=["onnxruntime"], precisions=["fp32"], device="cpu", timing=False, **settings
+    ).assert_agrees()
+
+
+def repeat() -> None:
+    model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    first, *later = (seconds(lambda: untimed(model, x)) for _ in range(10))
+    line("a repeated tiny compare / the first", statistics.median(later), first, "s", "0.3 s")
+
+
+def footprint(action: Callable[[], object]) -> tuple[float, float]:
+    """Seconds, and the peak in MB of this process and its workers together, above what they held before."""
+
+    def held() -> float:
+        total = 0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            try:
+                total += process.memory_full_info().pss
+            except psutil.Error:
+                continue
+        return total / 1e6
+
+    before, peak, thread = held(), 0.0, threading.Thread(target=action)
+    begin = time.perf_counter()
+    thread.start()
+    while thread.is_alive():
+        peak = max(peak, held() - before)
+        thread.join(0.1)
+    return time.perf_counter() - begin, peak
+
+
+def growth() -> None:
+    def stack(layers: int) -> torch.nn.Module:
+        return torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(layers))).eval()
+
+    small, large, x = stack(6), stack(60), torch.randn(64, 2048)
+    untimed(torch.nn.Linear(2048, 1).eval(), x)  # starts the fork server
+    (time_1, peak_1), (time_10, peak_10) = (
+        footprint(lambda model=model: untimed(model, x)) for model in (small, large)
+    )  # type: ignore[misc]
+    weights = sum(parameter.nbytes for parameter in large.parameters()) / 1e6
+    line("a 10x larger model, time", time_10, time_1, "s", "at most 10x")
+    line("a 10x larger model, memory", peak_10, peak_1, "MB", "at most 10x")
+    line("its peak memory, with the user's copy / its weights", peak_10 + weights, weights, "MB", "under 4x")
+    inputs = [[torch.randn_like(x) for _ in range(count)] for count in (9, 99)]
+    (time_1, peak_1), (time_10, peak_10) = (
+        footprint(lambda more=more: untimed(small, x, more_inputs=more)) for more in inputs
+    )  # type: ignore[misc]
+    line("10x more inputs, time", time_10, time_1, "s", "at most 10x")
+    line("10x more inputs, memory", peak_10, peak_1, "MB", "at most 10x")
+
+
+def plot() -> None:
+    def drawing(size: int) -> float:
+        [result] = wb.compare(
+            torch.tanh, torch.randn(size), backends=["eager"], precisions=["bf16"], device="cpu", timing=False
+        )
+        result.plot()
+        return seconds(lambda: result.plot().to_json())
+
+    line("plotting 50 million elements / 5 million", drawing(50_000_000), drawing(5_000_000), "s", "2 s")
+
+
+def suite() -> None:
+    checks = operator_conformance.original_checks()
+    for backend, target in (("onnxruntime", "30 s"), ("aoti", "120 s")):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(SCRATCH / "inductor")
+        attempt = functools.partial(wb.compare_suite, backends=[backend], device="cpu")
+        times = [seconds(functools.partial(attempt, some)) for some in (checks, checks[:1])]
+        line(f"44 operator checks on {backend}, cold / one more check", times[0], times[1], "s", target)
+
+
+if __name__ == "__main__":
+    start("cpu")
+    run({"suite": suite, "cold": cold, "repeat": repeat, "growth": growth, "plot": plot})

@@ -1,0 +1,132 @@
+import importlib
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import mlp, one
+from torch import nn
+
+import workbench as wb
+from workbench import cache
+from workbench.fingerprint import fingerprint
+
+SOURCE = """
+import torch
+import edited_helpers
+GAIN = 2
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.power, self.flags = torch.nn.Parameter(torch.ones(3)), 1, {"a", "b", "c"}
+    def forward(self, x):
+        return edited_helpers.shift(x * self.weight) ** self.power * GAIN
+"""
+X = torch.ones(3)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    (tmp_path / "edited_model.py").write_text(SOURCE)
+    (tmp_path / "edited_helpers.py").write_text("def shift(x):\n    return x + 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield importlib.import_module("edited_model")
+    del sys.modules["edited_model"], sys.modules["edited_helpers"]
+
+
+def builds():
+    return {path.name: (path / "checksum").stat().st_mtime_ns for path in (cache.folder() / "builds").iterdir()}
+
+
+def test_every_kind_of_change_misses_the_cache(module, tmp_path, monkeypatch):
+    model = module.Net().eval()
+
+    def check(first, cached=False):
+        result = one(model, X, "torchscript")
+        assert (result.status, result.from_cache, float(result.outputs[0])) == ("agrees", cached, first)
+
+    check(4)
+    check(4, cached=True)
+    model.weight.data[0] = 2
+    check(6)
+    model.power = 2
+    check(18)
+    module.GAIN = 1
+    check(9)
+    (tmp_path / "edited_helpers.py").write_text("def shift(x):\n    return x + 2\n")
+    check(9, cached=True)  # the kernel still holds the old code
+    importlib.reload(module.edited_helpers)
+    check(16)
+    model.register_forward_hook(lambda module, args, output: -output)
+    check(-16)
+    module.Net.forward = lambda self, x: x * 7
+    check(-7)
+
+
+def test_a_patched_library_class_is_what_runs(monkeypatch):
+    model = nn.Sequential(nn.Softsign()).eval()
+    assert one(model, X, "torchscript").outputs[0] == 0.5
+    monkeypatch.setattr(nn.Softsign, "forward", lambda self, x: x * 3)
+    assert one(model, X, "torchscript").outputs[0] == 3
+
+
+def test_the_fingerprint_is_the_same_in_another_process(module, tmp_path):
+    code = "import edited_model; from workbench.fingerprint import fingerprint; print(fingerprint(edited_model.Net()))"
+    done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout.strip() == fingerprint(module.Net()), done.stderr
+
+
+def test_code_that_is_out_of_sight_is_never_cached(module):
+    def model(x):
+        from edited_helpers import shift
+
+        return shift(x)
+
+    assert fingerprint(model) != fingerprint(model)
+
+
+def test_a_second_compare_builds_nothing_and_one_export_serves_all():
+    model, x = mlp(), torch.randn(2, 16)
+    settings = {
+        "backends": ["onnxruntime", "openvino"],
+        "precisions": ["fp32", "int8_calib"],
+        "timing": False,
+        "device": "cpu",
+    }
+    first = wb.compare(model, x, **settings)
+    before = builds()
+    assert len(before) == 2 and [result.from_cache for result in first] == [False, False, True, True]
+    assert all(result.from_cache for result in wb.compare(model, x.clone(), **settings))
+    wb.build(model, x, "onnxruntime", device="cpu")
+    assert builds() == before
+
+
+def test_a_trace_depends_on_the_examples_values():
+    def branchy(x):
+        return x * 2 if x.sum() > 0 else x * 3
+
+    assert [one(branchy, x, "torchscript").status for x in (X, -X)] == ["agrees", "agrees"]
+
+
+def test_a_damaged_entry_is_rebuilt():
+    model, x = mlp(), torch.randn(2, 16)
+    one(model, x, "torchscript")
+    [file] = cache.folder().rglob("model.pt")
+    file.write_bytes(file.read_bytes()[:100])
+    result = one(model, x, "torchscript")
+    assert (result.status, result.from_cache) == ("agrees", False)
+
+
+def test_the_cache_is_bounded_and_keeps_nothing_half_written(monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE_GB", str(2500 / 1e9))
+    for key in "abc":
+        cache.fetch(key, lambda folder: (folder / "file").write_bytes(bytes(1000)))
+    with pytest.raises(ZeroDivisionError):
+        cache.fetch("d", lambda folder: (folder / "file").write_text("half") / 0)
+    assert sorted(builds()) == ["b", "c"]

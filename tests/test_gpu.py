@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+from models import Nested, case, convnet, mlp, one, onnx_chain
+from torch import nn
+
+import workbench as wb
+
+pytestmark = pytest.mark.gpu
+GRAPH = "It runs as a CUDA graph."
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    import torchvision
+
+    torch.manual_seed(0)
+    model, x = torchvision.models.resnet50(), torch.randn(2, 3, 224, 224)
+    with torch.no_grad():
+        for block in model.modules():  # as in a trained network, each block only adjusts its input
+            if hasattr(block, "bn3"):
+                block.bn3.weight.fill_(0.2)
+        for _ in range(20):
+            model(x)
+        return model.eval(), x, copy.deepcopy(model).double()(x.double())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "compile", "aoti"])
+def test_resnet50(resnet, backend, precision):
+    model, x, exact = resnet
+    result = one(model, x, backend, precision, device="cuda", timing=True)
+    assert result.status == "agrees", result.reason
+    error = float((result.outputs.double() - exact).abs().max() / exact.abs().max())
+    print(f"{result!r} | {error:.1e} of fp64 | {result.ran_as} | {result.notes}")
+    assert (result.ran_as.device, result.ran_as.dtype) == ("cuda", precision)
+    assert (error < 1e-5) == (precision == "fp32")
+    assert (GRAPH in result.notes) == (backend in ("aoti", "onnxruntime"))
+
+
+@pytest.mark.parametrize("backend", ["aoti", "onnxruntime"])
+def test_a_cuda_graph_takes_any_input_and_never_overwrites_an_output(backend, tmp_path):
+    model, inputs = convnet(), [torch.randn(2, 3, 8, 8) for _ in range(4)]
+    engine = wb.build(model, inputs[0], backend, "fp32", device="cuda")
+    given = inputs[0].cuda(), inputs[1], inputs[2].pin_memory(), inputs[3].cuda().to(memory_format=torch.channels_last)
+    names = ["engine.bin", "engine.so"] if backend == "aoti" else ["engine.bin"]
+    for runner in (engine, *(wb.load_engine(engine.save(tmp_path / name)) for name in names)):
+        outputs = [runner(x) for x in given]
+        for x, output in zip(inputs, outputs, strict=True):
+            assert output.is_cuda
+            torch.testing.assert_close(output.cpu(), model(x))
+    assert GRAPH in engine.notes
+    if backend == "aoti":
+        with pytest.raises(wb.WorkbenchError, match="compiled for cuda"):
+            wb.load_engine(tmp_path / "engine.so", device="cpu")
+
+
+@pytest.mark.parametrize("backend", ["aoti", "onnxruntime"])
+def test_dynamic_shapes_fall_back_from_a_cuda_graph_with_a_note(backend):
+    result = one(Nested().eval(), Nested.inputs(2), backend, device="cuda", more_inputs=[Nested.inputs(5)])
+    assert result.status == "agrees", result.reason
+    assert any("without a CUDA graph" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("backend", ["aoti", "onnxruntime"])
+def test_a_size_that_depends_on_the_data_is_not_captured(backend):
+    result = one(lambda x: x[x > 0] * 2, torch.randn(50), backend, device="cuda", more_inputs=[torch.randn(50)])
+    assert result.status == "agrees", result.reason
+    assert any("without a CUDA graph" in note for note in result.notes)
+
+
+def test_a_model_that_makes_cpu_tensors_can_still_be_exported():
+    model, inputs, more, _ = case("bf16_positions_collide")
+    assert one(model, inputs, device="cuda", more_inputs=more).status == "agrees"
+
+
+def test_state_survives_aoti():
+    model, inputs, more, _ = case("buffer_state_lost")
+    assert one(model, inputs, "aoti", device="cuda", more_inputs=more * 3).status == "agrees"
+
+
+def test_an_onnx_file_really_runs_in_half_precision(tmp_path):
+    report = wb.compare(onnx_chain(tmp_path / "chain.onnx"), timing=False)
+    assert {r.precision: (r.status, r.ran_as.dtype) for r in report} == {
+        name: ("agrees", name) for name in ("fp32", "tf32", "fp16", "bf16")
+    }
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8_calib"])
+def test_torchao_int8(precision):
+    result = one(mlp(), torch.randn(32, 16), "eager", precision, device="cuda")
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result.reason
+
+
+def test_the_users_tf32_settings_and_cuda_model_are_left_alone():
+    model, x = nn.Conv2d(64, 64, 3).cuda().eval(), torch.randn(2, 64, 32, 32, device="cuda")
+    before = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    exact = copy.deepcopy(model).double()(x.double())
+    assert (wb.build(model, x, "eager", "fp32")(x) - exact).abs().max() < 1e-5 * exact.abs().max()
+    wb.compare(model, x, backends=["torchscript"], precisions=["fp16"], timing=False).assert_agrees()
+    assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == before
+    assert model.weight.is_cuda and model.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+def test_an_overflow_is_explained_and_repaired(backend):
+    model, inputs, _, _ = case("fp16_norm_overflow")
+    why = wb.explain(model, inputs, backend, "fp16", device="cuda")
+    assert (why.culprit, why.cause) == ("norm", "overflow")
+    assert wb.repair(model, inputs, backend, "fp16", device="cuda", timing=False).kept_in_fp32 == ["norm"]

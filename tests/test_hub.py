@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import ROOT, one
+
+import workbench as wb
+from workbench.scenarios import onnx_precision
+
+pytestmark = pytest.mark.hub
+SENTENCES = ROOT / "data/sentences.txt"
+
+
+def hub(name):
+    try:
+        return wb.load(f"hf://{name}")
+    except wb.Unavailable as error:
+        pytest.skip(str(error))
+
+
+def test_resnet18_int8_reaches_28_db_on_pictures_that_it_was_not_calibrated_on():
+    model = hub("timm/resnet18.a1_in1k")
+    batches, photographs = onnx_precision.calibration_batches(model), onnx_precision.photograph_batch(model)
+    result = one(model, photographs, precision="int8_calib", calibration=batches)
+    assert result.status == "agrees" and result.sqnr_db >= 28 and result.ran_as.quantised_share == 1
+    assert 281 <= result.outputs[0].argmax() <= 285  # a cat
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "Xenova/all-MiniLM-L6-v2"])
+def test_text_models_take_random_ids_and_text_as_windows_saves_it(name, tmp_path):
+    model = hub(name)
+    (tmp_path / "text.txt").write_text(
+        "Café au lait.\n\nA longer second sentence.\nA third.\n", "utf-8-sig", newline="\r\n"
+    )
+    read = wb.inputs.from_file(tmp_path / "text.txt", model)
+    torch.testing.assert_close(read, wb.inputs.text(["Café au lait.", "A longer second sentence.", "A third."], model))
+    assert not read["attention_mask"].all()
+    assert (result := one(model, None, more_inputs=[read])).status == "agrees", result
+
+
+def test_minilm_is_repaired_at_int8():
+    model, sentences = hub("sentence-transformers/all-MiniLM-L6-v2"), SENTENCES.read_text().splitlines()
+    first, second = (wb.inputs.text(part, model) for part in (sentences[:24], sentences[24:]))
+    fix = wb.repair(
+        model,
+        first,
+        "onnxruntime",
+        "int8",
+        more_inputs=[second],
+        min_sqnr_db=28,
+        device="cpu",
+        timing=False,
+        time_limit=600,
+    )
+    assert fix.result.status == "agrees" and fix.result.sqnr_db >= 28 and len(fix.kept_in_fp32) <= 12, fix
+    torch.testing.assert_close(fix.result.outputs.norm(dim=1), torch.ones(24))
+
+
+def test_with_no_network_a_hub_model_is_unavailable(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "workbench", "compare", "hf://timm/resnet18.a1_in1k"]
+    done = subprocess.run(command, env=offline, capture_output=True, text=True)
+    assert done.returncode == 2 and "no network" in done.stderr

@@ -1,0 +1,72 @@
+"""ONNX's own operator tests. A seeded sample runs by default; WORKBENCH_ALL_ONNX_TESTS=1 runs them all."""
+
+import os
+import random
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from models import one, onnx_file
+from onnx.backend.test.case import node
+
+from workbench.loaders.onnx_file import ONNX_TYPES
+
+
+def plain(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def onnx_runtime_is_really_wrong(case, inputs, outputs):
+    """Without the workbench, and by the test's own tolerance."""
+    session = onnxruntime.InferenceSession(case.model.SerializeToString(), providers=["CPUExecutionProvider"])
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    arrays = [np.asarray(x, order="C") for x in inputs]
+    feeds = {
+        port.name: wrap(x, port.type.tensor_type.elem_type)
+        for port, x in zip(case.model.graph.input, arrays, strict=True)
+    }
+    for value, want in zip(session.run_with_ort_values(None, feeds), map(np.asarray, outputs), strict=True):
+        got = np.frombuffer(__import__("ctypes").string_at(value.data_ptr(), value.tensor_size_in_bytes()), want.dtype)
+        if tuple(value.shape()) != want.shape or not np.allclose(
+            got.astype(float), want.astype(float).ravel(), case.rtol, case.atol, True
+        ):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_no_crash_and_no_false_alarm(half):
+    with warnings.catch_warnings(action="ignore"):
+        cases = sorted(node.collect_testcases(None), key=lambda case: case.name)
+    cases = cases if os.environ.get("WORKBENCH_ALL_ONNX_TESTS") else random.Random(0).sample(cases, 80)
+    statuses, alarms = [], []
+    for case in cases[half::2]:
+        inputs, outputs = ([plain(value) for value in side] for side in case.data_sets[0])
+        result = one(case.model, tuple(inputs), expected=[outputs])
+        statuses.append(result.status)
+        if result.status in ("failed", "differs"):
+            print(case.name, result)
+        if (
+            result.status == "failed"
+            or result.status == "differs"
+            and not onnx_runtime_is_really_wrong(case, inputs, outputs)
+        ):
+            alarms.append(f"{case.name}: {result}")
+    print({status: statuses.count(status) for status in set(statuses)})
+    assert not alarms and statuses.count("agrees") > len(statuses) / 2
+
+
+@pytest.mark.parametrize(
+    "dtype", [dtype for dtype in ONNX_TYPES if not dtype.is_complex and "e8m0" not in str(dtype)], ids=str
+)
+def test_every_element_type_with_scalars_and_empty_tensors(dtype, tmp_path):
+    ends = {"full": [2, 3], "scalar": [], "empty": [0, 3]}
+    nodes = [onnx.helper.make_node("Identity", [name], [f"{name}_out"]) for name in ends]
+    typed = {name: (shape, ONNX_TYPES[dtype]) for name, shape in ends.items()}
+    path = onnx_file(tmp_path / "f.onnx", nodes, typed, {f"{name}_out": x for name, x in typed.items()}, opset=24)
+    inputs = tuple(torch.full(shape, 2.0).to(dtype) for shape in ends.values())
+    result = one(path, inputs, expected=[inputs])
+    assert result.status == "agrees" and result.outputs["scalar_out"].dtype == dtype, result
