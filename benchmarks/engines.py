@@ -31,7 +31,7 @@ def measure(name: str, model: Any, inputs: dict[str, torch.Tensor], precisions: 
         line(f"{name}, {backend} engine / direct", ms["engine"], ms["direct"], "ms", "at most 1.05x")
         line(
             f"{name}, {backend} latency_ms / this loop",
-            report[backend, "fp32"].latency_ms,
+            report[backend, "fp32"].latency_ms or 0,
             ms["engine"],
             "ms",
             "0.9x to 1.1x",

@@ -27,7 +27,13 @@ def tuned_aoti(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
         compiled(fixed)
     with torch.cuda.graph(graph, stream=stream):
         output = compiled(fixed)
-    return lambda: (fixed.copy_(x), graph.replay(), output, compiled)
+
+    def call() -> object:
+        fixed.copy_(x)
+        graph.replay()
+        return output, compiled  # the graph needs the loaded kernels
+
+    return call
 
 
 def tuned_onnxruntime(path: Path, x: torch.Tensor) -> Callable[[], object]:
@@ -41,12 +47,14 @@ def tuned_onnxruntime(path: Path, x: torch.Tensor) -> Callable[[], object]:
     fixed, output, binding = x.clone(), x.new_empty(len(x), 1000), session.io_binding()
     binding.bind_input(session.get_inputs()[0].name, "cuda", 0, np.float16, fixed.shape, fixed.data_ptr())
     binding.bind_output(session.get_outputs()[0].name, "cuda", 0, np.float16, output.shape, output.data_ptr())
-    return lambda: (
-        fixed.copy_(x),
-        torch.cuda.current_stream().synchronize(),
-        session.run_with_iobinding(binding),
-        output,
-    )
+
+    def call() -> object:
+        fixed.copy_(x)
+        torch.cuda.current_stream().synchronize()
+        session.run_with_iobinding(binding)
+        return output
+
+    return call
 
 
 def resnet50(batch: int) -> None:

@@ -89,17 +89,15 @@ def growth() -> None:
 
     small, large, x = stack(6), stack(60), torch.randn(64, 2048)
     untimed(torch.nn.Linear(2048, 1).eval(), x)  # starts the fork server
-    (time_1, peak_1), (time_10, peak_10) = (
-        footprint(lambda model=model: untimed(model, x)) for model in (small, large)
-    )  # type: ignore[misc]
+    (time_1, peak_1), (time_10, peak_10) = (footprint(functools.partial(untimed, model, x)) for model in (small, large))
     weights = sum(parameter.nbytes for parameter in large.parameters()) / 1e6
     line("a 10x larger model, time", time_10, time_1, "s", "at most 10x")
     line("a 10x larger model, memory", peak_10, peak_1, "MB", "at most 10x")
     line("its peak memory, with the user's copy / its weights", peak_10 + weights, weights, "MB", "under 4x")
     inputs = [[torch.randn_like(x) for _ in range(count)] for count in (9, 99)]
     (time_1, peak_1), (time_10, peak_10) = (
-        footprint(lambda more=more: untimed(small, x, more_inputs=more)) for more in inputs
-    )  # type: ignore[misc]
+        footprint(functools.partial(untimed, small, x, more_inputs=more)) for more in inputs
+    )
     line("10x more inputs, time", time_10, time_1, "s", "at most 10x")
     line("10x more inputs, memory", peak_10, peak_1, "MB", "at most 10x")
 

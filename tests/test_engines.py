@@ -132,7 +132,15 @@ def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
 @pytest.mark.parametrize("backend", ["compile", "aoti"])
 def test_inductor_runs_int8(backend):
     result = one(mlp(), torch.randn(32, 16), backend, "int8")
-    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result.reason
+    assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
+
+
+def test_a_model_with_torch_cond_can_be_observed():
+    def model(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    for backend in ("eager", "onnxruntime"):
+        assert (result := one(model, torch.ones(3), backend, more_inputs=[-torch.ones(3)])).status == "agrees", result
 
 
 def test_compile_that_compiles_nothing_is_not_called_compiled():

@@ -31,6 +31,8 @@ def resnet():
 def test_resnet50(resnet, backend, precision):
     model, x, exact = resnet
     result = one(model, x, backend, precision, device="cuda", timing=True)
+    if (backend, precision, result.status) == ("onnxruntime", "bf16", "unsupported"):
+        pytest.skip(result.reason)
     assert result.status == "agrees", result.reason
     error = float((result.outputs.double() - exact).abs().max() / exact.abs().max())
     print(f"{result!r} | {error:.1e} of fp64 | {result.ran_as} | {result.notes}")
@@ -75,6 +77,15 @@ def test_a_model_that_makes_cpu_tensors_can_still_be_exported():
     assert one(model, inputs, device="cuda", more_inputs=more).status == "agrees"
 
 
+def test_a_transformers_model_leaves_cuda_usable_in_workers():
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(
+        BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    ).eval()
+    assert one(model, None, device="cuda").status == "agrees"
+
+
 def test_state_survives_aoti():
     model, inputs, more, _ = case("buffer_state_lost")
     assert one(model, inputs, "aoti", device="cuda", more_inputs=more * 3).status == "agrees"
@@ -90,7 +101,7 @@ def test_an_onnx_file_really_runs_in_half_precision(tmp_path):
 @pytest.mark.parametrize("precision", ["int8", "int8_calib"])
 def test_torchao_int8(precision):
     result = one(mlp(), torch.randn(32, 16), "eager", precision, device="cuda")
-    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result.reason
+    assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
 
 
 def test_the_users_tf32_settings_and_cuda_model_are_left_alone():

@@ -101,6 +101,21 @@ wb.compare(model, torch.ones(1))
     assert not any(alive(process.pid) for process in family)
 
 
+def test_with_a_gpu_the_fork_server_imports_no_library_that_might_start_cuda(monkeypatch):
+    from workbench.trials import worker
+
+    def imported():
+        task = worker.Task.of(
+            lambda: "tabnanny" in sys.modules, label="", device="cpu", timeout=60, imports=["tabnanny"]
+        )
+        return worker.run(task).value
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert imported() is False
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert imported() is True
+
+
 def global_state():
     flags = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision(), torch.is_grad_enabled()
     return (

@@ -26,7 +26,7 @@ from workbench.cache import file_digest
 
 _PACKAGE = Path(__file__).parent
 _INSTALLED = tuple(
-    str(Path(folder)) + "/"
+    f"{folder}/"
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE)
 )
 # What Python and cloudpickle record about a class or module, which differs between processes.
@@ -121,8 +121,8 @@ class _Hasher:
             return type(value).__name__, value.__content__()
         if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
             dense = value.detach().cpu().to_dense()
-            data = dense.resolve_conj().resolve_neg().flatten().contiguous()
-            data = data.as_strided(data.shape, (1,)).view(torch.uint8).numpy()
+            flat = dense.resolve_conj().resolve_neg().flatten().contiguous()
+            data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
             return value.dtype, tuple(value.shape), dense.stride(), xxhash.xxh3_128_digest(data)  # type: ignore[arg-type]
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return str(value.dtype), value.shape, value.tobytes()
@@ -135,7 +135,7 @@ class _Hasher:
                 raise _Unsure  # a custom operator's code is out of sight
             return str(value)
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            return str(value.inlined_graph), value.save_to_buffer()
+            return str(value.inlined_graph), value.save_to_buffer(_extra_files={})
         if isinstance(value, types.ModuleType):
             return self.namespace(value) if is_user_module(value.__name__) else _library(value.__name__)
         if isinstance(value, type):

@@ -38,7 +38,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name, which explanations cite
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            return _load_script, (value.save_to_buffer(),)
+            return _load_script, (value.save_to_buffer(_extra_files={}),)
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)
@@ -71,7 +71,10 @@ def duplicate(value: Any) -> Any:
             Writer(buffer).dump(value)
     except Exception as error:
         raise WorkbenchError(f"The model cannot be copied: {one_line(error)}") from error
-    return Reader(io.BytesIO(buffer.getvalue())).load()
+    duplicated = Reader(io.BytesIO(buffer.getvalue())).load()
+    kept.clear()  # the classes above are garbage only the collector can find, and would hold the weights until then
+    memo.clear()
+    return duplicated
 
 
 @contextmanager

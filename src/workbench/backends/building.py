@@ -56,10 +56,10 @@ def load_engine(path: files.PathLike, *, device: str | torch.device | None = Non
 def calibrate(model: Any, batches: Sequence[Any], *, method: str = "minmax") -> Calibration:
     """Measure activation ranges for `int8_calib`, with "minmax", "entropy" or "percentile"."""
     model, method = load(model), method_name(method)
-    batches = resolve(batches, model)
-    if not isinstance(batches, list):
+    named = resolve(batches, model)
+    if not isinstance(named, list):
         raise InputError("calibrate needs a list of batches, each like the model's inputs.")
-    plan, tables = Plan(model, batches), {}
+    plan, tables = Plan(model, named), {}
     with _undisturbed(plan):
         if model.kind == "torch":
             tables[torch_int8.TABLE] = torch_int8.measure(plan, method)

@@ -69,6 +69,9 @@ class ModuleEngine(CallableEngine):
 
     _fused = False
 
+    def _unload(self) -> None:
+        del self._function
+
     def _observe(self, inputs: Inputs) -> RanAs:
         kernels = probe(self._plan.at(self.precision) if self._plan.model.flat else self._plan, inputs).kernels
         kernels.fused = self._fused

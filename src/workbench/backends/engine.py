@@ -41,6 +41,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _observe(self, inputs: Inputs) -> RanAs: ...
 
+    def _unload(self) -> None:
+        """Free the runtime's copy of the model, where `_observe` makes one of its own. It cannot be called again."""
+        return
+
     def _float_type(self, path: str) -> torch.dtype | None:
         return float_type(self.precision)
 
@@ -92,6 +96,12 @@ class Engine(abc.ABC):
                 target.copy_(result)
         self.copied += results
         return out
+
+
+def still_cached(path: Path) -> Path:
+    if not path.exists():
+        raise WorkbenchError(f"This engine's file, {path}, is gone. If the cache was cleared, build it again.")
+    return path
 
 
 def _size(inputs: Inputs) -> float:

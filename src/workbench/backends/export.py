@@ -1,5 +1,6 @@
 """`torch.export`, through a wrapper that takes and returns flat tensors."""
 
+import importlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,8 +59,7 @@ def module_path(name: str) -> str:
 
 
 def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
-    from torch.fx.experimental import _config as shapes
-
+    shapes: Any = importlib.import_module("torch.fx.experimental._config")
     signature = plan.signature()
     example = trees.tensors(plan.placed(plan.example))
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in plan.dynamic.values())

@@ -1,6 +1,6 @@
 """Cast an ONNX graph from fp32 to another float type."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import onnx
 import torch
@@ -78,7 +78,7 @@ def _convertible(node: onnx.NodeProto, model: onnx.ModelProto, target: int) -> t
     name = f"tensor({TensorProto.DataType.Name(target).lower()})"
     free = {constraint.type_param_str for constraint in schema.type_constraints if name in constraint.allowed_type_strs}
 
-    def parameter(formals: list, slot: int) -> str:  # type: ignore[type-arg]
+    def parameter(formals: Sequence[onnx.defs.OpSchema.FormalParameter], slot: int) -> str:
         return formals[min(slot, len(formals) - 1)].type_str
 
     slots = [slot for slot, x in enumerate(node.input) if x and parameter(schema.inputs, slot) in free]

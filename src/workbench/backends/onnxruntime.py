@@ -15,7 +15,7 @@ import torch
 from workbench import cache, progress, trees
 from workbench.backends import cuda_graph, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
-from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.engine import Engine, FlatEngine, still_cached
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import Kernels, RanAs
 from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
@@ -39,7 +39,7 @@ class OrtEngine(FlatEngine):
         super().__init__(plan, file.signature)
         self._file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
-            settings["use_tf32"] = int(self.precision == "tf32")
+            settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
         paths = list(self._specs)
         self._feeds = {name: paths.index(name) for name in file.input_names}
         self._graph: Any = None
@@ -58,15 +58,15 @@ class OrtEngine(FlatEngine):
         options = ort.SessionOptions()
         options.log_severity_level = 4  # its errors arrive as exceptions too
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
-        # Threads that spin on after a call would slow down whatever runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         if not self._plan.options.get("runtime_optimiser", True):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = [(self._provider, self._settings | extra)]
         try:
             with progress.native_stderr():
-                session = ort.InferenceSession(os.fspath(self._file.path), options, providers, enable_fallback=False)
-        except MemoryError:
+                session = ort.InferenceSession(
+                    os.fspath(still_cached(self._file.path)), options, providers, enable_fallback=False
+                )
+        except (MemoryError, WorkbenchError):
             raise
         except Exception as error:
             message = re.sub(
@@ -144,6 +144,9 @@ class OrtEngine(FlatEngine):
             raise Unsupported(f"ONNX Runtime cannot run this model: {one_line(str(error))}") from error
         super()._explain(error, tensors)
 
+    def _unload(self) -> None:
+        self._graph = self._session = None
+
     def _observe(self, inputs: Inputs) -> RanAs:
         with cache.scratch() as folder, progress.captured():
             session = self._open(profile=f"{folder}/profile")
@@ -174,9 +177,7 @@ class OrtEngine(FlatEngine):
         return replace(seen, caveat="; ".join(filter(None, [seen.caveat, fallback])))
 
     def _save(self, path: Path) -> None:
-        if not self._file.path.exists():
-            raise WorkbenchError("This engine's file has left the build cache. Build it again, then save it.")
-        model = onnx_graph.read(self._file.path, typed=False)
+        model = onnx_graph.read(still_cached(self._file.path), typed=False)
         onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
         onnx_graph.write(model, path, single_file=True)
 
@@ -203,7 +204,8 @@ class OnnxRuntime(Backend):
         "piece.onnx",
         """import onnxruntime
 
-provider = "CPUExecutionProvider" if DEVICE == "cpu" else ("CUDAExecutionProvider", {"use_tf32": int(TF32)})
+cuda = "CUDAExecutionProvider", {"use_tf32": int(PRECISION != "fp32")}
+provider = "CPUExecutionProvider" if DEVICE == "cpu" else cuda
 session = onnxruntime.InferenceSession(FILE, providers=[provider])
 
 
@@ -225,9 +227,9 @@ def run(*tensors):
         file = onnx_source.onnx_model(plan)
         if plan.device == "cpu":
             return OrtEngine(plan, file, CPU, {})
-        # Tensor cores want channels last, and plain fp32 convolutions do not.
-        half = (plan.precision if plan.inputs else file.signature.precision) != "fp32"
-        return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(half)})
+        # Tensor cores want channels last. Plain fp32 does not, and bf16 has no such kernels.
+        nhwc = (plan.precision if plan.inputs else file.signature.precision) in ("tf32", "fp16")
+        return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(nhwc)})
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return ("onnxruntime", *onnx_source.imports(model, precision))

@@ -47,7 +47,7 @@ class Plan:
 
     def at(self, precision: str, **changes: Any) -> "Plan":
         """A plan for an intermediate step, which shares this one's notes."""
-        return replace(self, precision=precision, **{"calibration": None, "keep": (), "wide": ()} | changes)
+        return replace(self, precision=precision, calibration=None, keep=(), wide=(), **changes)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """A contiguous copy at the plan's precision, on its device."""

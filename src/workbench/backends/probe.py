@@ -21,18 +21,21 @@ _COPIES = ("_to_copy", "clone", "copy_", "cat", "index", "embedding", "_unsafe_v
 
 
 class _Watch(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as torch.cond, and the wrapper of an int8 product on CUDA
+
     def __init__(self) -> None:
         super().__init__()
         self.kernels = Kernels()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
+        operator = args[0] if func.__name__ == "out_dtype" else func
+        name = operator.__name__.partition(".")[0]
         operands = [x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
         floats = [NAMES[dtype] for dtype in operands if dtype in NAMES]
         if name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES):
             self.kernels.heavy += ["int8"] if torch.int8 in operands else floats[:1]
-        elif not func.is_view and name not in _COPIES:
+        elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.light += floats[:1]
         return result
 

@@ -1,6 +1,6 @@
 """TorchScript: a trace of a Python model, or a TorchScript file as it is."""
 
-import io
+import shutil
 from pathlib import Path
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from workbench import snapshot, trees
 from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ScriptEngine
-from workbench.backends.engine import Engine, FlatEngine
+from workbench.backends.engine import Engine, FlatEngine, still_cached
 from workbench.backends.export import Flat, as_list
 from workbench.backends.plan import Plan
 from workbench.backends.probe import watch
@@ -22,7 +22,7 @@ class TraceEngine(FlatEngine):
     _strided = _adapts = True
 
     def __init__(self, plan: Plan, file: Path) -> None:
-        self._data, extra = file.read_bytes(), {METADATA_KEY: b""}
+        self._file, extra = file, {METADATA_KEY: b""}
         self._script = torch.jit.load(file, _extra_files=extra)
         super().__init__(plan, Signature.from_json(extra[METADATA_KEY]))
 
@@ -31,13 +31,16 @@ class TraceEngine(FlatEngine):
         with torch.no_grad(), arithmetic(self.device, self.precision), torch.jit.optimized_execution(optimise):
             return as_list(self._script(*tensors))
 
+    def _unload(self) -> None:
+        del self._script
+
     def _observe(self, inputs: Inputs) -> RanAs:
-        fresh, tensors = torch.jit.load(io.BytesIO(self._data)), self._ready((), self._plan.placed(inputs))
+        fresh, tensors = torch.jit.load(still_cached(self._file)), self._ready((), self._plan.placed(inputs))
         with torch.jit.optimized_execution(False):
             return watch(lambda: fresh(*tensors))[1].summary("torchscript", self.device, self.precision)
 
     def _save(self, path: Path) -> None:
-        path.write_bytes(self._data)
+        shutil.copyfile(still_cached(self._file), path)
 
 
 class TorchScript(TorchBackend):

@@ -159,7 +159,7 @@ def _investigate(
 ) -> Explanation:
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
-    bench, notes = Bench(model, subject, trial, judge, isolate), []
+    bench, notes = Bench(model, subject, trial, judge, isolate), list[str]()
     if judge.loose and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
         own = run_reference(model, judge.samples, "cpu", subject.identity, thorough=False)
         itself = judge.verdict(own.outputs, trial.precision)

@@ -28,7 +28,7 @@ import torch
 
 HERE = Path(__file__).parent
 FILE, DEVICE, PRECISION, TOLERANCE = str(HERE / {file!r}), {device!r}, {precision!r}, {tolerance!r}
-torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = TF32 = PRECISION == "tf32"
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = PRECISION == "tf32"
 torch.set_grad_enabled(False)
 
 {load}

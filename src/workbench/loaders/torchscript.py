@@ -112,4 +112,4 @@ class IrModel(ScriptModel):
 def _spec(kind: Any) -> Spec | None:
     if not isinstance(kind, torch.TensorType) or kind.dim() is None:
         return None
-    return Spec(kind.dtype(), tuple(ANY_SIZE if size is None else size for size in kind.varyingSizes()))
+    return Spec(kind.dtype(), tuple(ANY_SIZE if size is None else size for size in kind.varyingSizes() or ()))

@@ -136,21 +136,23 @@ def interactions_figure(model: DLRM, inputs: Batch, row: int = 0) -> go.Figure:
 def throughput(
     model: Any, batches: Sequence[Batch], backends: Sequence[str], precision: str = "fp32", device: str = "cpu"
 ) -> Any:
-    """Rows a second at each batch size, from one build for each backend that can take the model."""
+    """Rows a second at each batch size, from one build for each backend. A curve ends once a call takes a second."""
     import pandas as pd
 
-    table: dict[str, list[float]] = {}
+    table: dict[str, dict[int, float]] = {}
     for backend in dict.fromkeys(backends):
         try:
             engine = build(model, batches[0], backend, precision, device=device, more_inputs=batches[1:])
         except (Unsupported, Unavailable) as error:
             print(f"{backend} is left out: {error}")
             continue
-        for dense, offsets, indices in batches:
+        for dense, offsets, indices in sorted(batches, key=lambda inputs: len(inputs[0])):
             placed = dense.to(device), offsets.to(device), [x.to(device) for x in indices]
             [samples] = timing.measure([lambda: engine(*placed)], device)  # noqa: B023
-            table.setdefault(backend, []).append(1e3 * len(dense) / statistics.median(samples))
-    return pd.DataFrame(table, index=pd.Index([len(dense) for dense, _, _ in batches], name="batch size"))
+            table.setdefault(backend, {})[len(dense)] = 1e3 * len(dense) / statistics.median(samples)
+            if min(samples) > 1000:
+                break
+    return pd.DataFrame(table).rename_axis("batch size")
 
 
 def throughput_figure(table: Any) -> go.Figure:

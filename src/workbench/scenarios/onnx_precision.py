@@ -26,7 +26,9 @@ def write_softmax(path: files.PathLike) -> Path:
     ends = [
         [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 3, 224, 224])] for name in ("input", "output")
     ]
-    graph = helper.make_graph([helper.make_node("Softmax", ["input"], ["output"], "softmax", axis=1)], "softmax", *ends)
+    graph = helper.make_graph(
+        [helper.make_node("Softmax", ["input"], ["output"], "softmax", axis=1)], "softmax", ends[0], ends[1]
+    )
     with files.writing(path) as draft:
         onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), draft)
     return files.existing(path)

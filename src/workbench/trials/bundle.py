@@ -7,7 +7,8 @@ from torch import nn
 
 from workbench.loaders.model import Model
 
-Item, Answer = TypeVar("Item"), TypeVar("Answer")
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 class _SideBySide(nn.Module):

@@ -21,7 +21,6 @@ from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import Sample, as_list, describe, for_other_model, samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.precisions import device_name
 from workbench.snapshot import Parcel
 from workbench.trials import timing, worker
 from workbench.trials.reference import Reference, run_reference
@@ -58,7 +57,7 @@ class Comparison:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
         if executor is None:
-            worker.get_ready(device_name(device))
+            worker.get_ready()
         self.model, self.other = load(model), None if reference is None else load(reference)
         self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
         self.timing, self.timeout, self.executor = timing, timeout, executor

@@ -1,6 +1,7 @@
 """Run the reference, and learn whether it can be trusted: is it random, has it state, how noisy is it?"""
 
 import contextlib
+import pickle
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -115,7 +116,7 @@ def run_reference(
 
 def _random_state() -> tuple[Any, ...]:
     on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state().numpy().tobytes(), on_gpu, repr(np.random.get_state()[2:]), random.getstate()
+    return torch.get_rng_state().numpy().tobytes(), on_gpu, pickle.dumps(np.random.get_state()), random.getstate()
 
 
 def _noise(precise: Any, outputs: Any) -> dict[str, float]:

@@ -181,10 +181,12 @@ def load_report(path: files.PathLike) -> Report:
     def decode(data: dict[str, Any]) -> Result:
         data.pop("latency_ms", None)  # for other readers; it follows from the samples
         data |= {name: float(data[name]) for name in _FIGURES if data[name] is not None}
-        return Result(**data | {"ran_as": data["ran_as"] and RanAs(**data["ran_as"])})
+        data["ran_as"] = data["ran_as"] and RanAs(**data["ran_as"])
+        return Result(**data)
 
     data = files.read_json(path, _FORMAT, _VERSION)
     try:
-        return Report(**data | {"results": [decode(result) for result in data["results"]]})
+        data["results"] = [decode(result) for result in data["results"]]
+        return Report(**data)
     except (TypeError, KeyError, ValueError, AttributeError) as error:
         raise WorkbenchError(f"The report {path} is damaged: {one_line(error)}") from None

@@ -49,6 +49,9 @@ def measure(calls: Sequence[Callable[[], object]], device: str) -> list[list[flo
             samples.append((time.perf_counter() - start) * 1e3)
         return samples
 
+    # Until it has freed one large block, glibc returns memory to the system after every call and faults it in again.
+    # A process that has served a model for a while is past that, and a fresh worker is not.
+    torch.empty(30_000_000, dtype=torch.uint8)
     for call in calls:
         if burst(call, 0.1)[-1] < 300:  # warm-up
             burst(call, 0)

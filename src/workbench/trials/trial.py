@@ -1,6 +1,7 @@
 """What a worker does for one backend at one precision."""
 
 import functools
+import gc
 import resource
 import socket
 import sys
@@ -113,6 +114,8 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
             warm = outputs_of(engine, subject.samples if engine._adapts else subject.samples[:1])
     peak = _memory_in_use(trial.device, peak=True) - before
     progress.step("observing what ran")
+    engine._unload()
+    gc.collect()
     ran_as = engine.ran_as
     notes = plan.notes + (
         calibration.notes_on(plan) if trial.precision == "int8_calib" and ran_as.quantised_share else []

@@ -43,7 +43,8 @@ _READ_ONCE = (
     "ATEN_",
     "ONEDNN_",
 )
-_ALWAYS_SAFE = ("torch", "timm", "transformers", "workbench")  # to import before a fork, even with a GPU
+# Where there is a GPU, only these are imported before a fork: others, such as transformers, start CUDA.
+_NEVER_START_CUDA = ("torch", "workbench")
 _SIGNALS = {
     signal.SIGABRT: "aborted",
     signal.SIGSEGV: "crashed with a segmentation fault",
@@ -86,11 +87,11 @@ class Outcome:
         return self
 
 
-def get_ready(device: str) -> None:
+def get_ready() -> None:
     """Start the fork server, so that it does its imports while this process loads the model."""
     if _turn.acquire(blocking=False):
         try:
-            _server(device)
+            _server()
         finally:
             _turn.release()
 
@@ -153,27 +154,26 @@ class _Server:
         self.process.join()
 
 
-_servers: dict[bool, _Server] = {}  # for the CPU, and for CUDA
+_current: _Server | None = None
 _turn = threading.Lock()
 
 
-def _forget_servers() -> None:
-    global _turn
-    _servers.clear()
-    _turn = threading.Lock()
+def _forget_server() -> None:
+    global _current, _turn
+    _current, _turn = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_servers)
+os.register_at_fork(after_in_child=_forget_server)
 
 
-def _server(device: str) -> _Server:
+def _server() -> _Server:
+    global _current
     settings = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE) and k != "TORCHINDUCTOR_CACHE_DIR"}
-    server = _servers.get(device == "cpu")
-    if server is None or server.settings != settings or not server.process.is_alive():
-        if server:
-            server.stop()
-        server = _servers[device == "cpu"] = _Server(settings)
-    return server
+    if _current is None or _current.settings != settings or not _current.process.is_alive():
+        if _current:
+            _current.stop()
+        _current = _Server(settings)
+    return _current
 
 
 def _supervise(task: Task) -> Outcome:
@@ -201,10 +201,10 @@ def _supervise(task: Task) -> Outcome:
 
 def _run_job(task: Task, folder: Path) -> str:
     """Returns how the worker ended."""
-    server = _server(task.device)
+    server = _server()
     imports = [*task.imports, *sorted({name for parcel in task.parcels for name in parcel.libraries})]
-    if task.device != "cpu":
-        imports = [name for name in imports if name.partition(".")[0] in _ALWAYS_SAFE]
+    if torch.cuda.is_available():
+        imports = [name for name in imports if name.partition(".")[0] in _NEVER_START_CUDA]
     paths = [parcel.path for parcel in task.parcels]
     job = forkserver.Job(
         folder,

@@ -142,7 +142,8 @@ class Explorer(panel.Panel):
         comparison.settle(report)
         self._reports[device] = replace(report)
 
-    def _obstacle(self, backend: str, precision: str, device: str) -> WorkbenchError | None:
+    def _obstacle(self, *key: str) -> WorkbenchError | None:
+        backend, precision, device = key
         error = registry.obstacle(registry.find(backend), self._model, precision, device)
         return None if self._settings.get("executor") and isinstance(error, Unavailable) else error
 

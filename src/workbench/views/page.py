@@ -29,7 +29,7 @@ dd { margin-left: 7em; min-height: 1.4em }
 <dd>{% for name, value in report.limits.items() %}{{ name }}: {{ value }}; {% else %}the defaults{% endfor %}</dd>
 <dt>Hardware</dt><dd>{{ report.hardware }}</dd>
 <dt>Versions</dt>
-<dd>{% for name, version in report.versions.items() %}{{ name }} {{ version }}{{ ", " if not loop.last }}{% endfor %}</dd>
+<dd>{{ report.versions.items() | map("join", " ") | join(", ") }}</dd>
 <dt>Date</dt><dd>{{ report.created }}</dd>
 </dl>
 {% for result in report if result.log %}
