@@ -55,8 +55,11 @@ def bar() -> Iterator[None]:
             meter.set_description_str(text, refresh=False)
             meter.update(done - meter.n)
 
-        with watching(Watcher(show)):
-            yield
+        try:
+            with watching(Watcher(show)):
+                yield
+        finally:
+            meter.n = meter.total  # in a notebook, a bar that is not full stays on the page
 
 
 def task(name: str, done: float | None = None) -> None:

@@ -1,6 +1,7 @@
 """A model seen as a sequence of steps, each of which can be cut out and run on the reference's activations."""
 
 import abc
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -18,7 +19,12 @@ from workbench.trials import verdict
 
 ROOT = "(model)"  # the name of the outermost module, whose path is empty
 Values = dict[str, Any]  # outputs of steps, by key
-_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(workbench.__file__).parent) + "/", "<eval_with_key>")
+_NOT_THE_USERS = (
+    str(Path(torch.__file__).parent) + "/",
+    str(Path(workbench.__file__).parent) + "/",
+    "<eval_with_key>",
+    contextlib.__file__,
+)
 
 
 @dataclass(eq=False)
@@ -98,9 +104,7 @@ def size_of(found: verdict.Verdict) -> float:
 
 def users_line(frames: Iterable[tuple[str, int | None]]) -> str:
     """The innermost of these (file, line) frames that is neither torch's nor ours; the innermost comes last."""
-    lines = [
-        f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_USERS) and "contextlib" not in file
-    ]
+    lines = [f"{file}:{line}" for file, line in frames if "/scenarios/" in file or not file.startswith(_NOT_THE_USERS)]
     return lines[-1] if lines else ""
 
 

@@ -108,9 +108,9 @@ def pieces_figure(positions: torch.Tensor, logits: torch.Tensor | None = None) -
     answers = LABELS if logits is None else [LABELS[index] for index in logits.argmax(1)]
     titles = [label if logits is None else f"{label} → {answer}" for label, answer in zip(LABELS, answers, strict=True)]
     # One scene for all: a browser allows only a few WebGL contexts.
-    figure = style.panels([""], height=400, specs=[[{"type": "scene"}]])
+    figure = style.panels([""], height=460, specs=[[{"type": "scene"}]])
     for index, piece in enumerate(positions):
-        points = piece - piece.mean(0) + torch.tensor([3.6 * (index % 4), 0, -4.0 * (index // 4)])
+        points = piece - piece.mean(0) + torch.tensor([3.6 * (index % 4), 0, -4.8 * (index // 4)])
         ends = points[radius_graph(piece, RADIUS).T]
         lines = torch.cat([ends, torch.full((len(ends), 1, 3), torch.nan)], dim=1).flatten(0, 1).numpy()
         shade = style.BACKEND if answers[index] == LABELS[index] else style.LIMIT
@@ -119,15 +119,15 @@ def pieces_figure(positions: torch.Tensor, logits: torch.Tensor | None = None) -
         x, y, z = points.mean(0).tolist()
         figure.add_trace(
             go.Scatter3d(
-                x=[x], y=[y], z=[z + 1.7], text=[titles[index]], mode="text", hoverinfo="skip", textfont_color=shade
+                x=[x], y=[y], z=[z + 1.8], text=[titles[index]], mode="text", hoverinfo="skip", textfont_color=shade
             )
         )
-    camera = {"eye": {"x": 0.35, "y": -2, "z": 0.45}, "projection": {"type": "orthographic"}}
+    camera = {"eye": {"x": 0.8, "y": -2, "z": 0.7}, "projection": {"type": "orthographic"}}
     axes = {
         f"{axis}axis": {"visible": False, "range": span}
-        for axis, span in zip("xyz", ([-2, 13], [-2, 2], [-6, 2.5]), strict=True)
+        for axis, span in zip("xyz", ([-2, 13], [-2, 2], [-6.8, 2.5]), strict=True)
     }
-    figure.update_scenes(camera=camera, aspectmode="manual", aspectratio={"x": 3.6, "y": 0.96, "z": 2.04}, **axes)
+    figure.update_scenes(camera=camera, aspectmode="manual", aspectratio={"x": 2.7, "y": 0.72, "z": 1.67}, **axes)
     return figure.update_layout(showlegend=False, margin={"l": 0, "r": 0, "t": 0, "b": 0})
 
 
@@ -136,7 +136,16 @@ def logits_figure(logits: Any) -> go.Figure:
     values = (logits if isinstance(logits, torch.Tensor) else logits.outputs).detach().cpu().float().numpy()
     figure = style.panels(["Logits: the largest of each row should lie on the diagonal"], height=340)
     figure.add_trace(
-        go.Heatmap(z=values, x=LABELS, y=LABELS, texttemplate="%{z:.1f}", colorscale="Blues", showscale=False, zmin=0)
+        go.Heatmap(
+            z=values,
+            x=LABELS,
+            y=LABELS,
+            texttemplate="%{z:.1f}",
+            colorscale="Blues",
+            showscale=False,
+            zmin=0,
+            zmax=float(values.max()),
+        )
     )
     return figure.update_xaxes(title="predicted").update_yaxes(title="piece", autorange="reversed")
 

@@ -20,7 +20,9 @@ def explanation_figure(why: Any) -> go.Figure:
         style.message(figure, "No layer was at fault." if why.culprit is None else "No errors could be measured.")
         return figure
     figure = style.panels(titles, columns=1, height=560, shared_xaxes=True, vertical_spacing=0.1)
-    rows, x = why.layers, list(range(len(why.layers)))
+    # A module that the search went on into is shown by its children.
+    rows = [row for row in why.layers if not f"{why.culprit}".startswith(f"{row.layer}.")]
+    x = list(range(len(rows)))
     names = [style.plain(f"{row.layer} ({row.operator})") for row in rows]
     guilty = [row.layer.partition(": ")[0] == why.culprit and (row.own_error or 0) > 0 for row in rows]
     shades = [style.LIMIT if flag else style.BACKEND for flag in guilty]

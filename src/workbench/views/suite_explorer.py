@@ -46,7 +46,9 @@ class SuiteExplorer(panel.Panel):
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.ir_button = panel.button("Check IR", self.check_ir)
         self.details = widgets.HTML(layout={"flex": "1 1 420px", "margin": "0 0 0 12px"})
-        self._matrix = widgets.GridBox(layout={"max_height": "430px", "overflow": "auto", "flex": "0 0 auto"})
+        self._matrix = widgets.GridBox(
+            layout={"max_height": "430px", "overflow": "auto", "flex": "0 0 auto", "align_items": "center"}
+        )
         self._drawn: SuiteReport | None = None
         self.children = [
             panel.row(*self.backends.values()),
