@@ -1,7 +1,9 @@
 """ONNX's own operator tests. A seeded sample runs by default; WORKBENCH_ALL_ONNX_TESTS=1 runs them all."""
 
+import ctypes
 import os
 import random
+import re
 import warnings
 
 import numpy as np
@@ -14,13 +16,17 @@ from onnx.backend.test.case import node
 
 from workbench.loaders.onnx_file import ONNX_TYPES
 
+# Seeded dropout, kernels that refuse valid inputs, and tests on which ONNX Runtime's outputs really differ.
+AWKWARD = "training_dropout|maxunpool_export_4d|convinteger_with_pad|max_empty_set_bool|mask4d_padded_kv$"
+AWKWARD += "|small_loss.*mean$|averagepool.*last_window"
+
 
 def plain(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def onnx_runtime_is_really_wrong(case, inputs, outputs):
-    """Without the workbench, and by the test's own tolerance."""
+    """Without the workbench, and by the test's own tolerance or fp32's 1e-4, whichever is less."""
     session = onnxruntime.InferenceSession(case.model.SerializeToString(), providers=["CPUExecutionProvider"])
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     arrays = [np.asarray(x, order="C") for x in inputs]
@@ -29,9 +35,9 @@ def onnx_runtime_is_really_wrong(case, inputs, outputs):
         for port, x in zip(case.model.graph.input, arrays, strict=True)
     }
     for value, want in zip(session.run_with_ort_values(None, feeds), map(np.asarray, outputs), strict=True):
-        got = np.frombuffer(__import__("ctypes").string_at(value.data_ptr(), value.tensor_size_in_bytes()), want.dtype)
+        got = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), want.dtype)
         if tuple(value.shape()) != want.shape or not np.allclose(
-            got.astype(float), want.astype(float).ravel(), case.rtol, case.atol, True
+            got.astype(float), want.astype(float).ravel(), min(case.rtol, 1e-4), case.atol, True
         ):
             return True
     return False
@@ -41,7 +47,8 @@ def onnx_runtime_is_really_wrong(case, inputs, outputs):
 def test_no_crash_and_no_false_alarm(half):
     with warnings.catch_warnings(action="ignore"):
         cases = sorted(node.collect_testcases(None), key=lambda case: case.name)
-    cases = cases if os.environ.get("WORKBENCH_ALL_ONNX_TESTS") else random.Random(0).sample(cases, 80)
+    if not os.environ.get("WORKBENCH_ALL_ONNX_TESTS"):
+        cases = random.Random(0).sample(cases, 60) + [case for case in cases if re.search(AWKWARD, case.name)]
     statuses, alarms = [], []
     for case in cases[half::2]:
         inputs, outputs = ([plain(value) for value in side] for side in case.data_sets[0])

@@ -123,7 +123,6 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
     narrow = not symmetric and saturates()
     quantiser: Any
-    matrices: set[str] = set()
     if static:
         ranges, places = calibration.ranges_for(plan, TABLE, measure), _places(model.graph)
         data = {}
@@ -143,12 +142,11 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
         quantiser = q.QDQQuantizer(model, True, narrow, q.QuantType.QInt8, activation, tensors, names, [], kinds, extra)
     else:  # it rewrites each Gemm as a MatMul first
         names += [f"{name}_MatMul" for name in names]
-        mode, types = q.QuantizationMode.IntegerOps, (q.QuantType.QInt8, q.QuantType.QUInt8)
-        quantiser = ONNXQuantizer(model, True, narrow, mode, False, *types, None, names, [], ["MatMul"], {})
-        matrices = {node.input[1] for node in model.graph.node if node.name in names and narrow}
-    originals = {x.name: numpy_helper.to_array(x) for x in model.graph.initializer if x.name in matrices}
+        # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
+        types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8
+        mode = q.QuantizationMode.IntegerOps
+        quantiser = ONNXQuantizer(model, True, False, mode, False, *types, None, names, [], ["MatMul"], {})
     quantiser.quantize_model()
-    _widen(quantiser.model.model.graph, originals)
     quantiser.model.topological_sort()
     onnx_graph.write(quantiser.model.model, path)
 
@@ -168,17 +166,6 @@ def _balanced(weight: np.ndarray, levels: int) -> np.ndarray:
         nearest_to_halfway = (error * excess.sign()).argsort(1, descending=True).argsort(1) < excess.abs()
         rounded += (nearest_to_halfway * excess.sign()).view_as(rounded)
     return (rounded.clamp(-levels, levels) * scale).numpy().reshape(weight.shape)
-
-
-def _widen(graph: onnx.GraphProto, matrices: dict[str, np.ndarray]) -> None:
-    """Use more than 7 bits: a matrix product saturates only if two neighbouring weights add up to more than 128."""
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    for name, weight in matrices.items():
-        levels, scales = tensors.get(f"{name}_quantized"), tensors.get(f"{name}_scale")
-        if levels and scales and weight.ndim == 2 and list(scales.dims) == [weight.shape[1]]:
-            scale = np.abs(np.concatenate([weight, weight[1:] + weight[:-1]])).max(0).clip(1e-30) / np.float32(127)
-            levels.CopyFrom(numpy_helper.from_array(np.round(weight / scale).astype(np.int8), levels.name))
-            scales.CopyFrom(numpy_helper.from_array(scale, scales.name))
 
 
 def saturates() -> bool:

@@ -46,6 +46,10 @@ class Model:
     def notes(self) -> list[str]:
         return []
 
+    def reseeded(self) -> "Model":
+        """The same model, with any random seed that is built into it changed."""
+        return self
+
     def size(self) -> int:
         """About how many bytes its weights take."""
         return len(getattr(self, "data", b""))

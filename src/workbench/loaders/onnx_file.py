@@ -50,6 +50,7 @@ class OnnxModel(FileModel):
             )
         self.sidecars = _sidecars(proto, path)
         self.opset = opset_of(proto)
+        self.seeded = bool(_seeds(proto))
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
@@ -74,6 +75,15 @@ class OnnxModel(FileModel):
         model.name, model.keep_alive = proto.graph.name or path.name, folder
         return model
 
+    def reseeded(self) -> "OnnxModel":
+        if not self.seeded:
+            return self
+        proto = onnx.load(self.path, format="protobuf")
+        for seed in _seeds(proto):
+            field = "i" if seed.type == seed.INT else "f"
+            setattr(seed, field, 7 if getattr(seed, field) == 5 else 5)
+        return OnnxModel.of(proto)
+
     def _spec(self, value: onnx.ValueInfoProto) -> Spec:
         kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
         if kind not in (None, "tensor_type"):
@@ -84,6 +94,10 @@ class OnnxModel(FileModel):
             name = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
             self.obstacle = f"{value.name!r} has {name} elements, which torch does not have"
         return spec_of(value)
+
+
+def _seeds(proto: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    return [attribute for node in proto.graph.node for attribute in node.attribute if attribute.name == "seed"]
 
 
 def opset_of(proto: onnx.ModelProto) -> int:

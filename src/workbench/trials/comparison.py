@@ -65,6 +65,7 @@ class Comparison:
         self.samples, self.notes = [Sample("inputs", {})], self.model.notes()
         self.calibration, self.expected = None, None
         self.failure: worker.Outcome | None = None  # of the reference
+        self.runtime_refuses = False  # inputs that fit the file and have expected outputs, even with no optimisation
         if self.model.obstacle:
             return
         if (
@@ -131,6 +132,7 @@ class Comparison:
             "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
         )
         if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
+            self.runtime_refuses = model.kind == "onnx" and outcome.status == "failed" and not outcome.crashed
             doubt = reference.doubt if reference.random else ""
             stateful = reference.stateful or not reference.outputs and not model.stateless
             noise = [] if reference.rejected else reference.noise
@@ -167,6 +169,8 @@ class Comparison:
         outcomes = worker.run_all(tasks, self.executor)
         for trial, refusal in zip(trials, refusals, strict=True):
             outcome = refusal or next(outcomes)
+            if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
+                outcome.status = "unsupported"
             if outcome.status:
                 result = Result(trial.backend.name, trial.precision, outcome.status, outcome.reason, log=outcome.log)
             else:

@@ -97,6 +97,8 @@ def run_reference(
         if not model.stateless:
             del engine
             engine = fresh()
+        elif (reseeded := model.reseeded()) is not model:
+            engine = reference_engine(reseeded, samples, device)
         if differs(run(engine, other_seed, samples)):
             reference.random = True
             reference.doubt = "the model is random: two fresh copies of it give different outputs"
