@@ -148,6 +148,16 @@ def test_expected_outputs():
         one(model, x, "eager", expected=[model(x)] * 2)
 
 
+def test_a_slow_drift_is_state_and_not_a_fault():
+    level = torch.zeros(())
+    assert one(lambda x: x + level.add_(1e-5), torch.ones(2), "eager", timing=True).status == "agrees"
+
+
+def test_an_sqnr_limit_is_drawn_as_the_rms_error_that_it_allows():
+    result = one(lambda x: x * 1.001, torch.full((8,), 10 / 1.001), "eager", "bf16", min_sqnr_db=20)
+    assert result.rms_allowance == pytest.approx(1) and result.plot().data[-1].name == "tolerance for the RMS error, 1"
+
+
 def test_what_was_timed_is_checked_too():
     class WearsOut(wb.Backend):
         name = "wears_out"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import progress, trees
+from workbench import trees
 from workbench.backends import export
 from workbench.backends.base import EXPORT_IMPORTS, TorchBackend
 from workbench.backends.engine import Engine
@@ -81,7 +81,7 @@ class ModuleEngine(CallableEngine):
         if not self._plan.inputs:
             path.write_bytes(self._plan.model.data)  # type: ignore[attr-defined]
             return
-        with progress.captured(), path.open("wb") as file:
+        with path.open("wb") as file:
             program, signature = export.program(self._plan)
             torch.export.save(program, file, extra_files={METADATA_KEY: signature.to_json()})
 

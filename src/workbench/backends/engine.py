@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import files, trees
+from workbench import files, progress, trees
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import RanAs
 from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
@@ -65,15 +65,20 @@ class Engine(abc.ABC):
     def ran_as(self) -> RanAs:
         """The provider, device and number format, as observed in a run of their own."""
         if self._plan.inputs:
-            return self._observe(min(self._plan.inputs, key=_size))
-        if self._last is None:
+            inputs = min(self._plan.inputs, key=_size)
+        elif self._last:
+            args, kwargs = self._last
+            inputs = bind(self._plan.model.positional_names(len(args)), args, kwargs)
+        else:
             raise WorkbenchError("A loaded engine has no example inputs: call it once before asking what it ran as.")
-        args, kwargs = self._last
-        return self._observe(bind(self._plan.model.positional_names(len(args)), args, kwargs))
+        with progress.captured() as log:
+            seen = self._observe(inputs)
+        self.log += log.getvalue()
+        return seen
 
     def save(self, path: files.PathLike) -> Path:
         """Write the runtime's own format; `wb.load_engine` reads it back."""
-        with files.writing(path) as draft:
+        with files.writing(path) as draft, progress.captured():
             self._save(draft)
         return files.existing(path)
 

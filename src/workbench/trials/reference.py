@@ -91,7 +91,11 @@ def run_reference(
         return any(verdict.judge(a, b, "fp32").reason for a, b in zip(outputs, reference.outputs, strict=False))
 
     progress.step("checking that the model is repeatable")
-    reference.stateful = not model.stateless and differs(run(engine, 0, samples[:1]))
+    if not model.stateless:  # on the CPU any change counts, since a slow drift would add up during the timing
+        limits = verdict.Limits(tolerance=0.0 if device == "cpu" else None)
+        reference.stateful = bool(
+            verdict.judge(run(engine, 0, samples[:1])[0], reference.outputs[0], "fp32", limits).reason
+        )
     # A model that draws random numbers may only rarely show it, so it gets more chances to.
     for other_seed in range(1, 33 if draws else 2):
         if not model.stateless:

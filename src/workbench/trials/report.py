@@ -16,7 +16,14 @@ from workbench.trials import timing
 from workbench.trials.result import Result
 
 _FORMAT, _VERSION = "inference-workbench report", 1
-_FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance")  # may be infinite, which JSON lacks
+_FIGURES = (
+    "max_error",
+    "relative_error",
+    "sqnr_db",
+    "cosine",
+    "allowance",
+    "rms_allowance",
+)  # may be infinite, which JSON lacks
 _COLUMNS = [
     "backend",
     "precision",
@@ -180,7 +187,7 @@ def load_report(path: files.PathLike) -> Report:
 
     def decode(data: dict[str, Any]) -> Result:
         data.pop("latency_ms", None)  # for other readers; it follows from the samples
-        data |= {name: float(data[name]) for name in _FIGURES if data[name] is not None}
+        data |= {name: float(data[name]) for name in _FIGURES if data.get(name) is not None}
         data["ran_as"] = data["ran_as"] and RanAs(**data["ran_as"])
         return Result(**data)
 

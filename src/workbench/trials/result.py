@@ -35,6 +35,7 @@ class Result:
     worst_input: int = 0  # 0 is `inputs`, 1 is the first of `more_inputs` that ran
     worst_output: str = ""
     allowance: float | None = None  # absolute, for that input and output
+    rms_allowance: float | None = None  # likewise, for the root mean square error, where SQNR decides
     samples_ms: list[float] = field(default_factory=list)
     build_s: float | None = None
     from_cache: bool = False
@@ -141,5 +142,5 @@ class Judge:
             found.allowance,
         )
         result.sqnr_db, result.cosine, result.top1_changed = found.sqnr_db, found.cosine, found.top1_changed
-        result.worst_input, result.worst_output = found.index, found.output
+        result.worst_input, result.worst_output, result.rms_allowance = found.index, found.output, found.rms_allowance
         return result

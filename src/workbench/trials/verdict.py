@@ -62,6 +62,7 @@ class Verdict:
     cosine: float | None = None
     top1_changed: int | None = None
     index: int = field(default=0, compare=False)  # of the worst input
+    rms_allowance: float | None = None  # for the worst one, where it is judged by SQNR
 
 
 def worst(verdicts: list[Verdict]) -> Verdict:
@@ -73,7 +74,16 @@ def worst(verdicts: list[Verdict]) -> Verdict:
 
     top = max(verdicts, key=lambda x: (bool(x.reason), x.severity, x.max_error is not None), default=Verdict())
     figures = over(max, "max_error"), over(max, "relative_error"), over(min, "sqnr_db"), over(min, "cosine")
-    return Verdict(top.reason, top.severity, top.output, top.allowance, *figures, over(sum, "top1_changed"), top.index)
+    return Verdict(
+        top.reason,
+        top.severity,
+        top.output,
+        top.allowance,
+        *figures,
+        over(sum, "top1_changed"),
+        top.index,
+        top.rms_allowance,
+    )
 
 
 def pairs(got: Any, want: Any, *, loose: bool = False) -> dict[str, tuple[Any, Any]] | None:
@@ -189,6 +199,8 @@ def _judge_floats(
     relative = largest / scale if scale else math.inf if largest else 0.0
     allowance = None if tolerance is None else tolerance * scale + atol
     verdict = Verdict("", 0.0, "", allowance, largest, relative, sqnr, cosine and max(-1.0, min(1.0, cosine)))
+    if least_db is not None:
+        verdict.rms_allowance = signal / math.sqrt(max(1, int(plain.sum()))) * 10 ** min(300, -least_db / 20)
     if want.ndim and want.shape[-1] > 1:
         verdict.top1_changed = int((got.argmax(-1) != want.argmax(-1)).sum())
     if misplaced.any():

@@ -110,11 +110,10 @@ def _add_errors(figure: go.Figure, result: Result, error: torch.Tensor) -> None:
         x=np.repeat(10**edges, 2), y=[0, *np.repeat(counts * step, 2), 0], fill="tozeroy", mode="lines"
     )
     figure.add_trace(outline.update(line={"color": style.BACKEND, "width": 1}, showlegend=False, name="elements"), 1, 2)
-    if result.allowance:
-        line = go.Scatter(x=[result.allowance] * 2, y=[0, int(counts.max()) * step * 1.05], mode="lines")
-        figure.add_trace(
-            line.update(name=f"tolerance, {result.allowance:.2g}", line={"color": style.LIMIT, "dash": "dash"}), 1, 2
-        )
+    if limit := result.allowance or result.rms_allowance:
+        name = f"tolerance{'' if result.allowance else ' for the RMS error'}, {limit:.2g}"
+        line = go.Scatter(x=[limit] * 2, y=[0, int(counts.max()) * step * 1.05], mode="lines")
+        figure.add_trace(line.update(name=name, line={"color": style.LIMIT, "dash": "dash"}), 1, 2)
     figure.update_xaxes(type="log", title=f"absolute error ({', '.join(facts)})", col=2).update_yaxes(
         title="elements", col=2
     )
