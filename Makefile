@@ -26,6 +26,7 @@ chromium:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
