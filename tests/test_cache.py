@@ -114,6 +114,16 @@ def test_a_trace_depends_on_the_examples_values():
     assert [one(branchy, x, "torchscript").status for x in (X, -X)] == ["agrees", "agrees"]
 
 
+def test_a_cached_build_keeps_its_warnings():
+    def branchy(x):
+        return x * 2 if x.sum() > 0 else x * 3
+
+    first, second = (one(branchy, X, "torchscript") for _ in range(2))
+    assert (first.from_cache, second.from_cache) == (False, True)
+    for log in (first.log, second.log, wb.build(branchy, X, "torchscript").log):
+        assert log.count("TracerWarning") == 1
+
+
 def test_a_damaged_entry_is_rebuilt():
     model, x = mlp(), torch.randn(2, 16)
     one(model, x, "torchscript")

@@ -93,10 +93,20 @@ def native_stderr() -> Iterator[None]:
             sys.stderr.write(file.read().decode(errors="replace"))
 
 
+class _Echo(io.StringIO):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stream = sys.stderr
+
+    def write(self, text: str) -> int:
+        self.stream.write(text)
+        return super().write(text)
+
+
 @contextmanager
-def captured() -> Iterator[io.StringIO]:
-    """Collect what the runtimes print, warn and log in this process."""
-    log = io.StringIO()
+def captured(*, echo: bool = False) -> Iterator[io.StringIO]:
+    """Collect what the runtimes print, warn and log in this process. `echo` also passes it on, as it comes."""
+    log = _Echo() if echo else io.StringIO()
     loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
     handlers = {x: x.stream for logger in loggers for x in logger.handlers if type(x) is logging.StreamHandler}
     with warnings.catch_warnings(), redirect_stdout(log), redirect_stderr(log):

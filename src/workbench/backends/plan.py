@@ -17,6 +17,8 @@ from workbench.loaders.model import Model
 from workbench.precisions import float_type
 from workbench.signature import Inputs, Signature, Spec
 
+_LOG = "build.log"
+
 
 @functools.cache
 def versions() -> dict[str, str]:
@@ -87,7 +89,7 @@ class Plan:
         return Signature(self.model.positional_names(len(self.example)), inputs, precision=self.precision)
 
     def cached(self, step: str, make: Callable[[Path], object], *depends_on: Any) -> Path:
-        """The folder that `make` fills, from the cache if this exact build is there."""
+        """The folder that `make` fills, from the cache if this exact build is there. Its warnings are given again."""
         shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
         settings = self.precision, self.device, self.options, self.keep, self.wide, self.signature().to_json(), shapes
         calibration = self.calibration or self.inputs if self.precision == "int8_calib" else None
@@ -98,8 +100,12 @@ class Plan:
             nonlocal found
             found = False
             progress.step(step)
-            make(folder)
+            with progress.captured(echo=True) as log:
+                make(folder)
+            (folder / _LOG).write_bytes(log.getvalue().encode(errors="replace"))
 
         folder = cache.fetch(key, build)
+        if found:
+            sys.stderr.write((folder / _LOG).read_bytes().decode())
         self.fetched.append(found)
         return folder
