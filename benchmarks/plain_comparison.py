@@ -1,8 +1,10 @@
 """What `waiting.py cold` does with the workbench, written as one plain process: the same exports, checks and timing."""
 
 import copy
+import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import timm
@@ -10,7 +12,7 @@ import torch
 from common import SCRATCH
 
 from workbench.backends.openvino import runtime
-from workbench.trials.timing import measure
+from workbench.trials.timing import RIVAL, measure
 
 
 def main() -> None:
@@ -24,9 +26,12 @@ def main() -> None:
     assert torch.equal(copy.deepcopy(model)(x), reference)
     print("noise", (copy.deepcopy(model).double()(x.double()) - reference).abs().max())
 
+    latencies: dict[Callable[[], Any], float] = {}
+
     def check(name: str, call: Callable[[], Any]) -> None:
         error = (torch.as_tensor(call()).float() - reference).abs().max()
-        print(name, error, min(measure([call], "cpu")[0]))
+        latencies[call] = statistics.median(measure([call], "cpu")[0])
+        print(name, error, latencies[call])
 
     check("eager fp32", lambda: model(x))
     half, quantised, half_x = copy.deepcopy(model).bfloat16(), copy.deepcopy(model), x.bfloat16()
@@ -47,14 +52,18 @@ def main() -> None:
     q.quantize_static(*files.values(), Reader(), per_channel=True, activation_type=q.QuantType.QUInt8)
     for precision, file in files.items():
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-        check(f"onnxruntime {precision}", lambda: session.run(None, {"x": x.numpy()})[0])  # noqa: B023
+        check(f"onnxruntime {precision}", partial(lambda session: session.run(None, {"x": x.numpy()})[0], session))
     for precision, hint in (("fp32", "f32"), ("bf16", "bf16"), ("int8_calib", "f32")):
         compiled = (
             runtime()
             .Core()
             .compile_model(files.get(precision, files["fp32"]), "CPU", {"INFERENCE_PRECISION_HINT": hint})
         )
-        check(f"openvino {precision}", lambda: compiled(x.numpy())[0])  # noqa: B023
+        check(f"openvino {precision}", partial(lambda compiled: compiled(x.numpy())[0], compiled))
+
+    fastest = sorted(latencies, key=latencies.__getitem__)[:3]
+    if len(rivals := [call for call in fastest if latencies[call] <= RIVAL * latencies[fastest[0]]]) > 1:
+        print("in turns", [statistics.median(samples) for samples in measure(rivals, "cpu")])
 
 
 if __name__ == "__main__":

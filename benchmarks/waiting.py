@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +42,7 @@ def cold() -> None:
     torch.save((onnx_precision.photograph_batch(model)[:1].clone(), batches), data)
     script = Path(__file__).with_name("plain_comparison.py")
     plain = seconds(lambda: subprocess.run([sys.executable, script, data], check=True, capture_output=True))
-    begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": str(SCRATCH / "cold")}
+    begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": tempfile.mkdtemp(dir=SCRATCH)}
     first, second = map(
         float,
         subprocess.run([sys.executable, "-c", COLD, data], check=True, capture_output=True, env=empty).stdout.split(),

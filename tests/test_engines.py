@@ -75,6 +75,20 @@ def test_a_wrong_input_is_named():
             engine(**good | change)
 
 
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_call_like_the_last_one_gets_its_own_tensors_and_checks(backend):
+    def model(a, rest, power=2):
+        return (gap := a - rest["b"] ** power), gap, gap.sum()
+
+    a, b = torch.randn(2, 3)
+    engine = wb.build(model, (a, {"b": b}, 2), backend, device="cpu")
+    for x, y in [(a, a), (a, b), (b, a), (b, b)]:
+        torch.testing.assert_close(engine(rest={"b": y}, power=2, a=x), model(x, {"b": y}))
+    for wrong in ({"rest": {"c": b}}, {"rest": {"b": b[:2]}}, {"power": 3}, {"a": a.double()}):
+        with pytest.raises(wb.WorkbenchError):
+            engine(**{"rest": {"b": b}, "power": 2, "a": a} | wrong)
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

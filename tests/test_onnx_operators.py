@@ -66,14 +66,16 @@ def test_no_crash_and_no_false_alarm(half):
     assert not alarms and statuses.count("agrees") > len(statuses) / 2
 
 
-@pytest.mark.parametrize(
-    "dtype", [dtype for dtype in ONNX_TYPES if not dtype.is_complex and "e8m0" not in str(dtype)], ids=str
-)
-def test_every_element_type_with_scalars_and_empty_tensors(dtype, tmp_path):
+@pytest.mark.parametrize("dtype", ONNX_TYPES.keys(), ids=str)
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_every_element_type_with_scalars_and_empty_tensors(dtype, backend, tmp_path):
     ends = {"full": [2, 3], "scalar": [], "empty": [0, 3]}
     nodes = [onnx.helper.make_node("Identity", [name], [f"{name}_out"]) for name in ends]
     typed = {name: (shape, ONNX_TYPES[dtype]) for name, shape in ends.items()}
     path = onnx_file(tmp_path / "f.onnx", nodes, typed, {f"{name}_out": x for name, x in typed.items()}, opset=24)
     inputs = tuple(torch.full(shape, 2.0).to(dtype) for shape in ends.values())
-    result = one(path, inputs, expected=[inputs])
-    assert result.status == "agrees" and result.outputs["scalar_out"].dtype == dtype, result
+    result = one(path, inputs, backend, expected=[inputs])
+    if dtype.is_complex or {"onnxruntime": "e8m0", "openvino": "fnuz"}[backend] in str(dtype):  # the runtime has none
+        assert result.status == "unsupported" and "cannot take this model" in result.reason, result
+    else:
+        assert result.status == "agrees" and result.outputs["scalar_out"].dtype == dtype, result

@@ -1,6 +1,8 @@
 """The `workbench` command. It exits with 0 if the model agrees, 1 if it does not, and 2 on bad input."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -69,8 +71,16 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
 
 
+def _get_ready() -> None:
+    """Before this process imports torch, so that the fork server can do the same on another core."""
+    from workbench import forkserver
+
+    forkserver.get_ready("workbench.trials.trial")
+
+
 def _compare(arguments: argparse.Namespace) -> int:
     """Check and time a model on backends and precisions."""
+    _get_ready()
     from workbench.trials.report import file_type
     from workbench.views.tables import printable
 
@@ -88,6 +98,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
 def _explain(arguments: argparse.Namespace) -> int:
     """Name the layer at which a model goes wrong, the cause and a remedy."""
+    _get_ready()
     call = wb.load(arguments.model), arguments.inputs, arguments.backend, arguments.precision
     why = wb.explain(*call, **_settings(arguments))
     print(why)
@@ -124,6 +135,7 @@ def _lab(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    atexit.register(gc.freeze)  # or Python's last collections walk all of torch, for half a second
     try:
         return arguments.run(arguments)
     except wb.WorkbenchError as error:

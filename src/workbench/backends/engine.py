@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -146,8 +145,7 @@ class FlatEngine(Engine):
         super().__init__(plan)
         self._signature = signature
         self._specs = signature.specs
-        self._simple = list(signature.inputs) == list(self._specs) == signature.names[: len(self._specs)]
-        self._known: Any = None  # the form of the last call, if it needed no conversion
+        self._known: tuple[Any, list[int]] = None, []  # the form of a call that needed no conversion, and its order
         if plan.precision == "fp32":
             self.precision = signature.precision
 
@@ -174,11 +172,10 @@ class FlatEngine(Engine):
             raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        self.copied, form = [], None
-        if self._simple and not kwargs:  # a GPU call can be shorter than the checks below, so they are not repeated
-            form = [type(x) is torch.Tensor and (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in args]
-            if form == self._known:
-                return list(args)
+        self.copied, found = [], list[torch.Tensor]()
+        form = _form(args, found), kwargs and _form(kwargs, found)
+        if form == self._known[0]:  # a call can be shorter than the checks below, so they are not repeated
+            return [found[index] for index in self._known[1]]
         given = self._signature.flatten(bind(self._signature.names, args, kwargs))
         for path, value in given.items():
             dtype = self._specs[path].dtype
@@ -195,9 +192,23 @@ class FlatEngine(Engine):
                 self.copied.append(path)
             given[path] = tensor.detach() if tensor.requires_grad else tensor
         self._signature.check(given)
-        if form and len(args) == len(given) and all(map(operator.is_, args, given.values())) and all(form):
-            self._known = form
+        places = {id(tensor): index for index, tensor in enumerate(found)}
+        if len(places) == len(found) and all(id(tensor) in places for tensor in given.values()):
+            self._known = form, [places[id(tensor)] for tensor in given.values()]
         return list(given.values())
+
+
+def _form(value: Any, found: list[torch.Tensor]) -> Any:
+    """All that the checks on a call look at. Its tensors are added to `found`."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        found.append(value)
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if kind in (tuple, list):
+        return [_form(item, found) for item in value]
+    if kind is dict:
+        return {"keys": list(value), "values": _form(list(value.values()), found)}
+    return (kind, value) if kind in (type(None), bool, int, float, str) else object()
 
 
 Runner = Callable[[list[torch.Tensor]], list[torch.Tensor]]

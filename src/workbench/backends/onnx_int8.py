@@ -156,16 +156,17 @@ def _balanced(weight: np.ndarray, levels: int) -> np.ndarray:
 
     Neighbouring activations are alike and mostly positive, so it is the sum of the errors that reaches the output.
     """
-    shaped = torch.tensor(weight).flatten(2)
-    scale = shaped.abs().amax((1, 2), keepdim=True).clamp(min=1e-30) / levels
+    shaped = weight.reshape(*weight.shape[:2], -1)
+    scale = np.maximum(np.abs(shaped).max((1, 2), keepdims=True), 1e-30) / levels
     exact = shaped / scale
     rounded = exact.round()
-    for group in (shaped.shape[2], shaped[0].numel()):
-        error = (exact - rounded).view(-1, group)
-        excess = error.sum(1, keepdim=True).round()
-        nearest_to_halfway = (error * excess.sign()).argsort(1, descending=True).argsort(1) < excess.abs()
-        rounded += (nearest_to_halfway * excess.sign()).view_as(rounded)
-    return (rounded.clamp(-levels, levels) * scale).numpy().reshape(weight.shape)
+    for group in (shaped.shape[2], shaped[0].size):
+        error = (exact - rounded).reshape(-1, group)
+        excess = error.sum(1, keepdims=True).round()
+        nearest_to_halfway = np.argsort(error * -np.sign(excess), axis=1)
+        rows, ranks = np.nonzero(np.arange(group) < np.abs(excess))
+        rounded.reshape(-1, group)[rows, nearest_to_halfway[rows, ranks]] += np.sign(excess[rows, 0])
+    return (rounded.clip(-levels, levels) * scale).reshape(weight.shape)
 
 
 def saturates() -> bool:

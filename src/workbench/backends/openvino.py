@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench import progress, trees
@@ -46,6 +47,12 @@ def runtime() -> Any:
     return importlib.import_module("openvino")
 
 
+def _types(kind: Any) -> tuple[np.dtype, torch.dtype]:
+    """The NumPy type that holds an element of this type, and torch's own for it."""
+    held = np.dtype(kind.to_dtype().str)
+    return held, _NOT_IN_NUMPY.get(kind.get_type_name()) or trees.as_tensor(np.empty(0, held)).dtype
+
+
 class OpenVinoEngine(FlatEngine):
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
         self._ov = runtime()
@@ -66,12 +73,11 @@ class OpenVinoEngine(FlatEngine):
             raise Unsupported(f"OpenVINO cannot take this model: {reason}") from error
         self._request = self._compiled.create_infer_request()
         paths, ports = list(self._specs), self._compiled.inputs
-        if len(ports) == len(paths):
-            self._feeds = list(range(len(paths)))
-        else:  # it drops inputs that nothing reads
-            self._feeds = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
-        self._types = [port.get_element_type() for port in ports]
-        self._views = [_NOT_IN_NUMPY.get(port.get_element_type().get_type_name()) for port in self._compiled.outputs]
+        order = list(range(len(paths)))
+        if len(ports) != len(paths):  # it drops inputs that nothing reads
+            order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
+        self._feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
+        self._outputs = [(port, *_types(port.get_element_type())) for port in self._compiled.outputs]
 
     def _own_signature(self) -> Signature:
         inputs = {f"input_{index}": Spec() for index in range(len(self._model.inputs))}
@@ -80,18 +86,16 @@ class OpenVinoEngine(FlatEngine):
         )
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        feeds = []
-        for index, kind in zip(self._feeds, self._types, strict=True):
-            tensor = tensors[index]
-            if tensor.dtype in _NOT_IN_NUMPY.values():
-                feeds.append(
-                    self._ov.Tensor(tensor.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(tensor.shape), kind)
-                )
+        """Each line counts here: a model's weights push Python out of the processor's caches on every call."""
+        feeds = {}
+        for port, (index, kind) in enumerate(self._feeds):
+            x = tensors[index]
+            if x.dtype in _NOT_IN_NUMPY.values():
+                feeds[port] = self._ov.Tensor(x.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(x.shape), kind)
             else:
-                feeds.append(tensor.numpy())
-        self._request.infer(feeds, share_inputs=True, share_outputs=True)
-        outputs = [trees.as_tensor(tensor.data.copy()) for tensor in self._request.output_tensors]
-        return [x.view(dtype) if dtype else x for x, dtype in zip(outputs, self._views, strict=True)]
+                feeds[port] = x.numpy()
+        results = self._request.infer(feeds, share_inputs=True).to_dict()
+        return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
 
     def _observe(self, inputs: Inputs) -> RanAs:
         kernels = Kernels()

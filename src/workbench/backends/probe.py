@@ -12,11 +12,13 @@ from workbench import trees
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import Kernels
 from workbench.backends.torch_module import prepare
-from workbench.precisions import NAMES
+from workbench.precisions import HALF, NAMES
 from workbench.signature import Inputs
 
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "_int_mm")
 _HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer")
+# Most CPUs take 50 times as long over these in half precision. Only the types matter to a probe, not the rounding.
+_SLOW_IN_HALF = ("convolution", "mm", "addmm", "bmm")
 _COPIES = ("_to_copy", "clone", "copy_", "cat", "index", "embedding", "_unsafe_view", "scalar_tensor")
 
 
@@ -28,7 +30,6 @@ class _Watch(TorchDispatchMode):
         self.kernels = Kernels()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
         operator = args[0] if func.__name__ == "out_dtype" else func
         name = operator.__name__.partition(".")[0]
         operands = [x.dtype for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
@@ -37,7 +38,9 @@ class _Watch(TorchDispatchMode):
             self.kernels.heavy += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.light += floats[:1]
-        return result
+        if name in _SLOW_IN_HALF and not kwargs and args[0].is_cpu and args[0].dtype in HALF.values():
+            return func(*trees.cast(args, torch.float32)).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 def watch(run: Callable[[], Any]) -> tuple[Any, Kernels]:

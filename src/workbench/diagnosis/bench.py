@@ -12,7 +12,7 @@ from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials import worker
 from workbench.trials.bundle import in_halves
-from workbench.trials.forkserver import classify
+from workbench.trials.job import classify
 from workbench.trials.reference import run_reference
 from workbench.trials.result import Judge
 from workbench.trials.trial import Subject, Trial, outputs_of

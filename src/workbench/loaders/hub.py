@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench import progress
+from workbench import forkserver, progress
 from workbench.errors import Unavailable, WorkbenchError, one_line
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
@@ -88,6 +88,7 @@ def _onnx(repository: _Repository, candidates: list[str]) -> Model:
 
 
 def _timm(repository: _Repository) -> Model:
+    forkserver.get_ready("timm")  # workers need it too, and it takes seconds to import
     import timm
 
     module = timm.create_model(f"{'local-dir' if repository.local else 'hf-hub'}:{repository.name}", pretrained=True)
@@ -99,6 +100,7 @@ def _timm(repository: _Repository) -> Model:
 
 
 def _transformers(repository: _Repository, config: dict[str, Any]) -> Model:
+    forkserver.get_ready("transformers.modeling_utils")
     import transformers
 
     architecture = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], transformers.AutoModel)

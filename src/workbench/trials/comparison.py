@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench import progress, trees
+from workbench import forkserver, progress, trees
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import device_for
@@ -28,8 +28,6 @@ from workbench.trials.report import Report
 from workbench.trials.result import Judge, Result
 from workbench.trials.trial import Subject, Trial, run_playoff, run_trial
 from workbench.trials.verdict import Limits
-
-_RIVAL = 1.25  # results within this factor of the fastest are timed again, in turns
 
 
 class Comparison:
@@ -57,7 +55,7 @@ class Comparison:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
         if executor is None:
-            worker.get_ready()
+            forkserver.get_ready(run_trial.__module__)
         self.model, self.other = load(model), None if reference is None else load(reference)
         self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
         self.timing, self.timeout, self.executor = timing, timeout, executor
@@ -203,7 +201,7 @@ class Comparison:
 
     def settle(self, report: Report) -> None:
         for ranked in report.rankings().values():
-            close = [x for x in ranked[:3] if (x.latency_ms or 0) <= _RIVAL * (ranked[0].latency_ms or 0)]
+            close = [x for x in ranked[:3] if (x.latency_ms or 0) <= timing.RIVAL * (ranked[0].latency_ms or 0)]
             if len(close) > 1:
                 self.play_off([(self.trial(registry.find(x.backend), x.precision), x) for x in close])
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+RIVAL = 1.25  # results within this factor of the fastest are timed again, in turns
 _BLOCKS = 10
 _TIGHT = 0.04  # the interval's width, as a share of the median
 _TIE = 1.03  # closer than this is a tie, however tight the intervals

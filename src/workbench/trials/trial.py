@@ -23,7 +23,7 @@ from workbench.errors import InputError, Unsupported, WorkbenchError
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials import timing
-from workbench.trials.forkserver import classify
+from workbench.trials.job import classify
 from workbench.trials.reference import seed
 
 
@@ -105,13 +105,11 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     engine = build_engine(trial.backend, plan)
     outputs = outputs_of(engine, subject.samples)
     build_s = time.perf_counter() - start
-    samples_ms, warm = [], []
+    samples_ms = []
     if trial.timing:
         progress.step("timing")
         [samples_ms] = timing.measure([_timed_call(engine, subject)], trial.device)
-    if not trial.stateful:  # what was timed must be what was checked, and some runtimes optimise as they warm up
-        for _ in range(3 if engine._adapts else trial.timing or trial.device != "cpu"):
-            warm = outputs_of(engine, subject.samples if engine._adapts else subject.samples[:1])
+    warm = [] if trial.stateful else _once_warm(engine, model, subject, trial)
     peak = _memory_in_use(trial.device, peak=True) - before
     progress.step("observing what ran")
     engine._unload()
@@ -123,6 +121,15 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     where = timing.hardware(trial.device), socket.gethostname()
     cached = bool(plan.fetched) and all(plan.fetched)
     return Run(outputs, ran_as, *where, notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
+
+
+def _once_warm(engine: Engine, model: Model, subject: Subject, trial: Trial) -> list[Any]:
+    """What was timed must be what was checked, and runtimes optimise or capture a CUDA graph as they warm up."""
+    if engine._adapts:
+        return [outputs_of(engine, subject.samples) for _ in range(3)][-1]
+    if trial.backend.is_reference(model) or (trial.device == "cpu" and not trial.timing):
+        return []
+    return outputs_of(engine, subject.samples[:1])
 
 
 def run_playoff(model: Model, subject: Subject, trials: list[Trial]) -> tuple[str, list[list[float]]]:

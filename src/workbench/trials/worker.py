@@ -2,12 +2,9 @@
 
 import contextlib
 import getpass
-import multiprocessing
 import os
 import signal
-import sys
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -19,32 +16,13 @@ from typing import Any
 import psutil
 import torch
 from filelock import FileLock
-from loky.backend import get_context
 
-from workbench import cache, progress
+from workbench import cache, forkserver, progress
 from workbench.errors import one_line
 from workbench.inputs import memory
 from workbench.snapshot import Parcel
-from workbench.trials import forkserver
+from workbench.trials.job import Job
 
-# Libraries read these when they are imported, so a change needs a new fork server.
-_READ_ONCE = (
-    "OMP_",
-    "MKL_",
-    "KMP_",
-    "OPENBLAS_",
-    "CUDA_",
-    "NVIDIA_",
-    "TORCH",
-    "PYTORCH_",
-    "ORT_",
-    "LD_",
-    "CXX",
-    "ATEN_",
-    "ONEDNN_",
-)
-# Where there is a GPU, only these are imported before a fork: others, such as transformers, start CUDA.
-_NEVER_START_CUDA = ("torch", "workbench")
 _SIGNALS = {
     signal.SIGABRT: "aborted",
     signal.SIGSEGV: "crashed with a segmentation fault",
@@ -87,15 +65,6 @@ class Outcome:
         return self
 
 
-def get_ready() -> None:
-    """Start the fork server, so that it does its imports while this process loads the model."""
-    if _turn.acquire(blocking=False):
-        try:
-            _server()
-        finally:
-            _turn.release()
-
-
 def run(task: Task, executor: Executor | None = None) -> Outcome:
     return next(run_all([task], executor))
 
@@ -135,97 +104,34 @@ def _on_this_host(task: Task) -> Outcome:
         return _supervise(task)
 
 
-class _Server:
-    def __init__(self, settings: Any) -> None:
-        context, self.settings = get_context("loky"), settings
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=forkserver.serve, args=(theirs,), daemon=True)
-        current = multiprocessing.current_process()
-        daemon, current.daemon = current.daemon, False  # Dask's workers are daemons, which may not have children
-        try:
-            self.process.start()
-        finally:
-            current.daemon = daemon
-        theirs.close()
-
-    def stop(self) -> None:
-        self.connection.close()
-        self.process.terminate()
-        self.process.join()
-
-
-_current: _Server | None = None
-_turn = threading.Lock()
-
-
-def _forget_server() -> None:
-    global _current, _turn
-    _current, _turn = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_server)
-
-
-def _server() -> _Server:
-    global _current
-    settings = {k: v for k, v in os.environ.items() if k.startswith(_READ_ONCE) and k != "TORCHINDUCTOR_CACHE_DIR"}
-    if _current is None or _current.settings != settings or not _current.process.is_alive():
-        if _current:
-            _current.stop()
-        _current = _Server(settings)
-    return _current
-
-
 def _supervise(task: Task) -> Outcome:
-    while not _turn.acquire(timeout=0.1):
-        progress.stop_if_cancelled()
-        progress.step("waiting for another trial")
-    try:
-        progress.stop_if_cancelled()
-        with cache.scratch() as name:
-            folder = Path(name)
-            verdict = _run_job(task, folder)
-            log = (folder / "log").read_text(errors="replace") if (folder / "log").exists() else ""
-            if (folder / "outcome").exists():
-                parcel = Parcel()
-                (folder / "outcome").rename(parcel.path)
-                return Outcome(log=log, parcel=parcel)
-            where = f" while {step}" if (step := _last_step(folder)) else ""
-            said = [x for x in log.partition("Fatal Python error")[0].splitlines() if "what():" in x or "Assert" in x]
-            return Outcome(
-                "failed", one_line(": ".join([f"the worker {verdict}{where}", *said[-1:]])), log, crashed=True
-            )
-    finally:
-        _turn.release()
+    with forkserver.reserved() as server, cache.scratch() as folder:
+        job = Job(Path(folder), [parcel.path for parcel in task.parcels])
+        ending = _watch(server, job, task)
+        if (job.folder / "outcome").exists():
+            parcel = Parcel()
+            (job.folder / "outcome").rename(parcel.path)
+            return Outcome(log=job.log, parcel=parcel)
+        where = f" while {job.step}" if job.step else ""
+        said = [x for x in job.log.partition("Fatal Python error")[0].splitlines() if "what():" in x or "Assert" in x]
+        reason = one_line(": ".join([f"the worker {ending}{where}", *said[-1:]]))
+        return Outcome("failed", reason, job.log, crashed=True)
 
 
-def _run_job(task: Task, folder: Path) -> str:
-    """Returns how the worker ended."""
-    server = _server()
-    imports = [*task.imports, *sorted({name for parcel in task.parcels for name in parcel.libraries})]
-    if torch.cuda.is_available():
-        imports = [name for name in imports if name.partition(".")[0] in _NEVER_START_CUDA]
-    paths = [parcel.path for parcel in task.parcels]
-    job = forkserver.Job(
-        folder,
-        paths,
-        imports,
-        dict(os.environ),
-        os.getcwd(),
-        sys.path,
-        torch.get_num_threads(),
-    )
+def _watch(server: forkserver.Server, job: Job, task: Task) -> str:
+    """Run the job within its time and memory, and say how its worker ended."""
+    libraries = sorted({name for parcel in task.parcels for name in parcel.libraries})
     allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
     try:
-        server.connection.send(job)
+        server.send(["workbench.trials.trial", *task.imports, *libraries], job)
         while not server.connection.poll(0.1):
             progress.stop_if_cancelled()
             progress.step("starting a worker")
         pid, started, stopped = server.connection.recv(), time.monotonic(), ""
         while not server.connection.poll(0.1):
             progress.stop_if_cancelled()
-            progress.step(_last_step(folder))
+            progress.step(job.step)
             used = _census(pid, family)
             if time.monotonic() - started > task.timeout:
                 stopped = f"timed out after {task.timeout:g} s"
@@ -238,7 +144,7 @@ def _run_job(task: Task, folder: Path) -> str:
         server.stop()
         return "lost its fork server"
     except BaseException:
-        server.stop()  # which ends the worker too
+        server.stop()
         raise
     finally:
         _kill(family)
@@ -263,8 +169,3 @@ def _kill(family: set[psutil.Process]) -> None:
     for process in family:
         with contextlib.suppress(psutil.Error):
             process.kill()  # psutil makes sure that the id has not been reused
-
-
-def _last_step(folder: Path) -> str:
-    steps = (folder / "step").read_text().splitlines() if (folder / "step").exists() else []
-    return steps[-1] if steps else ""

@@ -18,8 +18,8 @@ STATUS = {
     "unavailable": "#f3f4f6",
 }
 QUALIFIED = "#e4f2c2"  # agrees, but not at the precision that was asked for
-_TEMPLATE = go.layout.Template(
-    layout={
+_TEMPLATE = {
+    "layout": {
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2937"},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
@@ -29,7 +29,7 @@ _TEMPLATE = go.layout.Template(
         "margin": {"l": 60, "r": 20, "t": 45, "b": 45},
         "hoverlabel": {"align": "left"},
     }
-)
+}
 
 
 def plain(text: object) -> str:
