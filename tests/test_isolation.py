@@ -175,25 +175,25 @@ def test_awkward_modules_reach_the_worker():
             super().__init__()
             self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
             self.scripted = torch.jit.script(nn.Linear(4, 4))
-            self.shared = self.normed
+            self.shared, self.lock = self.normed, threading.Lock()
 
         def forward(self, x):
-            return self.scripted(self.shared(x))
+            with self.lock:
+                return self.scripted(self.shared(x))
 
     model, x = Awkward().eval(), torch.randn(2, 4)
     torch.testing.assert_close(one(model, x, "torchscript").outputs, model(x))
 
 
-LOCK = threading.Lock()
+PER_THREAD = threading.local()
 
 
-def locked(x):
-    with LOCK:
-        return x + 1
+def unpicklable(x):
+    return x + getattr(PER_THREAD, "offset", 1)
 
 
 def test_code_that_cannot_be_pickled_is_imported_with_a_note():
-    result = one(locked, torch.ones(2), "torchscript")
+    result = one(unpicklable, torch.ones(2), "torchscript")
     assert result.status == "agrees" and any("from disk" in note for note in result.notes)
 
 

@@ -1,3 +1,4 @@
+import json
 import zipfile
 from pathlib import Path
 
@@ -242,3 +243,19 @@ def test_the_original_softmax_file():
     for precision in ("fp32", "fp16", "int8", "int8_calib"):
         result = one(CORPUS / "demo/softmax.onnx", torch.zeros(1, 3, 224, 224), precision=precision)
         assert result.status == "agrees" and (result.outputs - 1 / 3).abs().max() < 1e-3
+
+
+def test_a_sentence_encoder_whose_config_names_a_pretraining_head(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    pretrained = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=20, **sizes)).eval()
+    pretrained.save_pretrained(tmp_path)
+    stages = [{"type": f"sentence_transformers.models.{name}", "path": ""} for name in ("Transformer", "Pooling")]
+    stages[1]["path"] = "pool"
+    (tmp_path / "modules.json").write_text(json.dumps(stages))
+    (tmp_path / "pool").mkdir()
+    (tmp_path / "pool/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    ids = torch.tensor([[1, 5, 7]])
+    got = wb.build(tmp_path, (ids, torch.ones_like(ids)), "eager", device="cpu")(ids, torch.ones_like(ids))
+    torch.testing.assert_close(got, pretrained.bert(ids).last_hidden_state.mean(1))

@@ -119,8 +119,12 @@ class Signature:
     def adopt_classes(self, outputs: Any) -> None:
         """Return the model's own output classes again, given an example of them."""
         slots = trees.leaves(self.outputs)
+
+        def adopt(path: str, own: Any) -> Any:
+            return own if isinstance(slots[path], str) and slots[path] == repr(own) else slots[path]
+
         if list(slots) == list(trees.leaves(outputs)):
-            self.outputs, self.stand_ins = trees.map_leaves(lambda path, _: slots[path], outputs), False
+            self.outputs, self.stand_ins = trees.map_leaves(adopt, outputs), False
 
     def to_json(self) -> str:
         inputs = {path: _encode(leaf) for path, leaf in self.inputs.items()}

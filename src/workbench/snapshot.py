@@ -26,7 +26,8 @@ from workbench.errors import WorkbenchError, one_line
 from workbench.fingerprint import is_user_module, patches
 
 _registry_lock = threading.Lock()
-_SHARED = (type, types.ModuleType, torch.library.CustomOpDef, torch._ops.OperatorBase, type(_registry_lock))
+_SHARED = (type, types.ModuleType, torch.library.CustomOpDef, torch._ops.OperatorBase, io.IOBase, threading.local)
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}  # a copy gets a new one
 
 
 def _load_script(data: bytes) -> Any:
@@ -41,7 +42,18 @@ class _Pickler(cloudpickle.Pickler):
             return _load_script, (value.save_to_buffer(_extra_files={}),)
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        if _has_lost_its_slots(value):
+            return copyreg.__newobj__, (type(value),), (None, vars(value))  # type: ignore[attr-defined]
         return super().reducer_override(value)
+
+
+def _has_lost_its_slots(value: Any) -> bool:
+    """cloudpickle rebuilds a class without its slots, and the original class cannot take such an instance's dict."""
+    kind = type(value)
+    plain = not hasattr(kind, "__setstate__") and bool(vars(kind).get("__slots__"))
+    return plain and is_user_module(kind.__module__) and hasattr(value, "__dict__")
 
 
 def duplicate(value: Any) -> Any:
@@ -113,7 +125,7 @@ class Parcel:
         try:
             with _user_code_by_value() as to_import:
                 parcel.libraries = write(value, parcel.path, to_import)
-        except Exception:  # the code refers to something like a lock or an open file, which an import makes anew
+        except Exception:  # the code refers to something like an open file, which an import makes anew
             parcel.holds_code = False
             try:
                 parcel.libraries = write(value, parcel.path)

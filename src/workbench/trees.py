@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import enum
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -43,7 +44,7 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "")
         path = ".".join([prefix] * bool(prefix) + [str(getattr(key, key.__match_args__[0])) for key in keys])
         if isinstance(leaf, Mapping):
             return map_leaves(function, dict(leaf), path)
-        if isinstance(leaf, list | tuple):
+        if isinstance(leaf, list | tuple | deque):
             return map_leaves(function, tuple(leaf), path)
         if not is_record(leaf):
             return function(path, leaf)

@@ -22,7 +22,7 @@ from workbench.backends.plan import Plan
 from workbench.backends.probe import probe
 from workbench.backends.ran_as import Kernels, RanAs
 from workbench.backends.torch_module import arithmetic
-from workbench.errors import InputError, Unsupported, one_line
+from workbench.errors import InputError, one_line
 from workbench.loaders.compiled import TRAILER, AotiModel
 from workbench.signature import METADATA_KEY, Inputs, Signature, Spec
 
@@ -130,8 +130,6 @@ class Aoti(InductorBackend):
 
 def _compile(plan: Plan, folder: Path) -> None:
     program, signature = export.program(plan)
-    if not any(isinstance(leaf, Spec) for leaf in trees.leaves(signature.outputs).values()):
-        raise Unsupported("every output is a constant, so there is nothing to compile")
     seen = probe(plan)
     seen.kernels.fused = True
     obstacle = "it changes its buffers or inputs" if seen.mutates else ""

@@ -201,7 +201,7 @@ class FlatEngine(Engine):
 def _form(value: Any, found: list[torch.Tensor]) -> Any:
     """All that the checks on a call look at. Its tensors are added to `found`."""
     kind = type(value)
-    if kind is torch.Tensor:
+    if kind is torch.Tensor and value.layout is torch.strided:
         found.append(value)
         return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if kind in (tuple, list):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -31,6 +32,8 @@ class Flat(nn.Module):
             flat = []
 
             def slot(_: str, leaf: Any) -> Any:
+                if isinstance(leaf, np.ndarray | np.generic):
+                    raise Unsupported("an output is NumPy data, which would be built in as a constant: return a tensor")
                 number = type(leaf) in _NUMBER_TYPES
                 if not number and not isinstance(leaf, torch.Tensor):
                     return leaf
@@ -40,6 +43,8 @@ class Flat(nn.Module):
             signature.outputs = trees.map_leaves(
                 slot, plan.model.call(model, trees.with_tensors(plan.example, tensors))
             )
+            if not flat:
+                raise Unsupported("every output would be built in as a constant, so there is nothing to run")
             return flat
 
         self.call: Callable[..., list[torch.Tensor]] = call
@@ -62,6 +67,8 @@ def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
     shapes: Any = importlib.import_module("torch.fx.experimental._config")
     signature = plan.signature()
     example = trees.tensors(plan.placed(plan.example))
+    if sparse := [path for path, tensor in example.items() if tensor.layout != torch.strided]:
+        raise Unsupported(f"input {sparse[0]!r} is sparse, and an exported model takes only dense tensors")
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in plan.dynamic.values())
     degenerate = any(example[path].shape[axis] < 2 for path, axes in plan.dynamic.items() for axis in axes)
     flat = Flat(prepare(plan), plan, signature)

@@ -99,7 +99,7 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
 
         def run(report: Callable[..., None]) -> None:
             for batch in plan.inputs:
-                given = trees.tensors(batch)
+                given = trees.tensors(batch if plan.model.kind == "onnx" else plan.placed(batch))
                 signature.check({name: given[name] for name in wanted})
                 feeds = {name: trees.as_array(given[name].contiguous()) for name in wanted}
                 for name, values in zip(names, session.run(names, feeds), strict=True):

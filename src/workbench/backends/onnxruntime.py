@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import torch
 
-from workbench import cache, progress, trees
+from workbench import cache, progress
 from workbench.backends import cuda_graph, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
 from workbench.backends.engine import Engine, FlatEngine, still_cached
@@ -150,7 +150,7 @@ class OrtEngine(FlatEngine):
     def _observe(self, inputs: Inputs) -> RanAs:
         with cache.scratch() as folder:
             session = self._open(profile=f"{folder}/profile")
-            self._run_on(session, self._ready((), trees.map_tensors(trees.clone, inputs)))
+            self._run_on(session, self._ready((), self._resident(inputs)))
             events = json.loads(Path(session.end_profiling()).read_bytes())
         nodes = {x["name"]: x["args"] for x in events if x.get("cat") == "Node" and "provider" in x.get("args", ())}
         kernels, elsewhere, bulky = Kernels(), set(), set()

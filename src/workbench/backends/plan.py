@@ -53,8 +53,12 @@ class Plan:
 
     def placed(self, inputs: Inputs) -> Inputs:
         """A contiguous copy at the plan's precision, on its device."""
-        inputs = trees.cast(inputs, float_type(self.precision))
-        return trees.map_tensors(lambda x: x.to(self.device, copy=True, memory_format=torch.contiguous_format), inputs)
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            layout = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+            return tensor.to(self.device, copy=True, memory_format=layout)
+
+        return trees.map_tensors(place, trees.cast(inputs, float_type(self.precision)))
 
     @functools.cached_property
     def dynamic(self) -> dict[str, list[int]]:

@@ -1,11 +1,12 @@
 """TorchScript: a trace of a Python model, or a TorchScript file as it is."""
 
+import re
 import shutil
 from pathlib import Path
 
 import torch
 
-from workbench import snapshot, trees
+from workbench import progress, snapshot, trees
 from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ScriptEngine
 from workbench.backends.engine import Engine, FlatEngine, still_cached
@@ -16,6 +17,11 @@ from workbench.backends.ran_as import RanAs
 from workbench.backends.torch_module import arithmetic, prepare
 from workbench.loaders.model import Model
 from workbench.signature import METADATA_KEY, Inputs, Signature
+
+_FROZEN = (
+    "Python read a tensor's values or size during the trace, which now holds the example's. "
+    "It may be wrong on any input that was not checked: pass unlike ones as more_inputs."
+)
 
 
 class TraceEngine(FlatEngine):
@@ -54,7 +60,11 @@ class TorchScript(TorchBackend):
         if plan.model.kind == "torchscript":
             return ScriptEngine(plan, optimise=plan.options.get("runtime_optimiser", True))
         # A trace keeps whichever branch the example's values took, so they are part of the key.
-        return TraceEngine(plan, plan.cached("tracing", lambda folder: _trace(plan, folder), plan.example) / "model.pt")
+        with progress.captured(echo=True) as log:
+            folder = plan.cached("tracing", lambda folder: _trace(plan, folder), plan.example)
+        if re.search("TracerWarning: (Converting|Iterating|Using len)", log.getvalue()):
+            plan.notes.append(_FROZEN)
+        return TraceEngine(plan, folder / "model.pt")
 
     def is_reference(self, model: Model) -> bool:
         return model.kind == "torchscript"

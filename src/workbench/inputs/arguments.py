@@ -139,4 +139,8 @@ def for_other_model(other: Model, given: Sample) -> Inputs:
 
 
 def describe(inputs: Inputs) -> str:
-    return ", ".join(f"{path}: {Spec.of(tensor)}" for path, tensor in trees.tensors(inputs).items())
+    parts = []
+    for name, value in inputs.items():
+        tensors = [f"{path}: {Spec.of(tensor)}" for path, tensor in trees.tensors(value, name).items()]
+        parts += tensors or [f"{name}: {type(value).__name__}"]
+    return ", ".join(parts)

@@ -103,13 +103,15 @@ def _transformers(repository: _Repository, config: dict[str, Any]) -> Model:
     forkserver.get_ready("transformers.modeling_utils")
     import transformers
 
-    architecture = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], transformers.AutoModel)
+    stages = {stage["type"].rpartition(".")[2]: stage["path"] for stage in repository.json("modules.json") or []}
+    # A sentence encoder's config may still name the head that it was pretrained with.
+    named = [] if "Pooling" in stages else config.get("architectures")
+    architecture = getattr(transformers, (named or ["AutoModel"])[0], transformers.AutoModel)
     module = architecture.from_pretrained(repository.name, dtype=torch.float32).eval()
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # one forward pass is checked, not generation
     hints = hints_for(module)
-    stages = {stage["type"].rpartition(".")[2]: stage["path"] for stage in repository.json("modules.json") or []}
     if stages.keys() - {"Normalize"} == {"Transformer", "Pooling"}:
         pooling = repository.json(f"{stages['Pooling']}/config.json") or {}
         modes = [key for key, value in pooling.items() if key.startswith("pooling_mode") and value]

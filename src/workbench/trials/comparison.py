@@ -144,9 +144,7 @@ class Comparison:
         if self.other:
             reference.name = f"{model.name} ({reference.name})"
             reference.stateful = reference.stateful or not self.model.stateless and self.model.kind == "torch"
-        self.notes += [
-            f"Skipped {label}, which the reference rejects: {why}" for label, why in reference.rejected.items()
-        ]
+        self.notes += reference.notes()
         self.samples = [sample for sample in self.samples if sample.label not in reference.rejected]
         return Judge(self.samples, reference, self.limits, loose=not self.is_own_reference)
 

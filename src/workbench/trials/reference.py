@@ -1,6 +1,7 @@
 """Run the reference, and learn whether it can be trusted: is it random, has it state, how noisy is it?"""
 
 import contextlib
+import copy
 import pickle
 import random
 from dataclasses import dataclass, field
@@ -31,6 +32,14 @@ class Reference:
     random: bool = False
     stateful: bool = False
     rejected: dict[str, str] = field(default_factory=dict)  # the label of an edge case -> the error
+    written: set[str] = field(default_factory=set)  # the inputs that it changes in place
+
+    def notes(self) -> list[str]:
+        notes = [f"Skipped {label}, which the reference rejects: {why}" for label, why in self.rejected.items()]
+        if self.written:
+            names = ", ".join(sorted(self.written))
+            notes += [f"The model writes into its input {names}. That is not compared, and an engine may not do it."]
+        return notes
 
 
 def seed(value: int) -> None:
@@ -71,7 +80,10 @@ def run_reference(
     untouched = _random_state()
     for sample in samples:
         try:
-            reference.outputs.append(trees.to_host(engine(**engine._resident(sample.inputs))))
+            given = engine._resident(sample.inputs)
+            versions = {path: (tensor, tensor._version) for path, tensor in trees.tensors(given).items()}
+            reference.outputs.append(trees.to_host(engine(**given)))
+            reference.written |= {path for path, (tensor, version) in versions.items() if tensor._version != version}
         except (Unsupported, Unavailable, MemoryError):
             raise
         except Exception as error:
@@ -84,6 +96,11 @@ def run_reference(
         again = run_reference(model, [x for x in samples if x.label not in reference.rejected], device, identity)
         again.rejected |= reference.rejected
         return again
+    for opaque in filter(_is_opaque, trees.leaves(reference.outputs).values()):
+        raise InputError(
+            f"{model.name} returns a {type(opaque).__name__}, which cannot be compared. "
+            "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
+        )
     if not thorough:
         return reference
 
@@ -118,6 +135,14 @@ def run_reference(
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
     return reference
+
+
+def _is_opaque(leaf: Any) -> bool:
+    """A value that does not even equal its own copy."""
+    try:
+        return verdict.as_numbers(leaf) is None and bool(verdict.judge(copy.deepcopy(leaf), leaf, "fp32").reason)
+    except Exception:
+        return True
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -142,26 +142,17 @@ def as_numbers(leaf: Any) -> torch.Tensor | None:
     return leaf.long()
 
 
-def _kind(leaf: Any) -> str:
+def _kind(leaf: Any) -> tuple[bool, bool, bool]:
     dtype = leaf.dtype if isinstance(leaf, torch.Tensor) else torch.tensor(leaf).dtype
-    return (
-        "bool"
-        if dtype == torch.bool
-        else "complex"
-        if dtype.is_complex
-        else "float"
-        if dtype.is_floating_point
-        else "integer"
-    )
+    return dtype == torch.bool, dtype.is_complex, dtype.is_floating_point
 
 
 def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: float) -> Verdict:
     ours, theirs = as_numbers(got), as_numbers(want)
     if ours is None or theirs is None:
-        same = ours is None and theirs is None and got == want
-        return (
-            Verdict() if same else Verdict(one_line(f"is {got!r:.80}, and the reference's is {want!r:.80}"), math.inf)
-        )
+        if ours is None and theirs is None and (got == want) is True:
+            return Verdict()
+        return Verdict(one_line(f"is {got!r:.80}, and the reference's is {want!r:.80}"), math.inf)
     if _kind(got) != _kind(want):
         ours_type, theirs_type = (dtype_name(getattr(x, "dtype", type(x).__name__)) for x in (got, want))
         return Verdict(f"has the dtype {ours_type}, and the reference's has {theirs_type}", math.inf)

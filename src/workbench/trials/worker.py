@@ -60,7 +60,10 @@ class Outcome:
     def opened(self) -> "Outcome":
         """Read what the worker left. This waits for the user's process, where the user's classes are."""
         if self.parcel:
-            self.status, content = self.parcel.open(mapped=False)
+            try:
+                self.status, content = self.parcel.open(mapped=False)
+            except Exception as error:
+                self.status, content = "failed", f"the worker's answer cannot be read here: {one_line(error)}"
             self.value, self.reason, self.parcel = (None, content, None) if self.status else (content, "", None)
         return self
 
