@@ -122,6 +122,29 @@ def test_a_large_error_that_does_no_harm_is_not_the_culprit():
     assert (why.culprit, why.operator, why.cause) == ("grow", "aten.exp", "overflow")
 
 
+def test_a_mask_constant_that_half_precision_refuses():
+    model = chain(a=nn.Linear(8, 8), mask=Apply(lambda x: x.masked_fill(x < 0, -1e9).softmax(-1)), b=nn.Linear(8, 3))
+    why = explain(model, x := torch.randn(4, 8), "eager", "fp16")
+    assert (why.result.status, why.culprit, why.cause) == ("failed", "mask", "overflow") and "Keep mask" in why.remedy
+    fix = wb.repair(model, x, "eager", "fp16", device="cpu", timing=False)
+    assert (fix.kept_in_fp32, fix.result.status) == (["mask"], "agrees")
+
+
+def test_a_module_that_takes_another_path_when_exported():
+    two_faced = Apply(lambda x: (x.tanh() if torch.compiler.is_exporting() else x.sin()).exp() + 1)
+    why = explain(chain(a=nn.Linear(8, 8), odd=two_faced, b=nn.Linear(8, 3)), torch.randn(4, 8), "onnxruntime")
+    assert (why.culprit, why.cause) == ("odd", "export path")
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padded = {"src": torch.randn(2, 3, 8), "src_key_padding_mask": torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()}
+    why = explain(encoder, padded, "onnxruntime")
+    assert (why.culprit, why.cause) == ("(model)", "export path")
+
+
+def test_a_model_that_amplifies_its_own_rounding():
+    model = chain(a=nn.Linear(64, 64), squash=nn.Tanh(), phase=Apply(lambda x: (x * 1e5).sin()))
+    assert explain(model, torch.randn(16, 64), "onnxruntime").cause == "ill-conditioned"
+
+
 def test_underflow():
     why = explain(
         chain(a=nn.Linear(4, 4), tiny=Apply(lambda x: x * 1e-9 * 1e4 * 1e4)), torch.randn(8, 4), "eager", "fp16"

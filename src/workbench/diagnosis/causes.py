@@ -1,5 +1,6 @@
 """Establish by experiment why a layer goes wrong, and find a remedy that works."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from workbench.backends import registry
 from workbench.diagnosis.bench import Bench, Failure
 from workbench.diagnosis.level import ROOT
 from workbench.diagnosis.search import Finding
+from workbench.errors import InputError
 from workbench.loaders.python import TorchModel
 from workbench.precisions import HALF, INT8
 from workbench.trials import verdict
@@ -25,10 +27,12 @@ CAUSES = {
     "lost precision": "the number format has too few digits for this layer",
     "outlier": "a few huge activations set the int8 scale, and the rest round away",
     "calibration range": "the calibration data does not span the activations of these inputs",
+    "ill-conditioned": "the model amplifies fp32 rounding, so the backend may be as right as the reference",
     "exporter optimiser": "the exporter's optimiser changes what the model computes",
     "runtime fusion": "the runtime's optimiser fuses operators wrongly",
     "wrong translation": "the operator does something else on this backend, even alone and with no optimiser",
     "frozen by tracing": "a branch or a size was fixed to what the example input had",
+    "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
     "lost state": "the model keeps state between calls, and the engine does not",
     "ties": "equal values are put in another order; both answers may be valid",
     "train mode": "the model is in train mode",
@@ -48,11 +52,21 @@ def diagnose(bench: Bench, finding: Finding, failing: int, *, built: bool) -> Di
     if bench.judge.reference.random:
         experiments = [_train_mode, _random]
     elif built:
-        experiments = [_train_mode, _precision, _state, _switches, _tracing, _ties, _translation]
+        experiments = [
+            _train_mode,
+            _precision,
+            _state,
+            _conditioning,
+            _switches,
+            _tracing,
+            _export_path,
+            _ties,
+            _translation,
+        ]
     else:
-        experiments = [_switches, _tracing, lambda bench, *_: ("cannot run", _elsewhere(bench))]
+        experiments = [_switches, _tracing, _refusal]
     for experiment in experiments:
-        progress.task(f"testing for a cause: {experiment.__name__.strip('_<>').replace('_', ' ')}")
+        progress.task(f"testing for a cause: {experiment.__name__.strip('_').replace('_', ' ')}")
         if found := experiment(bench, finding, failing):
             return found
     return "unknown", _elsewhere(bench)
@@ -97,32 +111,28 @@ def _precision(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None
         return None
     if precision == "int8_calib" and bench.subject.calibration is not None and bench.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
-    cause = (
-        _outlier(bench, finding)
-        if precision in INT8
-        else _range(finding, HALF[precision])
-        if precision in HALF
-        else None
-    )
+    cause = _outlier(bench, finding) if precision in INT8 else _range(finding, precision)
+    remedy = _keeping(bench, finding)
+    on_eager = bench.trial.backend.is_reference(bench.model)  # others may agree only by computing bf16 in fp32
+    if not remedy and (cause, precision) == ("overflow", "fp16") and on_eager and bench.agrees(precision="bf16"):
+        remedy = "Use bf16, at which it agrees."
+    remedy = remedy or "Use fp32, at which it agrees. wb.repair looks for fewer layers to keep in fp32."
+    return cause or "lost precision", remedy
+
+
+def _keeping(bench: Bench, finding: Finding) -> str | None:
     layer = finding.step.layer
-    if layer != ROOT and precision != "tf32" and bench.model.kind in ("torch", "onnx") and bench.agrees(keep=(layer,)):
-        return cause or "lost precision", f"Keep {layer} in fp32, as wb.repair does: it then agrees."
-    other = {"fp16": "bf16", "bf16": "fp16"}.get(precision)
-    if (
-        cause == "overflow"
-        and other
-        and bench.trial.backend.is_reference(bench.model)
-        and bench.agrees(precision=other)
-    ):
-        return cause, f"Use {other}, at which it agrees."
-    return cause or "lost precision", "Use fp32, at which it agrees. wb.repair looks for fewer layers to keep in fp32."
+    possible = layer != ROOT and bench.trial.precision != "tf32" and bench.model.kind in ("torch", "onnx")
+    if possible and bench.agrees(keep=(layer,)):
+        return f"Keep {layer} in fp32, as wb.repair does: it then agrees."
+    return None
 
 
-def _range(finding: Finding, dtype: torch.dtype) -> str | None:
+def _range(finding: Finding, precision: str) -> str | None:
     """Give the culprit the format's range with all of fp32's digits, and see whether the fault is still there."""
-    level, limits = finding.level, torch.finfo(dtype)
-    if level is None:
+    if finding.level is None or precision not in HALF:
         return None
+    level, dtype, limits = finding.level, HALF[precision], torch.finfo(HALF[precision])
     squeezes = {
         "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
         "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
@@ -165,6 +175,30 @@ def _state(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
     return "lost state", _elsewhere(bench)
 
 
+def _conditioning(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+    """Does a change in the inputs' last bit move the reference about as far as the backend is from it?"""
+    if bench.trial.precision != "fp32" or bench.judge.loose or _ORDERS.search(finding.step.operator):
+        return None
+
+    def nudged(x: torch.Tensor) -> torch.Tensor:
+        return x.nextafter(2 * x) if x.is_floating_point() else x
+
+    samples = [replace(x, inputs=trees.map_tensors(nudged, x.inputs)) for x in bench.judge.samples]
+    try:
+        moved = run_reference(bench.model, samples, "cpu", thorough=False).outputs[failing]
+    except InputError:
+        return None
+    own = bench.judge.one(moved, "fp32", failing)
+    if (
+        not own.reason
+        or math.isinf(own.severity)
+        or isinstance(got := bench.outputs(bench.model, bench.subject), Failure)
+    ):
+        return None
+    alike = own.severity / 10 < bench.judge.one(got[failing], "fp32", failing).severity < own.severity * 10
+    return ("ill-conditioned", _elsewhere(bench)) if alike else None
+
+
 def _switches(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
     for switch in bench.trial.backend.switches:
         options = bench.trial.options | {switch.name: False}
@@ -186,6 +220,18 @@ def _tracing(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
         "frozen by tracing",
         "Build one engine for each such input: built on it, it agrees." if elsewhere == NO_REMEDY else elsewhere,
     )
+
+
+def _export_path(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+    return ("export path", _elsewhere(bench)) if finding.in_export else None
+
+
+def _refusal(bench: Bench, finding: Finding, failing: int) -> Diagnosis:
+    """A layer may only be refused at half precision: for a constant such as -1e9, or for want of a kernel."""
+    if bench.trial.precision in HALF and (remedy := _keeping(bench, finding)):
+        refused = bench.run(finding.piece)
+        return "overflow" if isinstance(refused, Failure) and "overflow" in refused.reason else "cannot run", remedy
+    return "cannot run", _elsewhere(bench)
 
 
 def _ties(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:

@@ -1,7 +1,6 @@
 """Where does a model go wrong on a backend, and why?"""
 
 import dataclasses
-import inspect
 import linecache
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +19,7 @@ from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.precisions import precision_name
 from workbench.trials import worker
-from workbench.trials.comparison import Comparison
+from workbench.trials.comparison import Comparison, check_settings
 from workbench.trials.reference import run_reference
 from workbench.trials.result import Judge, Result
 from workbench.trials.trial import Subject, Trial
@@ -91,10 +90,7 @@ def first_trial(
     model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
 ) -> tuple[Comparison, Trial, Result]:
     """The untimed verdict that `explain` and `repair` start from."""
-    try:
-        inspect.signature(Comparison).bind(model, **settings)
-    except TypeError as error:
-        raise WorkbenchError(f"This call {error}.") from None
+    check_settings(settings)
     chosen, precision = registry.find(backend), precision_name(precision)
     comparison = Comparison(model, inputs, **settings)
     if not comparison.executor:
@@ -127,7 +123,7 @@ def explain(
         built = bool(result.all_outputs)
         found = judge.verdict(result.all_outputs, trial.precision) if result.status == "differs" else None
         failing, severity = (found.index, found.severity) if found else (_named_input(result, judge), float("inf"))
-        isolate = comparison.timeout * result.reason.startswith("the worker")
+        isolate = comparison.timeout if result._crashed else 0
         arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built, isolate
         task = comparison.task("explaining", _investigate, *arguments, imports=search_imports(comparison, trial))
         outcome = worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)

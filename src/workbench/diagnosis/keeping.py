@@ -12,13 +12,14 @@ import torch
 
 from workbench import progress
 from workbench.diagnosis.bench import Bench, Failure
-from workbench.diagnosis.level import Level, size_of
+from workbench.diagnosis.level import Level, Values, size_of
 from workbench.diagnosis.modules import ModuleLevel, ModuleTree
 from workbench.diagnosis.search import Suspect, graph_level, suspects, together
 from workbench.loaders.model import Model
 from workbench.precisions import HALF, INT8
 from workbench.trials.result import Judge
 from workbench.trials.trial import Subject, Trial
+from workbench.trials.verdict import Verdict
 
 Keep = tuple[str, ...]
 _BORDER = 4  # how many layers on each side of the cut may trade places
@@ -40,6 +41,7 @@ class _Search:
     bench: Bench
     failing: int
     deadline: float
+    built: bool  # the unrepaired model gave outputs
     best: Found | Failure = field(default_factory=lambda: Failure("the time ran out"))
     problem: str = "it differs even with every layer in fp32"
     slowest: float = 0.0
@@ -74,6 +76,9 @@ class _Search:
             limit = torch.finfo(HALF[precision]).max
             self.overflowing |= {step.layer for step in level.steps if (level.row(step).largest or 0) > limit}
             found = suspects(self.bench, level, level.steps, most=None)
+            if not self.built:
+                ran, nothing = {x.step for x in found}, [Values() for _ in level.values]
+                found += [Suspect(step, nothing, Verdict(), math.inf) for step in level.steps if step not in ran]
         else:
             steps = [step for step in level.steps if any(weight.ndim > 1 for weight in step.weights)]
             found = [x for x in suspects(self.bench, level, steps, most=None) if x.effect and size_of(x.own) > 1e-5]
@@ -137,9 +142,16 @@ class _Search:
 
 
 def search(
-    model: Model, subject: Subject, trial: Trial, judge: Judge, failing: int, held_out: list[int], seconds: float
+    model: Model,
+    subject: Subject,
+    trial: Trial,
+    judge: Judge,
+    failing: int,
+    held_out: list[int],
+    seconds: float,
+    built: bool,
 ) -> Found | Failure:
-    state = _Search(Bench(model, subject, trial, judge), failing, time.monotonic() + seconds)
+    state = _Search(Bench(model, subject, trial, judge), failing, time.monotonic() + seconds, built)
     with contextlib.suppress(_OutOfTime):
         state.run(held_out)
     return state.best

@@ -70,7 +70,9 @@ def repair(
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
         if result.status == "agrees":
             return _finish(comparison, trial, [], "It agrees as it is, with no layer kept in fp32.")
-        if result.status != "differs":
+        # One layer may be all that stops a half build: it has no such kernel, or a constant that does not fit.
+        refused = trial.precision in HALF and not (result.all_outputs or result._crashed)
+        if result.status != "differs" and (not refused or comparison.judge.reference.doubt):
             return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
         if comparison.model.kind not in ("torch", "onnx"):
             raise WorkbenchError(
@@ -80,18 +82,9 @@ def repair(
         count, left = len(comparison.samples), deadline - time.monotonic()
         spare = [index for index in range(count) if index != result.worst_input]
         held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
-        arguments = (
-            comparison.frozen[0],
-            comparison.subject,
-            trial,
-            comparison.judge,
-            result.worst_input,
-            held_out,
-            left,
-        )
-        task = comparison.task(
-            "repairing", keeping.search, *arguments, imports=[__name__, *search_imports(comparison, trial)]
-        )
+        arguments = comparison.frozen[0], comparison.subject, trial, comparison.judge, result.worst_input, held_out
+        imports = [__name__, *search_imports(comparison, trial)]
+        task = comparison.task("repairing", keeping.search, *arguments, left, not refused, imports=imports)
         outcome = worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor) if left > 0 else None
         if outcome is None or "timed out" in outcome.reason:
             return Repair(result, summary=f"No repair was found within {time_limit:g} s.")

@@ -34,6 +34,7 @@ class Finding:
     piece: Piece  # the smallest that is known to fail
     level: Level | None = None  # that `step` belongs to
     single: bool = False  # one operator fails on its own
+    in_export: bool = False  # the piece's exported graph is wrong already, before any backend gets it
     involved: list[str] = field(default_factory=list)  # the layers of a fault that needs several operators
     layers: list[Layer] = field(default_factory=list)
     around: list[Piece] = field(default_factory=list)  # the larger pieces that hold it, outermost first
@@ -169,6 +170,11 @@ def _into_graph(
         finding.step.source = users_line((x.f_code.co_filename, line) for x, line in frames) or finding.step.source
         return
     enough = min(1.0, _EXPLAINS * severity) if math.isinf(severity) else _EXPLAINS * severity
+    if built and isinstance(level, OperatorLevel) and not bench.judge.reference.random:
+        untouched = level.effect([{}])
+        finding.in_export = bool(untouched.reason) and untouched.severity >= enough
+    if finding.in_export:
+        return
     if not built:
         window = [step] if (step := _unbuildable(bench, level)) else []
     else:

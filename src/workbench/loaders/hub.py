@@ -15,24 +15,27 @@ from workbench.loaders.python import TorchModel
 from workbench.signature import ANY_SIZE, Spec
 
 _TEXT = Spec(torch.int64, ("batch", "sequence"))
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
 
 
 class _Repository:
     def __init__(self, name: str | Path) -> None:
         self.name, self.local = str(name), isinstance(name, Path)
+        self.reached = False  # one of its files has been read
 
     def file(self, name: str) -> Path | None:
         if self.local:
             return path if (path := Path(self.name) / name).exists() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-        known = try_to_load_from_cache(self.name, name)
         try:
-            return Path(hf_hub_download(self.name, name))
+            path, self.reached = Path(hf_hub_download(self.name, name)), True
+            return path
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
-            if known is not None or isinstance(try_to_load_from_cache(self.name, "config.json"), str):
+            if self.reached or try_to_load_from_cache(self.name, name) is not None:
                 return None  # offline, with the rest of the model in the hub's cache
             raise Unavailable(f"hf://{self.name} cannot be downloaded: no network, or no access to it.") from error
 
@@ -58,15 +61,12 @@ def load_folder(path: Path) -> Model:
 def _load(repository: _Repository, file: str) -> Model:
     try:
         with progress.captured(), torch.random.fork_rng(devices=[]):
+            model = _onnx(repository, [file]) if file else None
             config = repository.json("config.json") or {}
-            weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-            if file or not any(repository.file(name) for name in weights):
-                model = _onnx(repository, [file] if file else ["onnx/model.onnx", "model.onnx"])
-            else:
+            if not model and any(map(repository.file, _WEIGHTS)):
                 model = _timm(repository) if "pretrained_cfg" in config else _transformers(repository, config)
-            if "vocab_size" in config and any(
-                repository.file(x) for x in ("tokenizer.json", "vocab.txt", "vocab.json")
-            ):
+            model = model or _onnx(repository, ["onnx/model.onnx", "model.onnx"])
+            if "vocab_size" in config and any(map(repository.file, _VOCABULARIES)):
                 from transformers import AutoTokenizer
 
                 model.tokenizer = AutoTokenizer.from_pretrained(repository.name)
@@ -128,14 +128,19 @@ def _transformers(repository: _Repository, config: dict[str, Any]) -> Model:
 def hints_for(module: Any) -> dict[str, Spec | None]:
     """The inputs that a transformers model needs."""
     config, main = module.config, module.main_input_name
-    size = getattr(config, "image_size", 224)
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+    size = getattr(vision, "image_size", 224)
+    size = size if isinstance(size, list | tuple) else (size, size)
+    pixels = Spec(torch.float32, ("batch", getattr(vision, "num_channels", 3), *size))
     known: dict[str, dict[str, Spec | None]] = {
         "input_ids": {"input_ids": _TEXT, "attention_mask": _TEXT},
-        "pixel_values": {main: Spec(torch.float32, ("batch", getattr(config, "num_channels", 3), size, size))},
+        "pixel_values": {main: pixels},
         "input_values": {main: Spec(torch.float32, ("batch", 16000))},
         "input_features": {main: Spec(torch.float32, ("batch", getattr(config, "num_mel_bins", 80), 3000))},
     }
     hints = known.get(main, {main: None})
+    if hasattr(config, "vision_config") and hasattr(config, "text_config") and not module.can_generate():
+        hints |= {"pixel_values": pixels}  # it matches texts with pictures, like CLIP
     if getattr(config, "is_encoder_decoder", False) and module.can_generate():
         hints["decoder_input_ids"] = Spec(torch.int64, ("batch", ANY_SIZE))
     return hints

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import inspect
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -16,16 +17,17 @@ from workbench.backends.base import Backend
 from workbench.backends.building import device_for
 from workbench.backends.calibration import resolve
 from workbench.backends.plan import versions
-from workbench.errors import InputError, Unavailable, WorkbenchError
+from workbench.errors import InputError, Unavailable, WorkbenchError, unknown
 from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import Sample, as_list, describe, for_other_model, samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
 from workbench.snapshot import Parcel
 from workbench.trials import timing, worker
+from workbench.trials.job import classify
 from workbench.trials.reference import Reference, run_reference
 from workbench.trials.report import Report
-from workbench.trials.result import Judge, Result
+from workbench.trials.result import Judge, Result, without_outputs
 from workbench.trials.trial import Subject, Trial, run_playoff, run_trial
 from workbench.trials.verdict import Limits
 
@@ -167,10 +169,7 @@ class Comparison:
             outcome = refusal or next(outcomes)
             if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
                 outcome.status = "unsupported"
-            if outcome.status:
-                result = Result(trial.backend.name, trial.precision, outcome.status, outcome.reason, log=outcome.log)
-            else:
-                result = self.judge.result(trial, outcome.value, outcome.log)
+            result = without_outputs(trial, outcome) if refusal else self.judge.result(trial, outcome)
             itself = self.is_own_reference and trial.precision == "fp32" and trial.backend.is_reference(self.model)
             result.is_reference, result.notes = itself, self.notes + result.notes
             yield result
@@ -178,7 +177,7 @@ class Comparison:
     def _refusal(self, trial: Trial) -> worker.Outcome | None:
         error = registry.obstacle(trial.backend, self.model, trial.precision, trial.device)
         if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
-            return worker.Outcome("unavailable" if isinstance(error, Unavailable) else "unsupported", str(error))
+            return worker.Outcome(*classify(error))
         if self.judge and self.failure:
             return replace(self.failure, reason=f"the reference itself failed: {self.failure.reason}")
         return None
@@ -219,3 +218,10 @@ class Comparison:
             dict(versions()),
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    """For the calls that pass `compare`'s other arguments on."""
+    known = [x.name for x in inspect.signature(Comparison).parameters.values() if x.kind == x.KEYWORD_ONLY]
+    for name in sorted(settings.keys() - known):
+        raise unknown("argument", name, known)

@@ -13,29 +13,11 @@ from workbench.backends.ran_as import RanAs
 from workbench.errors import WorkbenchError, one_line
 from workbench.precisions import precision_name
 from workbench.trials import timing
-from workbench.trials.result import Result
+from workbench.trials.result import FIGURES, Result
 
 _FORMAT, _VERSION = "inference-workbench report", 1
-_FIGURES = (
-    "max_error",
-    "relative_error",
-    "sqnr_db",
-    "cosine",
-    "allowance",
-    "rms_allowance",
-)  # may be infinite, which JSON lacks
-_COLUMNS = [
-    "backend",
-    "precision",
-    "status",
-    "caveat",
-    "max_error",
-    "relative_error",
-    "sqnr_db",
-    "cosine",
-    "top1_changed",
-]
-_COLUMNS += ["latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
+_COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
+_COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
 
 
 class NoSuchResult(WorkbenchError, KeyError):
@@ -175,7 +157,8 @@ def file_type(path: files.PathLike) -> str:
 def _to_json(report: Report) -> str:
     def encode(result: Result) -> dict[str, Any]:
         data = {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.metadata.get("saved", True)}
-        data |= {name: str(data[name]) for name in _FIGURES if data[name] is not None and not math.isfinite(data[name])}
+        # JSON has no infinity.
+        data |= {name: str(data[name]) for name in FIGURES if data[name] is not None and not math.isfinite(data[name])}
         return data | {"ran_as": result.ran_as and dataclasses.asdict(result.ran_as), "latency_ms": result.latency_ms}
 
     content = vars(report) | {"results": [encode(result) for result in report]}
@@ -187,7 +170,7 @@ def load_report(path: files.PathLike) -> Report:
 
     def decode(data: dict[str, Any]) -> Result:
         data.pop("latency_ms", None)  # for other readers; it follows from the samples
-        data |= {name: float(data[name]) for name in _FIGURES if data.get(name) is not None}
+        data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
         data["ran_as"] = data["ran_as"] and RanAs(**data["ran_as"])
         return Result(**data)
 

@@ -12,6 +12,9 @@ from workbench.trials import timing
 from workbench.trials.reference import Reference
 from workbench.trials.trial import Run, Trial
 from workbench.trials.verdict import Limits, Verdict, judge, worst
+from workbench.trials.worker import Outcome
+
+FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
 
 
 def _unsaved(**default: Any) -> Any:
@@ -46,6 +49,7 @@ class Result:
     all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
     references: list[Any] = _unsaved(default_factory=list)
     input_labels: list[str] = field(default_factory=list)
+    _crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
 
     @property
     def outputs(self) -> Any:
@@ -93,6 +97,12 @@ class Result:
             self.notes.append(noisy)
 
 
+def without_outputs(trial: Trial, outcome: Outcome) -> Result:
+    """The result of a trial that was refused, or that failed."""
+    said = outcome.status, outcome.reason
+    return Result(trial.backend.name, trial.precision, *said, log=outcome.log, _crashed=outcome.crashed)
+
+
 @dataclass
 class Judge:
     """Holds any outputs for these inputs against their reference."""
@@ -115,12 +125,15 @@ class Judge:
             overall.reason += f". It also differs on {', '.join(failed[:6])}{', …' * (len(failed) > 6)}" * bool(failed)
         return overall
 
-    def result(self, trial: Trial, run: Run, log: str = "") -> Result:
+    def result(self, trial: Trial, outcome: Outcome) -> Result:
+        if outcome.status:
+            return without_outputs(trial, outcome)
+        run: Run = outcome.value
         result = Result(
             trial.backend.name, trial.precision, "unchecked", self.reference.doubt, list(run.notes), run.ran_as
         )
         result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
-        result.hardware, result.host, result.log = run.hardware, run.host, log + run.log
+        result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
         result.all_outputs, result.references = run.outputs, self.reference.outputs
         result.input_labels = [sample.label for sample in self.samples]
         result.retime(run.samples_ms)
@@ -136,11 +149,5 @@ class Judge:
             found = replace(warm, reason=f"once warmed up, {warm.reason}")
             result.all_outputs = run.warm_outputs + run.outputs[len(run.warm_outputs) :]
         result.status, result.reason = "differs" if found.reason else "agrees", found.reason
-        result.max_error, result.relative_error, result.allowance = (
-            found.max_error,
-            found.relative_error,
-            found.allowance,
-        )
-        result.sqnr_db, result.cosine, result.top1_changed = found.sqnr_db, found.cosine, found.top1_changed
-        result.worst_input, result.worst_output, result.rms_allowance = found.index, found.output, found.rms_allowance
-        return result
+        figures = {name: getattr(found, name) for name in (*FIGURES, "top1_changed")}
+        return replace(result, worst_input=found.index, worst_output=found.output, **figures)

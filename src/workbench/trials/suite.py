@@ -8,7 +8,7 @@ import torch
 
 from workbench import progress
 from workbench.backends import registry
-from workbench.errors import InputError, Unavailable, WorkbenchError
+from workbench.errors import InputError, WorkbenchError
 from workbench.inputs.arguments import Sample, samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
@@ -16,6 +16,7 @@ from workbench.precisions import device_name, precision_name
 from workbench.trials import worker
 from workbench.trials.bundle import Bundle, in_halves
 from workbench.trials.compare import backend_list
+from workbench.trials.job import classify
 from workbench.trials.reference import Reference, run_reference
 from workbench.trials.result import Judge, Result
 from workbench.trials.trial import Run, Subject, Trial, run_trial
@@ -115,20 +116,12 @@ def compare_suite(
             judges[case.name] = Judge([x for x in case.samples if x.label not in reference.rejected], reference, limits)
             case.samples = judges[case.name].samples
         for backend in chosen:
-            trial, possible = Trial(backend, precision, device), []
-            for case in cases:
-                if error := registry.obstacle(backend, case.model, precision, device):
-                    status = "unavailable" if isinstance(error, Unavailable) else "unsupported"
-                    results[case.name, backend.name] = Result(backend.name, precision, status, str(error))
-                else:
-                    possible.append(case)
-            for case, outcome in each(
-                trial.label, _runs, possible, trial, imports=backend.imports(cases[0].model, precision)
-            ):
-                if outcome.status:
-                    result = Result(backend.name, precision, outcome.status, outcome.reason, log=outcome.log)
-                else:
-                    result = judges[case.name].result(trial, outcome.value, outcome.log)
+            trial, imports = Trial(backend, precision, device), backend.imports(cases[0].model, precision)
+            obstacles = [(case, registry.obstacle(backend, case.model, precision, device)) for case in cases]
+            refused = [(case, worker.Outcome(*classify(error))) for case, error in obstacles if error]
+            possible = [case for case, error in obstacles if not error]
+            for case, outcome in [*refused, *each(trial.label, _runs, possible, trial, imports=imports)]:
+                result = judges[case.name].result(trial, outcome)
                 result.is_reference = precision == "fp32" and backend.is_reference(case.model)
                 results[case.name, backend.name] = result
     return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)

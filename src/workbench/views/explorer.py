@@ -1,6 +1,5 @@
 """The Explorer: pick a backend, a precision and a device, and see whether the model is right and how fast."""
 
-import inspect
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from workbench.fingerprint import fingerprint
 from workbench.loaders import load
 from workbench.precisions import PRECISIONS, precision_name
 from workbench.trials.compare import backend_list, precision_list, trials_for
-from workbench.trials.comparison import Comparison
+from workbench.trials.comparison import Comparison, check_settings
 from workbench.trials.report import Report
 from workbench.trials.result import Result
 from workbench.views import panel, style, tables
@@ -50,10 +49,7 @@ class Explorer(panel.Panel):
         **settings: Any,
     ) -> None:
         super().__init__()
-        try:
-            inspect.signature(Comparison).bind(model, **settings)
-        except TypeError as error:
-            raise WorkbenchError(f"Explorer {error}.") from None
+        check_settings(settings)
         self._model, self._inputs, self._settings, self._figure = load(model), inputs, settings, figure
         self._all = backend_list(backends), precision_list(precisions)
         self._reports = {report.device: replace(report, results=list(report))} if report else {}
