@@ -26,7 +26,18 @@ def test_results_reappear_at_once_and_go_when_the_model_changes():
     assert explorer.result is first
     model[0].bias.data += 1
     explorer.precision.value = "bf16"
+    assert explorer.report is None
     assert [result.precision for result in finished(explorer, explorer.run).report] == ["bf16"]
+
+
+def test_results_go_when_the_inputs_file_changes(tmp_path):
+    torch.save(torch.ones(2), path := tmp_path / "x.pt")
+    explorer = wb.Explorer(torch.square, path, backend="eager", precision="fp16", device="cpu", timing=False)
+    assert finished(explorer, explorer.run).result.status == "agrees"
+    torch.save(torch.full((2,), 1e3), path)
+    for precision in ("bf16", "fp16"):
+        explorer.precision.value = precision
+    assert explorer.result is None and finished(explorer, explorer.run).result.status == "differs"
 
 
 def test_pickers_say_why_a_choice_is_not_available():

@@ -72,6 +72,14 @@ def test_a_large_output_is_not_taken_for_a_mask():
     assert not judge(want + 1, want, "fp32").reason
 
 
+def test_outputs_near_a_round_number_keep_their_figures_and_the_users_limits():
+    pressures = T([1013.0, 998.0, 1005.0])
+    assert judge(pressures + 2, pressures, "fp16").max_error == 2
+    for want in (pressures, T([*pressures, 0.0])):
+        assert judge(want * 1.01, want, "int8", Limits(min_sqnr_db=60)).reason
+        assert not judge(want * 1.0001, want, "int8", Limits(min_sqnr_db=60)).reason
+
+
 def test_a_mask_does_not_hide_an_error_among_zeros():
     assert judge(T([0.5, -1e9]), T([0.0, -1e9]), "fp32").reason
 

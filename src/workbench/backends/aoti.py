@@ -58,10 +58,9 @@ class AotiEngine(FlatEngine):
         if self.device != "cpu":
             buffers = cuda_graph.static_inputs(self._signature, self.device)
             obstacle = self._file.metadata.get("capture_obstacle", "the workbench did not build this file")
-            obstacle = obstacle or (
-                "it is a bare library" if self._file.bare else "its shapes are dynamic" if buffers is None else ""
-            )
-            if buffers is not None and not obstacle:
+            if self._file.bare or buffers is None:
+                obstacle = obstacle or ("it is a bare library" if self._file.bare else "its shapes are dynamic")
+            if not obstacle:
                 try:
                     with torch.cuda.device(self._place):
                         self._call = cuda_graph.capture(self._launch, [x.clone() for x in tensors])

@@ -18,7 +18,10 @@ from workbench.signature import Inputs, Signature, Spec, bind
 
 
 class Engine(abc.ABC):
-    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
+    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device.
+
+    Trials use its underscored methods too. They are kept from users, for whom every other name is a promise.
+    """
 
     _adapts = False  # the runtime rewrites itself during the first few calls
 
@@ -115,12 +118,8 @@ def _size(inputs: Inputs) -> float:
 
 def _writable(target: Any, path: str, result: torch.Tensor) -> torch.Tensor:
     tensor = trees.as_tensor(target) if isinstance(target, np.ndarray) else target
-    if (
-        not isinstance(tensor, torch.Tensor)
-        or tensor is not target
-        and target.size
-        and tensor.data_ptr() != target.ctypes.data
-    ):
+    copied = isinstance(target, np.ndarray) and target.size and tensor.data_ptr() != target.ctypes.data
+    if copied or not isinstance(tensor, torch.Tensor):
         raise InputError(f"{path} must be a tensor, or a writable array with positive strides.")
     if tensor.shape != result.shape or not torch.can_cast(result.dtype, tensor.dtype):
         raise InputError(f"{path} is {Spec.of(tensor)}, but the output is {Spec.of(result)}.")

@@ -1,13 +1,16 @@
 """The fp32 or half ONNX file of a torch model, with the exporter's usual optimiser."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
 
 from workbench import trees
 from workbench.backends import export, onnx_graph
+from workbench.backends.base import Switch
 from workbench.backends.plan import Plan
 from workbench.errors import Unsupported
 from workbench.loaders.onnx_file import OnnxModel, spec_of
@@ -15,6 +18,7 @@ from workbench.loaders.torchscript import ScriptModel
 from workbench.signature import Signature, Spec
 
 IMPORTS = ("torch.onnx._internal.exporter._compat", "workbench.backends.onnx_export:warm_up")
+OPTIMISER = Switch("export_optimiser", "exporter optimiser", "Export with torch.onnx.export(..., optimize=False)")
 _OLDEST_OPSET = 7  # that ONNX Runtime implements
 
 
@@ -26,16 +30,17 @@ def warm_up() -> None:
 
 
 def exported(plan: Plan) -> Path:
+    if not isinstance(plan.model, OnnxModel):
+        return cached_file(plan, "exporting to ONNX", _export)
+    if plan.model.opset < _OLDEST_OPSET and plan.inputs:
+        return cached_file(plan, "upgrading the opset", _upgrade)
+    return plan.model.path
+
+
+def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depends_on: Any) -> Path:
     """One file serves every backend and device."""
-    if isinstance(plan.model, OnnxModel):
-        if plan.model.opset >= _OLDEST_OPSET or not plan.inputs:
-            return plan.model.path
-        make, step = _upgrade, "upgrading the opset"
-    else:
-        make, step = _export, "exporting to ONNX"
-    options = {name: on for name, on in plan.options.items() if name == "export_optimiser"}
-    shared = replace(plan, device="cpu", options=options)
-    return shared.cached(step, lambda folder: make(shared, folder / "model.onnx")) / "model.onnx"
+    shared = replace(plan, device="cpu", options={k: on for k, on in plan.options.items() if k == OPTIMISER.name})
+    return shared.cached(step, lambda folder: make(shared, folder / "model.onnx"), *depends_on) / "model.onnx"
 
 
 def _upgrade(plan: Plan, path: Path) -> None:
@@ -67,7 +72,7 @@ def _export_program(plan: Plan, path: Path) -> Signature:
     program, signature = export.program(plan)
     opset = 22 if plan.precision == "bf16" else None  # the first with a bf16 convolution
     with export.declining("The ONNX exporter"):
-        optimise = plan.options.get("export_optimiser", True)
+        optimise = plan.options.get(OPTIMISER.name, True)
         result = torch.onnx.export(program, optimize=optimise, opset_version=opset, verbose=False)
     assert result is not None
     graph, names = result.model.graph, _output_names(signature)

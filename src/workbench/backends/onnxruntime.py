@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from workbench import cache, progress
-from workbench.backends import cuda_graph, onnx_graph, onnx_source
+from workbench.backends import cuda_graph, onnx_export, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
 from workbench.backends.engine import Engine, FlatEngine, still_cached
 from workbench.backends.plan import Plan
@@ -198,7 +198,7 @@ class OnnxRuntime(Backend):
     requires = ("onnxruntime",)
     switches = (
         Switch("runtime_optimiser", "runtime fusion", "Set the session's graph_optimization_level to ORT_DISABLE_ALL"),
-        onnx_source.EXPORT_OPTIMISER,
+        onnx_export.OPTIMISER,
     )
     script = (
         "piece.onnx",

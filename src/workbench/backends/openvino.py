@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from workbench import progress, trees
-from workbench.backends import onnx_source
+from workbench.backends import onnx_export, onnx_source
 from workbench.backends.base import Backend
 from workbench.backends.engine import Engine, FlatEngine
 from workbench.backends.plan import Plan
@@ -122,7 +122,7 @@ class OpenVino(Backend):
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)
-    switches = (onnx_source.EXPORT_OPTIMISER,)
+    switches = (onnx_export.OPTIMISER,)
     script = (
         "piece.xml",
         """sys.modules["openvino_telemetry"] = None

@@ -4,7 +4,7 @@ import ctypes.util
 import importlib
 import importlib.util
 
-from workbench.backends import onnx_source
+from workbench.backends import onnx_export, onnx_source
 from workbench.backends.base import Backend
 from workbench.backends.engine import Engine
 from workbench.backends.onnxruntime import OnnxRuntime, OrtEngine, device_index, require_provider
@@ -32,7 +32,7 @@ class TensorRt(Backend):
     devices = ("cuda",)
     formats = OnnxRuntime.formats
     requires = ("onnxruntime",)
-    switches = (onnx_source.EXPORT_OPTIMISER,)
+    switches = (onnx_export.OPTIMISER,)
 
     def check(self, model: Model, precision: str, device: str) -> None:
         if not importlib.util.find_spec("tensorrt") and not ctypes.util.find_library("nvinfer"):
@@ -46,9 +46,9 @@ class TensorRt(Backend):
         if plan.precision == "fp32":
             plan.notes.append("TensorRT may use TF32 at fp32, unless NVIDIA_TF32_OVERRIDE=0 is set before it starts.")
         flags = {"fp16": "trt_fp16_enable", "bf16": "trt_bf16_enable", "int8_calib": "trt_int8_enable"}
-        settings = {"device_id": device_index(plan)} | (
-            {flags[plan.precision]: True} if plan.precision in flags else {}
-        )
+        settings = {"device_id": device_index(plan)}
+        if plan.precision in flags:
+            settings[flags[plan.precision]] = True
         try:
             return TensorRtEngine(plan, onnx_source.onnx_model(plan, symmetric=True), PROVIDER, settings)
         except Unavailable as error:

@@ -59,15 +59,12 @@ class Bench:
 
     def agrees(self, **changes: Any) -> bool:
         """Does the whole model agree, with these changes to the trial?"""
-        outputs = self.outputs(
-            self.model,
-            replace(self.subject, calibration=changes.pop("calibration", self.subject.calibration)),
-            **changes,
+        subject = replace(self.subject, calibration=changes.pop("calibration", self.subject.calibration))
+        outputs, precision = (
+            self.outputs(self.model, subject, **changes),
+            changes.get("precision", self.trial.precision),
         )
-        return (
-            not isinstance(outputs, Failure)
-            and not self.judge.verdict(outputs, changes.get("precision", self.trial.precision)).reason
-        )
+        return not isinstance(outputs, Failure) and not self.judge.verdict(outputs, precision).reason
 
     def afresh(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:
         """The verdict on another model or other inputs, against a reference of their own."""

@@ -155,44 +155,30 @@ def _investigate(
 ) -> Explanation:
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
-    bench, notes = Bench(model, subject, trial, judge, isolate), list[str]()
+    bench = Bench(model, subject, trial, judge, isolate)
     if judge.loose and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
         own = run_reference(model, judge.samples, "cpu", subject.identity, thorough=False)
         itself = judge.verdict(own.outputs, trial.precision)
         if itself.reason and other:
             finding, cause, confirmed = twins.locate(bench, other[0], other[1][itself.index], itself.index)
             remedy = f"Make {finding.step.layer} compute what the reference does: given its value, the model agrees."
-            return _explanation(bench, finding, cause, remedy if confirmed else causes.NO_REMEDY, notes)
+            return _explanation(bench, finding, cause, remedy if confirmed else causes.NO_REMEDY)
         if itself.reason:
-            notes.append(
-                "The model itself does not give the expected outputs, on any backend. Pass reference= to find where."
-            )
+            note = "The model itself does not give the expected outputs, on any backend. Pass reference= to find where."
             return Explanation(
-                None, search.ROOT, "unknown", causes.NO_REMEDY, notes=notes, _files="no layer was found at fault"
+                None, search.ROOT, "unknown", causes.NO_REMEDY, notes=[note], _files="no layer was found at fault"
             )
     try:
         finding = search.locate(bench, failing, severity, built=built)
     except Unsupported as error:
         raise WorkbenchError(f"the model cannot be taken apart: {error}") from error
-    return _explanation(bench, finding, *causes.diagnose(bench, finding, failing, built=built), notes, built=built)
+    return _explanation(bench, finding, *causes.diagnose(bench, finding, failing, built=built), built=built)
 
 
-def _explanation(
-    bench: Bench, finding: search.Finding, cause: str, remedy: str, notes: list[str], *, built: bool = True
-) -> Explanation:
+def _explanation(bench: Bench, finding: search.Finding, cause: str, remedy: str, *, built: bool = True) -> Explanation:
     step = finding.step
-    why = Explanation(
-        None,
-        step.layer,
-        cause,
-        remedy,
-        step.operator,
-        step.source,
-        finding.involved,
-        finding.layers,
-        bench.builds,
-        notes,
-    )
+    why = Explanation(None, step.layer, cause, remedy, step.operator, step.source, finding.involved, finding.layers)
+    why.builds = bench.builds
     progress.task("writing the reproducer")
     try:
         why._files = reproducer.files_for(bench, finding) if built else "the piece at fault cannot be built"

@@ -52,6 +52,10 @@ class Suspect:
     effect: float = 0.0
 
 
+def undivided(bench: Bench) -> Finding:
+    return Finding(Step(ROOT, "", []), Piece(bench.model, bench.judge.samples, bench.judge.reference.outputs))
+
+
 def graph_level(model: Model, sample: Sample, judge: Callable[[Any], verdict.Verdict]) -> Level:
     return NodeLevel(model, sample, judge) if isinstance(model, OnnxModel) else OperatorLevel(model, sample, judge)
 
@@ -93,9 +97,8 @@ def _rows(level: Level, found: list[Suspect]) -> list[Layer]:
 def locate(bench: Bench, failing: int, severity: float, *, built: bool) -> Finding:
     """`severity` is the whole model's, on the call `failing`. If it was not `built`, look for what cannot be."""
     judge, precision = bench.judge, bench.trial.precision
-    whole = Piece(bench.model, judge.samples, judge.reference.outputs)
     if bench.model.kind != "torch":
-        finding = Finding(Step(ROOT, "", []), whole)
+        finding = undivided(bench)
         _into_graph(bench, finding, judge.samples[failing], lambda x: judge.one(x, precision, failing), severity, built)
         return finding
     tree = ModuleTree(bench.model, judge, precision, failing)
@@ -119,13 +122,7 @@ def locate(bench: Bench, failing: int, severity: float, *, built: bool) -> Findi
         finding.narrow(step, level, [step])
         path = step.layer
     if built and recorded:
-        _accumulate(
-            bench,
-            finding.layers,
-            bench.run(Piece(Tapped(bench.model, list(recorded)), judge.samples, whole.want)),
-            failing,
-            recorded,
-        )
+        _accumulate(bench, finding.layers, failing, recorded)
     want = finding.piece.want[failing]
 
     def judge_piece(outputs: Any) -> verdict.Verdict:
@@ -144,7 +141,9 @@ def _unbuildable(bench: Bench, level: Level) -> Step | None:
     return next((step for step, got in bench.each_alone(level, level.steps) if isinstance(got, Failure)), None)
 
 
-def _accumulate(bench: Bench, rows: list[Layer], got: list[Values] | Failure, index: int, want: Values) -> None:
+def _accumulate(bench: Bench, rows: list[Layer], index: int, want: Values) -> None:
+    """Run the whole model with its layers' outputs exposed, for the errors that they inherit."""
+    got = bench.run(Piece(Tapped(bench.model, list(want)), bench.judge.samples, bench.judge.reference.outputs))
     if not isinstance(got, Failure):
         for row in (row for row in rows if row.layer in got[index] and row.layer in want):
             row.accumulated_error = size_of(
@@ -179,27 +178,13 @@ def _into_graph(
         window = [step] if (step := _unbuildable(bench, level)) else []
     else:
         found = suspects(bench, level, level.steps)
-        rows, prime = _rows(level, found), _prime(found)
-        if isinstance(level, NodeLevel):
-            whole = bench.run(level.piece([level.steps], expose=True)) if level.steps else Failure("no nodes")
-            for row, suspect in zip(rows, found, strict=True):
-                row.accumulated_error = (
-                    None if isinstance(whole, Failure) else size_of(level.own(only(whole, suspect.step.keys), "fp32"))
-                )
-        else:
-            for row, suspect in zip(rows, found, strict=True):
-                row.layer = (
-                    suspect.step.layer if bench.model.kind != "torch" else f"{row.layer}: {suspect.step.keys[0]}"
-                )
-        finding.layers[position:position] = rows
+        finding.layers[position:position], prime = _graph_rows(bench, level, found), _prime(found)
         rounding = bench.trial.precision != "fp32" and prime is not None and prime.effect >= enough / 10
         if prime and (prime.effect >= enough or rounding):
             window = [prime.step]
         elif len(level.steps) == 1:  # the piece is this operator, even if it behaves once cut out of its module
-            finding.step.operator, finding.step.source = (
-                level.steps[0].operator,
-                level.steps[0].source or finding.step.source,
-            )
+            finding.step.operator = level.steps[0].operator
+            finding.step.source = level.steps[0].source or finding.step.source
             return
         else:
             window = _shortest_window(bench, level, enough)
@@ -209,6 +194,19 @@ def _into_graph(
         finding.narrow(step, level, window)
         finding.single = len(window) == 1
         finding.involved = [] if finding.single else [f"{x.layer} ({x.operator})" for x in window]
+
+
+def _graph_rows(bench: Bench, level: Level, found: list[Suspect]) -> list[Layer]:
+    rows = {suspect.step: row for suspect, row in zip(found, _rows(level, found), strict=True)}
+    if isinstance(level, NodeLevel) and rows:
+        whole = bench.run(level.piece([level.steps], expose=True))
+        if not isinstance(whole, Failure):
+            for step, row in rows.items():
+                row.accumulated_error = size_of(level.own(only(whole, step.keys), "fp32"))
+    elif bench.model.kind == "torch":  # its modules have rows of their own
+        for step, row in rows.items():
+            row.layer += f": {step.keys[0]}"
+    return list(rows.values())
 
 
 def _shortest_window(bench: Bench, level: Level, enough: float) -> list[Step]:

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench import progress, trees
 from workbench.diagnosis.bench import Bench
-from workbench.diagnosis.level import ROOT, Piece, Step, size_of
+from workbench.diagnosis.level import Step, size_of
 from workbench.diagnosis.nodes import NodeLevel
-from workbench.diagnosis.search import Finding, graph_level
+from workbench.diagnosis.search import Finding, graph_level, undivided
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
@@ -111,7 +111,7 @@ def locate(bench: Bench, other: Model, other_sample: Sample, failing: int) -> tu
         if not tried[step].reason:
             break
     if not tried:
-        return Finding(Step(ROOT, "", []), Piece(bench.model, judge.samples, judge.reference.outputs)), "unknown", False
+        return undivided(bench), "unknown", False
     confirmed = not list(tried.values())[-1].reason
     # With several faults no single value settles it; the first step that has a namesake, or helps most, is one.
     named = [step for step in tried if step.keys[0] in theirs]
@@ -123,10 +123,8 @@ def locate(bench: Bench, other: Model, other_sample: Sample, failing: int) -> tu
             needed.update(step.reads)
     altered = [step for step in segment if not all(_has_twin(weight, their_weights) for weight in step.weights)]
     culprit = altered[0] if altered else last
-    rows[culprit].own_error, rows[culprit].effect = (
-        matches[last][0],
-        math.inf if not confirmed else level.effect([{}]).severity,
-    )
+    rows[culprit].own_error = matches[last][0]
+    rows[culprit].effect = level.effect([{}]).severity if confirmed else math.inf
     piece = level.piece([segment])
     piece.want = [piece.want[0] | {last.keys[0]: matches[last][1]}]
     finding = Finding(culprit, piece, level, layers=list(rows.values()))

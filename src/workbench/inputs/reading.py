@@ -15,6 +15,8 @@ from workbench.inputs import memory
 from workbench.loaders import load
 from workbench.signature import Inputs
 
+_PICTURES = ("PNG", "JPEG", "MPO", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
+
 
 def from_file(path: files.PathLike, model: Any = None) -> Any:
     """Read .npy, .npz, .safetensors, .pt (tensors only), a picture, a folder of pictures, or .txt (a text a line)."""
@@ -69,17 +71,7 @@ def _maybe_unnamed(named: dict[str, Any]) -> Any:
 
 
 def _is_picture(path: Path) -> bool:
-    return Image.registered_extensions().get(path.suffix.lower()) in (
-        "PNG",
-        "JPEG",
-        "MPO",
-        "BMP",
-        "GIF",
-        "TIFF",
-        "WEBP",
-        "PPM",
-        "AVIF",
-    )
+    return Image.registered_extensions().get(path.suffix.lower()) in _PICTURES
 
 
 def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:

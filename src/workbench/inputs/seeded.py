@@ -99,9 +99,8 @@ def _fill(model: Model, name: str, shape: tuple[int, ...], dtype: torch.dtype, s
         return torch.arange(shape[-1]).expand(shape).to(dtype).contiguous()
     if any(word in name for word in ("token_type", "segment", "offset")):
         return torch.zeros(shape, dtype=dtype)
-    return torch.randint(
-        256 if dtype == torch.uint8 else 2 if dtype == torch.bool else _ids(model), shape, generator=seed
-    ).to(dtype)
+    count = {torch.uint8: 256, torch.bool: 2}.get(dtype) or _ids(model)
+    return torch.randint(count, shape, generator=seed).to(dtype)
 
 
 def _ids(model: Model) -> int:

@@ -166,12 +166,8 @@ class Interpreter(nn.Module):
             return _Step("constant", [], step.outputs, value)
         if step.kind == "prim::Constant" and value.ndim == 0 and value.dtype == torch.int64:
             return _Step("constant", [], step.outputs, _Size(int(value)))
-        name = (
-            next(
-                (known for known, buffer in self._buffers.items() if buffer is not None and buffer.is_set_to(value)), ""
-            )
-            or f"{name}_{len(self._buffers)}"
-        )
+        tied = (known for known, buffer in self.named_buffers() if buffer.is_set_to(value))
+        name = next(tied, f"{name}_{len(self._buffers)}")
         self.register_buffer(name, value.detach())
         return _Step("tensor", [], step.outputs, name)
 

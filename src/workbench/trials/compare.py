@@ -73,10 +73,10 @@ def compare(
 
 
 def _as_list(given: Any, what: str) -> list[Any]:
-    names = (
-        [] if given is None else list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
-    if given is not None and not names:
+    if given is None:
+        return []
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not names:
         raise WorkbenchError(f"The list of {what} is empty. Leave it out to get the usual ones.")
     return names
 
@@ -104,10 +104,8 @@ def trials_for(comparison: Comparison, backends: list[Backend], precisions: list
         return registry.obstacle(backend, model, precision, device) is None
 
     if not backends:
-        quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats] or [
-            registry.native(model)
-        ]
-        backends = [backend for backend in quick if possible(backend, "fp32")] or quick
+        quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats]
+        backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
     usual = usual_precisions(device, calibrated=comparison.calibration is not None)
     return [
         comparison.trial(backend, precision)

@@ -68,12 +68,8 @@ class Comparison:
         self.runtime_refuses = False  # inputs that fit the file and have expected outputs, even with no optimisation
         if self.model.obstacle:
             return
-        if (
-            inputs is None
-            and self.other
-            and self.model.example is None
-            and not (self.model.signature or self.model.hints)
-        ):
+        knows_its_inputs = self.model.example is not None or self.model.signature or self.model.hints
+        if inputs is None and self.other and not knows_its_inputs:
             self.samples, notes = samples(self.other, None, ())
             inputs, self.notes = tuple(self.samples[0].inputs.values()), self.notes + notes
         self.samples, notes = samples(self.model, inputs, more_inputs)

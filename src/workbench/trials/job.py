@@ -46,7 +46,7 @@ class Job:
         log = os.open(self.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             os.dup2(log, descriptor)
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="replace")  # type: ignore[union-attr]
         faulthandler.enable()
         os.environ.clear()
         os.environ.update(self.environment)
@@ -55,11 +55,11 @@ class Job:
         cache.scratch_root = str(self.folder)
 
     def _show(self, text: str, _: float) -> None:
-        with (self.folder / "step").open("a") as steps:
+        with (self.folder / "step").open("a", encoding="utf-8", errors="replace") as steps:
             print(text, file=steps)
 
     def _read(self, name: str) -> str:
-        return (self.folder / name).read_text(errors="replace") if (self.folder / name).exists() else ""
+        return (self.folder / name).read_text("utf-8", errors="replace") if (self.folder / name).exists() else ""
 
     @property
     def step(self) -> str:

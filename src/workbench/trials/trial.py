@@ -86,13 +86,10 @@ def outputs_of(engine: Engine, samples: list[Sample], seed_: int = 0) -> list[An
             raise Unsupported(f"one build cannot take {sample.label}. {error}") from error
         except Exception as error:
             status, reason = classify(error)
-            raise (Unsupported if status == "unsupported" else WorkbenchError)(
-                f"on {sample.label}: {reason}"
-            ) from error
-        if (
-            engine.copied
-            and (note := f"It had to copy {', '.join(engine.copied)} into contiguous memory.") not in engine.notes
-        ):
+            kind = Unsupported if status == "unsupported" else WorkbenchError
+            raise kind(f"on {sample.label}: {reason}") from error
+        note = f"It had to copy {', '.join(engine.copied)} into contiguous memory."
+        if engine.copied and note not in engine.notes:
             engine.notes.append(note)
     return outputs
 
@@ -115,12 +112,11 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     engine._unload()
     gc.collect()
     ran_as = engine.ran_as
-    notes = plan.notes + (
-        calibration.notes_on(plan) if trial.precision == "int8_calib" and ran_as.quantised_share else []
-    )
+    if trial.precision == "int8_calib" and ran_as.quantised_share:
+        plan.notes += calibration.notes_on(plan)
     where = timing.hardware(trial.device), socket.gethostname()
     cached = bool(plan.fetched) and all(plan.fetched)
-    return Run(outputs, ran_as, *where, notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
+    return Run(outputs, ran_as, *where, plan.notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
 
 
 def _once_warm(engine: Engine, model: Model, subject: Subject, trial: Trial) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -73,17 +73,14 @@ def worst(verdicts: list[Verdict]) -> Verdict:
         return pick(values) if values else None
 
     top = max(verdicts, key=lambda x: (bool(x.reason), x.severity, x.max_error is not None), default=Verdict())
-    figures = over(max, "max_error"), over(max, "relative_error"), over(min, "sqnr_db"), over(min, "cosine")
-    return Verdict(
-        top.reason,
-        top.severity,
-        top.output,
-        top.allowance,
-        *figures,
-        over(sum, "top1_changed"),
-        top.index,
-        top.rms_allowance,
-    )
+    picks: dict[str, Any] = {
+        "max_error": max,
+        "relative_error": max,
+        "sqnr_db": min,
+        "cosine": min,
+        "top1_changed": sum,
+    }
+    return replace(top, **{name: over(pick, name) for name, pick in picks.items()})
 
 
 def pairs(got: Any, want: Any, *, loose: bool = False) -> dict[str, tuple[Any, Any]] | None:
@@ -164,10 +161,8 @@ def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: floa
         wrong = ours != theirs
         verdict = Verdict(max_error=float((ours.double() - theirs.double()).abs().max()), allowance=0.0)
         if wrong.any() and not limits.accept:
-            verdict.reason, verdict.severity = (
-                f"must match exactly, but {_mismatch(ours, theirs, wrong, wrong)}",
-                math.inf,
-            )
+            verdict.reason = f"must match exactly, but {_mismatch(ours, theirs, wrong, wrong)}"
+            verdict.severity = math.inf
         return verdict
     return _judge_floats(
         ours, theirs, *limits.resolve(precision, getattr(want, "dtype", torch.float32), noise), not limits.accept
@@ -212,7 +207,8 @@ def _judge_floats(
                 f"has an SQNR of {sqnr:.1f} dB where {least_db:g} dB is needed: {_mismatch(got, want, None, error)}"
             ]
     if masked.any():  # each mask value is held to its own magnitude
-        share = TOLERANCES["bf16"] if tolerance is None else tolerance
+        by_sqnr = None if least_db is None else min(TOLERANCES["bf16"], 10 ** min(300, -least_db / 20))
+        share = min(limit for limit in (tolerance, by_sqnr) if limit is not None)
         excess = ((got - want).abs() - share * want.abs() - atol).where(masked & finite, 0)
         if (excess > 0).any():
             where = _mismatch(got, want, excess > 0, excess)
@@ -243,7 +239,9 @@ def masks(reference: torch.Tensor) -> torch.Tensor:
     if top >= 1e6 and (rest := size.where(size < 1e-4 * top, 0)).count_nonzero() > size.numel() / 4:
         gap = float(size.where(size >= 1e-4 * top, math.inf).min())  # huge values of many sizes, above a real signal
         cut = gap if gap > 1e3 * float(rest.max()) else cut
-    return size >= cut if cut < math.inf else torch.zeros_like(reference, dtype=torch.bool)
+    if cut < math.inf and not (found := size >= cut).all():  # with no rest, they are the signal
+        return found
+    return torch.zeros_like(reference, dtype=torch.bool)
 
 
 def _mismatch(got: torch.Tensor, want: torch.Tensor, wrong: torch.Tensor | None, badness: torch.Tensor) -> str:

@@ -1,5 +1,6 @@
 """The Explorer: pick a backend, a precision and a device, and see whether the model is right and how fast."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from workbench.diagnosis.explain import Explanation, explain
 from workbench.diagnosis.repair import REPAIRABLE, Repair, repair
 from workbench.errors import Unavailable, WorkbenchError
 from workbench.fingerprint import fingerprint
+from workbench.inputs.arguments import as_list
 from workbench.loaders import load
 from workbench.precisions import PRECISIONS, precision_name
 from workbench.trials.compare import backend_list, precision_list, trials_for
@@ -82,7 +84,7 @@ class Explorer(panel.Panel):
         ]
         self._relabelling = False
         for choice in (self.backend, self.precision, self.device):
-            choice.observe(self._redraw, "value")
+            choice.observe(self._picked, "value")
         self._redraw()
 
     @property
@@ -122,12 +124,24 @@ class Explorer(panel.Panel):
         self._start(job)
 
     def _fingerprint(self) -> str:
-        return fingerprint(self._model, self._inputs)
+        settings = {name: value for name, value in self._settings.items() if name != "executor"}
+        given = [self._inputs, *as_list(settings.get("more_inputs"), "more_inputs"), *settings.values()]
+        paths = [os.path.expanduser(x) for x in given if isinstance(x, str | os.PathLike)]
+        changed = [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
+        return fingerprint(self._model, self._inputs, settings, changed)
 
-    def _check(self, backends: list[Any], precisions: list[str], device: str) -> None:
-        # An edited model loses its old results. One that cannot be fingerprinted never matches even itself.
+    def _forget_if_edited(self) -> None:
+        """What cannot be fingerprinted never matches even itself, and keeps its results."""
         if (content := self._fingerprint()) != self._content and content == self._fingerprint():
             self._content, self._reports, self._findings = content, {}, {}
+
+    def _picked(self, _: object) -> None:
+        if self._reports and self._idle.is_set() and not self._relabelling:
+            self._guarded(self._forget_if_edited)
+        self._redraw()
+
+    def _check(self, backends: list[Any], precisions: list[str], device: str) -> None:
+        self._forget_if_edited()
         comparison = Comparison(self._model, self._inputs, device=device, **self._settings)
         for result in comparison.run(trials_for(comparison, backends, precisions)):
             earlier = [x for x in self._reports.get(device, ()) if x.name != result.name]
@@ -181,12 +195,10 @@ class Explorer(panel.Panel):
                 f"{choice} is {type(obstacle).__name__.lower()}: {obstacle}", style.LIMIT
             )
         elif result:
-            ran = (
-                f"Ran with {result.ran_as.provider} on {result.hardware}, against {report and report.reference}."
-                if result.ran_as
-                else ""
-            )
-            self._verdict.value = tables.results_html([result], notes=[ran]) + panel.folded("Log", result.log)
+            notes = []
+            if result.ran_as and report:
+                notes = [f"Ran with {result.ran_as.provider} on {result.hardware}, against {report.reference}."]
+            self._verdict.value = tables.results_html([result], notes=notes) + panel.folded("Log", result.log)
         else:
             self._verdict.value = panel.paragraph(f"Press Run to check {choice}." if idle else "")
         self._finding.value = finding._repr_html_() if finding else ""

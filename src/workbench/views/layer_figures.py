@@ -9,7 +9,6 @@ import torch
 from workbench.precisions import float_type
 from workbench.views import style
 
-_EXACT, _BROKEN = 1e-9, 1e2  # where errors of zero and infinity are drawn, since a log axis has neither
 _MOST_LABELS = 40
 
 
@@ -28,7 +27,7 @@ def explanation_figure(why: Any) -> go.Figure:
     shades = [style.LIMIT if flag else style.BACKEND for flag in guilty]
 
     def drawn(name: str) -> list[float | None]:
-        return [None if (error := getattr(row, name)) is None else min(max(error, _EXACT), _BROKEN) for row in rows]
+        return [None if (error := getattr(row, name)) is None else style.on_error_axis(error) for row in rows]
 
     figure.add_trace(
         go.Bar(
@@ -41,15 +40,7 @@ def explanation_figure(why: Any) -> go.Figure:
         x=x, y=drawn("accumulated_error"), name="accumulated error", hovertext=names, connectgaps=True
     )
     figure.add_trace(inherited.update(mode="lines+markers", line_color="#1f2937"), 1, 1)
-    ticks = {_EXACT: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", _BROKEN: "NaN or inf"}
-    figure.update_yaxes(
-        type="log",
-        title="max error / scale",
-        tickvals=list(ticks),
-        ticktext=list(ticks.values()),
-        range=[-9.3, 2.3],
-        row=1,
-    )
+    style.error_axis(figure, row=1)
 
     spans = go.Scatter(
         x=[position for index in x for position in (index, index, None)],

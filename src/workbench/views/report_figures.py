@@ -11,8 +11,6 @@ from workbench.trials.report import Report
 from workbench.trials.result import Result
 from workbench.views import style
 
-_EXACT, _BROKEN = 1e-9, 10.0  # where errors of zero and infinity are drawn, since a log axis has neither
-
 
 def report_figure(report: Report) -> go.Figure:
     backends = list(dict.fromkeys(result.backend for result in report))
@@ -35,7 +33,7 @@ def _cell_text(result: Result) -> str:
 
 def _error(result: Result) -> float:
     error = result.relative_error or (math.inf if result.status == "differs" else 0.0)
-    return min(max(error, _EXACT), _BROKEN)
+    return style.on_error_axis(error)
 
 
 def _add_speed(figure: go.Figure, report: Report) -> None:
@@ -45,13 +43,9 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
         return
     leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
     mixed = len({result.hardware for result in timed}) > 1
+    tie = "best, on its hardware" if mixed else "tied for best"
     groups = {
-        "best" if len(leaders) == 1 else "best, on its hardware" if mixed else "tied for best": (
-            leaders,
-            "star",
-            "#15803d",
-            17,
-        ),
+        "best" if len(leaders) == 1 else tie: (leaders, "star", "#15803d", 17),
         "agrees": ([x for x in timed if x.status == "agrees" and x not in leaders], "circle", "#22a559", 9),
         "differs": ([x for x in timed if x.status == "differs"], "x", "#dc2626", 9),
     }
@@ -83,12 +77,4 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
         type="log", title=f"median latency, ms{footnote}", range=[fastest - margin, slowest + margin], col=2
     )
     figure.update_xaxes(tickformat=".3~g", nticks=6, minorloglabels="complete", col=2)
-    ticks = {_EXACT: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", _BROKEN: "≥ 10"}
-    figure.update_yaxes(
-        type="log",
-        title="max error / scale",
-        tickvals=list(ticks),
-        ticktext=list(ticks.values()),
-        range=[-10, 1.6],
-        col=2,
-    )
+    style.error_axis(figure, col=2)

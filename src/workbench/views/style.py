@@ -32,6 +32,17 @@ _TEMPLATE = {
 }
 
 
+def on_error_axis(error: float) -> float:
+    """A log axis has neither zero nor infinity, so they are drawn at its ends."""
+    return min(max(error, 1e-9), 1e2)
+
+
+def error_axis(figure: go.Figure, **panel: int) -> None:
+    ticks = {1e-9: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", 1e2: "NaN or ≥ 100"}
+    figure.update_yaxes(type="log", title="max error / scale", range=[-9.8, 2.6], **panel)
+    figure.update_yaxes(tickvals=list(ticks), ticktext=list(ticks.values()), **panel)
+
+
 def plain(text: object) -> str:
     """Plotly reads tags, entities, `$...$` and `%{...}` in its labels."""
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")

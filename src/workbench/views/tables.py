@@ -10,19 +10,17 @@ from workbench.trials.report import Report
 from workbench.trials.result import Result
 from workbench.views import style
 
-HEADINGS = [
-    "backend",
-    "precision",
-    "status",
-    "max error",
-    "SQNR dB",
-    "cosine",
-    "top-1 changed",
-    "median ms",
-    "spread ms",
-    "build s",
-    "memory MB",
-]
+_FIGURES = {  # heading -> attribute, format
+    "max error": ("max_error", ".2g"),
+    "SQNR dB": ("sqnr_db", ".1f"),
+    "cosine": ("cosine", ".5f"),
+    "top-1 changed": ("top1_changed", "d"),
+    "median ms": ("latency_ms", ".3g"),
+    "spread ms": ("spread_ms", ".2g"),
+    "build s": ("build_s", ".1f"),
+    "memory MB": ("peak_memory_mb", ".0f"),
+}
+HEADINGS = ["backend", "precision", "status", *_FIGURES]
 templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 # The classes keep MathJax from reading dollar signs.
 _TABLE = templates.from_string("""
@@ -52,17 +50,7 @@ _FACTS = templates.from_string("""
 
 
 def _row(result: Result) -> list[str]:
-    figures = [
-        result.max_error,
-        result.sqnr_db,
-        result.cosine,
-        result.top1_changed,
-        result.latency_ms,
-        result.spread_ms,
-    ]
-    figures += [result.build_s, result.peak_memory_mb]
-    layouts = [".2g", ".1f", ".5f", "d", ".3g", ".2g", ".1f", ".0f"]
-    cells = ["" if figure is None else format(figure, layout) for figure, layout in zip(figures, layouts, strict=True)]
+    cells = ["" if (x := getattr(result, name)) is None else format(x, layout) for name, layout in _FIGURES.values()]
     return [result.backend, result.precision, result.label, *cells]
 
 
