@@ -51,10 +51,9 @@ def cold() -> None:
     line("again with timing=False / cold", second - first, first - begin, "s", "at most 0.2x")
 
 
-def untimed(model: Any, inputs: Any, **settings: Any) -> None:
-    wb.compare(
-        model, inputs, backends=["onnxruntime"], precisions=["fp32"], device="cpu", timing=False, **settings
-    ).assert_agrees()
+def untimed(model: Any, inputs: Any, backend: str = "onnxruntime", precision: str = "fp32", **settings: Any) -> None:
+    report = wb.compare(model, inputs, backends=backend, precisions=precision, device="cpu", timing=False, **settings)
+    report.assert_agrees()
 
 
 def repeat() -> None:
@@ -94,7 +93,12 @@ def growth() -> None:
     weights = sum(parameter.nbytes for parameter in large.parameters()) / 1e6
     line("a 10x larger model, time", time_10, time_1, "s", "at most 10x")
     line("a 10x larger model, memory", peak_10, peak_1, "MB", "at most 10x")
-    line("its peak memory, with the user's copy / its weights", peak_10 + weights, weights, "MB", "under 4x")
+    peaks = {"onnxruntime fp32": peak_10}
+    for choice in ("eager fp32", "openvino fp32", "onnxruntime int8"):
+        peaks[choice] = footprint(functools.partial(untimed, large, x, *choice.split()))[1]
+    for choice, peak in peaks.items():
+        what = f"its peak memory on {choice}, with the user's copy / its weights"
+        line(what, peak + weights, weights, "MB", "under 4x plus the runtime's own")
     inputs = [[torch.randn_like(x) for _ in range(count)] for count in (9, 99)]
     (time_1, peak_1), (time_10, peak_10) = (
         footprint(functools.partial(untimed, small, x, more_inputs=more)) for more in inputs

@@ -1,5 +1,6 @@
 """The fp32 or half ONNX file of a torch model, with the exporter's usual optimiser."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +24,11 @@ _OLDEST_OPSET = 7  # that ONNX Runtime implements
 
 
 def warm_up() -> None:
-    """Import the exporter's operator library, which takes longer than exporting a small model."""
+    """For the fork server: parse the exporter's operator library once, since that is most of a small export."""
     from torch.onnx._internal.exporter import _registration
 
+    library: Any = vars(_registration)["onnxscript_apis"]
+    library.get_torchlib_ops = functools.cache(library.get_torchlib_ops)
     _registration.ONNXRegistry.from_torchlib()
 
 

@@ -120,6 +120,7 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     if not nodes:
         onnx_graph.write(model, path)
         return
+    q.quant_utils.add_infer_metadata(model)  # or it would copy the whole model twice, to infer the shapes again
     names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
     narrow = not symmetric and saturates()
     quantiser: Any
