@@ -36,19 +36,20 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def cold() -> None:
-    """Each side is a new process, timed from its start."""
+    """Each side is a new process, timed from its start. The medians of three turns."""
     model, data = wb.load("hf://timm/resnet18.a1_in1k"), SCRATCH / "pictures.pt"
     batches = [batch[:1].clone() for batch in onnx_precision.calibration_batches(model)]
     torch.save((onnx_precision.photograph_batch(model)[:1].clone(), batches), data)
     script = Path(__file__).with_name("plain_comparison.py")
-    plain = seconds(lambda: subprocess.run([sys.executable, script, data], check=True, capture_output=True))
-    begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": tempfile.mkdtemp(dir=SCRATCH)}
-    first, second = map(
-        float,
-        subprocess.run([sys.executable, "-c", COLD, data], check=True, capture_output=True, env=empty).stdout.split(),
-    )
-    line("cold compare of ResNet-18 / plain script", first - begin, plain, "s", "at most 1x")
-    line("again with timing=False / cold", second - first, first - begin, "s", "at most 0.2x")
+    turns = []
+    for _ in range(3):
+        plain = seconds(lambda: subprocess.run([sys.executable, script, data], check=True, capture_output=True))
+        begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": tempfile.mkdtemp(dir=SCRATCH)}
+        first, second = map(float, subprocess.check_output([sys.executable, "-c", COLD, data], env=empty).split())
+        turns.append((plain, first - begin, second - first))
+    plain, ours, again = map(statistics.median, zip(*turns, strict=True))
+    line("cold compare of ResNet-18 / plain script", ours, plain, "s", "at most 1x")
+    line("again with timing=False / cold", again, ours, "s", "at most 0.2x")
 
 
 def untimed(model: Any, inputs: Any, backend: str = "onnxruntime", precision: str = "fp32", **settings: Any) -> None:

@@ -89,6 +89,18 @@ def test_a_call_like_the_last_one_gets_its_own_tensors_and_checks(backend):
             engine(**{"rest": {"b": b}, "power": 2, "a": a} | wrong)
 
 
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("eager", "int8"), ("torchscript", "bf16"), ("openvino", "int8_calib")]
+)
+def test_a_saved_engine_is_checked_as_it_is_at_its_own_precision(backend, precision, tmp_path):
+    model, x = mlp(), torch.randn(8, 16)
+    engine = wb.build(model, x, backend, precision, device="cpu")
+    path = engine.save(tmp_path / "engine.xml")
+    [result] = wb.compare(path, x, reference=model, backends=backend, device="cpu", timing=False)
+    assert (result.precision, result.label) == (precision, "agrees") and torch.equal(result.outputs, engine(x))
+    assert one(path, x, backend, "fp32", reference=model).label == f"differs (saved at {precision})"
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 

@@ -1,12 +1,13 @@
 import json
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from models import CORPUS, MANIFEST, ROOT, Nested, mlp, needs_corpus, one, onnx_chain, onnx_file
+from models import CORPUS, MANIFEST, ROOT, Nested, convnet, mlp, needs_corpus, one, onnx_chain, onnx_file
 from onnx import TensorProto, helper
 from safetensors.torch import save_file
 from torch import nn
@@ -163,6 +164,36 @@ class Branchy(nn.Module):
         return x - 1
 
 
+class Span(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+class Summary(NamedTuple):
+    span: Span
+    scaled: dict[str, torch.Tensor]
+
+
+class Scripted(nn.Module):
+    def forward(self, named: dict[str, torch.Tensor], mask: torch.Tensor | None = None, gain: int = 2):
+        scaled: dict[str, torch.Tensor] = {}
+        for name, x in named.items():
+            scaled[name] = (x if mask is None else x * mask) * gain / x.size(0)
+        return Summary(Span(named["a"].min(), named["a"].max()), scaled)
+
+
+def test_torchscript_with_defaults_dicts_and_named_tuples():
+    calls = [{"named": {"a": torch.arange(size) * 1.0, "b": torch.ones(2)}, "gain": 3} for size in (3, 6)]
+    result = one(torch.jit.script(Scripted().eval()), calls[0], more_inputs=calls[1:])
+    assert result.status == "agrees", result
+    assert result.outputs.span.high == 2 and result.outputs.scaled["b"].tolist() == [1.5, 1.5]
+
+
+def test_a_traced_convolution_exports_at_half_precision():
+    x = torch.randn(2, 3, 8, 8)
+    assert (result := one(torch.jit.trace(convnet(), x), x, precision="fp16")).status == "agrees", result
+
+
 def test_torchscript_keeps_its_sizes_and_branches_on_export():
     others = [torch.randn(3, 10), -torch.ones(5, 4)]
     for script in (torch.jit.trace(Sized(), torch.ones(2, 6)), torch.jit.script(Branchy().eval())):
@@ -185,6 +216,20 @@ graph(%x : Tensor, %y : Tensor):
         tmp_path / "graph.ir", (torch.randn(2), torch.randn(3)), more_inputs=[(torch.randn(4), torch.randn(5))]
     )
     assert result.status == "agrees" and [outputs[1] for outputs in result.all_outputs] == [5, 9]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["%factor : float = aten::log(%rows)"],
+        ["%factor : Tensor = prim::NumToTensor(%rows)", "%same : Tensor = aten::add_(%factor, %one, %one)"],
+    ],
+)
+def test_ir_keeps_a_size_symbolic_through_arithmetic(lines):
+    head = [f"%{name} : int = prim::Constant[value={value}]()" for value, name in enumerate(["zero", "one"])]
+    body = [*head, "%rows : int = aten::size(%x, %zero)", *lines, "%y : Tensor = aten::mul(%x, %factor)", "return (%y)"]
+    result = one("\n  ".join(["graph(%x : Tensor):", *body]), torch.ones(3), more_inputs=[torch.ones(6)])
+    assert result.status == "agrees", result
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ def test_an_int8_outlier_is_repaired_timed_and_saved(tmp_path):
     )
     session = onnxruntime.InferenceSession(fix.save(tmp_path / "fixed.onnx"), providers=["CPUExecutionProvider"])
     assert np.array_equal(session.run(None, {"x": x.numpy()})[0], fix.result.outputs.numpy())
+    again = wb.compare(tmp_path / "fixed.onnx", x, reference=model, backends="onnxruntime", device="cpu", timing=False)
+    assert again["onnxruntime", "int8"].status == "agrees"
 
 
 def test_an_onnx_file_is_repaired_by_node(tmp_path):

@@ -37,7 +37,7 @@ def build(
     """An engine in this process. It is not checked: `compare` does that, on the same cached build."""
     model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
     device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
-    chosen.check(model, precision, device)
+    registry.require(chosen, model, precision, device)
     found, notes = samples(model, inputs, more_inputs)
     options = registry.checked_options([chosen], options)
     plan = Plan(model, [x.inputs for x in found], precision, device, resolve(calibration, model), options)
@@ -49,7 +49,6 @@ def load_engine(path: files.PathLike, *, device: str | torch.device | None = Non
     """Run a saved engine, or any ONNX, TorchScript, exported, AOTInductor or OpenVINO file, as it is."""
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
-    backend.check(model, "fp32", device)
     return _build_here(backend, Plan(model, [], "fp32", device, identity="not cached"))
 
 
@@ -80,6 +79,8 @@ def device_for(model: Model, given: str | torch.device | None) -> str:
 
 def build_engine(backend: Backend, plan: Plan) -> Engine:
     """Build with no care for this process's state; workers call this."""
+    registry.require(backend, plan.model, plan.precision.replace("fp64", "fp32"), plan.device)
+    plan.precision = registry.conversion(backend, plan.model, plan.precision)
     known = {switch.name for switch in backend.switches}
     plan.options = {name: on for name, on in plan.options.items() if name in known and not on}
     built = backend.build(plan)

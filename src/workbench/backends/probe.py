@@ -18,7 +18,7 @@ from workbench.signature import Inputs
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "_int_mm")
 _HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer")
 # Most CPUs take 50 times as long over these in half precision. Only the types matter to a probe, not the rounding.
-_SLOW_IN_HALF = ("convolution", "mm", "addmm", "bmm")
+_SLOW_IN_HALF = [getattr(torch.ops.aten, name).default for name in ("convolution", "mm", "addmm", "bmm")]
 _COPIES = ("_to_copy", "clone", "copy_", "cat", "index", "embedding", "_unsafe_view", "scalar_tensor")
 
 
@@ -38,7 +38,7 @@ class _Watch(TorchDispatchMode):
             self.kernels.heavy += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.light += floats[:1]
-        if name in _SLOW_IN_HALF and not kwargs and args[0].is_cpu and args[0].dtype in HALF.values():
+        if func in _SLOW_IN_HALF and not kwargs and args[0].is_cpu and args[0].dtype in HALF.values():
             return func(*trees.cast(args, torch.float32)).to(args[0].dtype)
         return func(*args, **kwargs or {})
 

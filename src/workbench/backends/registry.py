@@ -54,10 +54,20 @@ def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bo
     return backend, device, {switch.name: False for switch in backend.switches}, _NATIVE[model.kind][1]
 
 
+def conversion(backend: Backend, model: Model, precision: str) -> str:
+    """The precision to build at. "fp32" converts nothing, which suits an engine that was saved at this precision."""
+    as_saved = precision == model.stored_at and (model.kind == "onnx" or backend.name == native(model).name)
+    return "fp32" if as_saved else precision
+
+
+def require(backend: Backend, model: Model, precision: str, device: str) -> None:
+    backend.check(model, conversion(backend, model, precision), device)
+
+
 def obstacle(backend: Backend, model: Model, precision: str, device: str) -> Unavailable | Unsupported | None:
     """Why this cannot be tried, if that is known without building."""
     try:
-        backend.check(model, precision, device)
+        require(backend, model, precision, device)
     except (Unavailable, Unsupported) as error:
         return error
     return None

@@ -15,6 +15,7 @@ from workbench.backends.plan import Plan
 from workbench.backends.probe import watch
 from workbench.backends.ran_as import RanAs
 from workbench.backends.torch_module import arithmetic, prepare
+from workbench.errors import Unsupported, one_line
 from workbench.loaders.model import Model
 from workbench.signature import METADATA_KEY, Inputs, Signature
 
@@ -77,7 +78,10 @@ def _trace(plan: Plan, folder: Path) -> None:
     before = snapshot.duplicate(state)
     example = tuple(trees.tensors(plan.placed(plan.example)).values())
     with torch.no_grad():
-        traced = torch.jit.trace(Flat(module, plan, signature), example, check_trace=False)
+        try:
+            traced = torch.jit.trace(Flat(module, plan, signature), example, check_trace=False)
+        except NotImplementedError as error:
+            raise Unsupported(f"torch.jit.trace cannot take this model: {one_line(str(error))}") from error
         for tensor, original in zip(state, before, strict=True):
             tensor.data = original.data
     torch.jit.save(traced, folder / "model.pt", {METADATA_KEY: signature.to_json()})

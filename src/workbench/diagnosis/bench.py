@@ -27,7 +27,6 @@ class Failure:
 
 
 def _outputs(model: Model, subject: Subject, trial: Trial, seed: int) -> list[Any]:
-    trial.backend.check(model, trial.precision, trial.device)
     engine = build_engine(trial.backend, subject.plan(model, trial))
     for _ in range(1 if trial.stateful or not engine._adapts else 4):  # a fault may appear only once it is warm
         outputs = outputs_of(engine, subject.samples, seed)

@@ -94,7 +94,7 @@ def first_trial(
     chosen, precision = registry.find(backend), precision_name(precision)
     comparison = Comparison(model, inputs, **settings)
     if not comparison.executor:
-        chosen.check(comparison.model, precision, comparison.device)
+        registry.require(chosen, comparison.model, precision, comparison.device)
     trial = replace(comparison.trial(chosen, precision), timing=False)
     [result] = comparison.run([trial])
     if result.status == "unavailable":

@@ -4,11 +4,10 @@ Sizes stay symbolic because integer arithmetic is done by Python on whatever `Te
 torch's own converter, `TS2EPConverter`, builds the example's sizes in.
 """
 
-import functools
-import math
+import collections
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +15,9 @@ import torch
 from torch import nn
 
 from workbench.errors import Unsupported
+from workbench.loaders import primitives
 
-# TorchScript passes these enumerations as integers.
-_DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool qint8 quint8"
-_DTYPES = [getattr(torch, name) for name in [*_DTYPE_NAMES.split(), "qint32", "bfloat16"]]
-_ENUMERATIONS: dict[str, list[Any]] = {
-    "ScalarType": _DTYPES,
-    "Layout": [torch.strided, torch.sparse_coo],
-    "MemoryFormat": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
-}
+_SYMBOLS = torch.SymInt, torch.SymFloat
 
 
 @dataclass
@@ -32,79 +25,6 @@ class _Size:
     """An integer that a trace wrapped in a tensor. It stays a number for as long as it only meets its like."""
 
     value: Any
-
-
-def _truncate(a: Any, b: Any) -> Any:
-    return torch.sym_int(a / b)
-
-
-def _raise(message: str, *_: Any) -> None:
-    raise RuntimeError(message)
-
-
-_SAME_NAMES = ["add", "sub", "mul", "neg", "pow", "abs", "eq", "ne", "lt", "le", "gt", "ge", "floordiv"]
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {f"aten::{name}": getattr(operator, name) for name in _SAME_NAMES} | {
-    "aten::div": operator.truediv,
-    "aten::remainder": operator.mod,
-    "aten::__round_to_zero_floordiv": _truncate,
-    "aten::__and__": operator.and_,
-    "aten::__or__": operator.or_,
-    "aten::__not__": torch.sym_not,
-    "aten::floor": math.floor,
-    "aten::ceil": math.ceil,
-    "aten::sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
-    "aten::Int": torch.sym_int,
-    "aten::Float": torch.sym_float,
-    "prim::abs": abs,
-    "prim::max": lambda *items: functools.reduce(torch.sym_max, items if len(items) > 1 else items[0]),
-    "prim::min": lambda *items: functools.reduce(torch.sym_min, items if len(items) > 1 else items[0]),
-}
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "aten::add": lambda a, b, alpha: a + alpha * b,
-    "aten::sub": lambda a, b, alpha: a - alpha * b,
-    "aten::rsub": lambda a, b, alpha: b - alpha * a,
-    "aten::mul": operator.mul,
-    "aten::neg": operator.neg,
-    "aten::remainder": operator.mod,
-    "aten::floor_divide": operator.floordiv,
-}
-_UNWRAP = ("aten::Int", "aten::IntImplicit", "aten::ScalarImplicit", "aten::item")
-_BY_PYTHON: dict[str, Callable[..., Any]] = {
-    "prim::ListConstruct": lambda *items: list(items),
-    "prim::TupleConstruct": lambda *items: items,
-    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
-    "prim::ListUnpack": lambda items: items,
-    "prim::TupleUnpack": lambda items: items,
-    "prim::TupleIndex": operator.getitem,
-    "prim::unchecked_cast": lambda value: value,
-    "prim::Uninitialized": lambda: None,
-    "prim::RaiseException": _raise,
-    "prim::dtype": lambda tensor: _DTYPES.index(tensor.dtype),
-    "prim::device": lambda tensor: tensor.device,
-    "prim::data": lambda tensor: tensor.detach(),
-    "aten::size": lambda tensor, *dim: tensor.size(*dim) if dim else list(tensor.shape),
-    "aten::numel": lambda tensor: tensor.numel(),
-    "aten::dim": lambda tensor: tensor.dim(),
-    "aten::len": lambda items: items.shape[0] if isinstance(items, torch.Tensor) else len(items),
-    "aten::list": list,
-    "aten::append": lambda items, item: items.append(item) or items,
-    "aten::__getitem__": operator.getitem,
-    "aten::_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
-    "aten::__is__": operator.is_,
-    "aten::__isnot__": operator.is_not,
-    "aten::__range_length": lambda low, high, step: len(range(low, high, step)),
-    "aten::format": lambda text, *items: text,
-    "aten::warn": lambda *_: None,
-}
-_ON_LISTS: dict[str, Callable[..., Any]] = {
-    "aten::slice": lambda items, start, end, step: items[start:end:step],
-    "aten::add": operator.add,
-    "aten::add_": operator.iadd,
-    "aten::extend": list.extend,
-    "aten::insert": list.insert,
-    "aten::pop": list.pop,
-    "aten::reverse": list.reverse,
-}
 
 
 @dataclass
@@ -138,6 +58,9 @@ class Interpreter(nn.Module):
         self.has_self = script is not None
         owners = {next(graph.inputs()).unique(): (script, "")} if self.has_self else {}
         self.program = self._read(graph, owners)
+        formals = script.forward.schema.arguments[1:] if self.has_self else []
+        self.names = [formal.name for formal in formals]
+        self.defaults = {formal.name: formal.default_value for formal in formals if formal.has_default_value()}
 
     def _read(self, block: Any, owners: dict[int, tuple[Any, str]]) -> _Block:
         steps = []
@@ -152,6 +75,10 @@ class Interpreter(nn.Module):
                 step = self._constant(step, value, path)
             elif step.kind == "prim::Constant":
                 step = self._constant(step, node.output().toIValue(), f"constant_{len(self._buffers)}")
+            elif step.kind == "prim::TupleConstruct":
+                step.detail = _tuple_maker(node)
+            elif step.kind == "aten::_convolution":  # what a trace records; exporters know only the public one
+                step = _Step("aten::convolution", step.inputs[:9], step.outputs, "aten::convolution(Tensor)")
             elif step.kind == "prim::ConstantChunk":
                 step.detail = node.i("chunks"), node.i("dim")
             for name in re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy()):
@@ -171,15 +98,14 @@ class Interpreter(nn.Module):
         self.register_buffer(name, value.detach())
         return _Step("tensor", [], step.outputs, name)
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        inputs += tuple((self.defaults | named)[name] for name in self.names[len(inputs) :])
         flat = torch.utils._pytree.tree_leaves(inputs)
         device = next((x.device for x in flat if isinstance(x, torch.Tensor)), torch.device("cpu"))
         outputs = self._run(self.program, [None] * self.has_self + list(inputs), {}, device)
         return torch.utils._pytree.tree_map(lambda value: _tensor(value, device), outputs[0])
 
     def _run(self, block: _Block, inputs: list[Any], values: dict[int, Any], device: torch.device) -> list[Any]:
-        if len(inputs) != len(block.inputs):
-            raise Unsupported("TorchScript's default arguments are not read: pass every argument")
         values.update(zip(block.inputs, inputs, strict=True))
         for step in block.steps:
             result = self._evaluate(step, [values.get(index) for index in step.inputs], values, device)
@@ -203,29 +129,44 @@ class Interpreter(nn.Module):
                     break
                 going, *carried = self._run(step.blocks[0], [index, *carried], values, device)
             return carried
+        if kind == "prim::TupleConstruct":
+            return step.detail(_tensor(arg, device) for arg in args)
         if kind == "prim::ConstantChunk":
             return args[0].chunk(*step.detail)
         if kind == "prim::NumToTensor":
             return _Size(args[0]) if type(args[0]) in (int, torch.SymInt) else _wrap(args[0], device)
         if any(isinstance(arg, _Size) for arg in args):
             numbers = [arg.value if isinstance(arg, _Size) else arg for arg in args]
-            if kind in _UNWRAP:
+            if kind in primitives.UNWRAP:
                 return numbers[0]
-            if kind in _ON_SIZES and all(isinstance(number, int | torch.SymInt) for number in numbers):
-                return _Size(_ON_SIZES[kind](*numbers))
+            if kind in primitives.ON_SIZES and all(isinstance(number, int | torch.SymInt) for number in numbers):
+                return _Size(primitives.ON_SIZES[kind](*numbers))
             whole = all(isinstance(number, int | torch.SymInt) for number in numbers[:2])
             if kind == "aten::div" and whole and numbers[2:] in (["floor"], ["trunc"]):
-                return _Size((operator.floordiv if numbers[2] == "floor" else _truncate)(*numbers[:2]))
+                return _Size((operator.floordiv if numbers[2] == "floor" else primitives.truncate)(*numbers[:2]))
             args = [_tensor(arg, device) for arg in args]
-        if kind in _BY_PYTHON:
-            return _BY_PYTHON[kind](*args)
-        if kind in _ON_LISTS and isinstance(args[0], list):
-            return _ON_LISTS[kind](*args)
-        if kind in _ON_NUMBERS and not any(isinstance(arg, torch.Tensor) for arg in args):
-            return _ON_NUMBERS[kind](*args)
-        if kind in (*_UNWRAP, "aten::Float", "aten::FloatImplicit"):
-            return _ON_NUMBERS.get(kind, lambda number: number)(args[0].item())
+            if kind.endswith("_"):  # whoever reads it next must see the change
+                values[step.inputs[0]] = args[0]
+        if kind in primitives.BY_PYTHON:
+            return primitives.BY_PYTHON[kind](*args)
+        if kind in primitives.ON_CONTAINERS and isinstance(args[0], list | dict):
+            return primitives.ON_CONTAINERS[kind](*args)
+        if kind in primitives.ON_NUMBERS and not any(isinstance(arg, torch.Tensor) for arg in args):
+            return primitives.ON_NUMBERS[kind](*args)
+        if kind in (*primitives.UNWRAP, "aten::Float", "aten::FloatImplicit"):
+            return primitives.ON_NUMBERS.get(kind, lambda number: number)(args[0].item())
+        if any(isinstance(arg, _SYMBOLS) for arg in args) and "Tensor" not in step.detail:
+            return _on_symbols(step, args, device)
         return (step.scope or _call_operator)(step, args)
+
+
+def _on_symbols(step: _Step, args: list[Any], device: torch.device) -> Any:
+    """torch's own operators on numbers would take the example's size, and not even record that they had."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if step.detail.endswith("-> float") and (function := getattr(torch, step.kind.split("::")[1], None)):
+        return function(*(torch.scalar_tensor(arg, device=device) for arg in args)).item()
+    return _call_operator(step, [guard_scalar(arg) if isinstance(arg, _SYMBOLS) else arg for arg in args])
 
 
 def _call_operator(step: _Step, args: list[Any]) -> Any:
@@ -236,13 +177,27 @@ def _call_operator(step: _Step, args: list[Any]) -> Any:
     function = getattr(getattr(getattr(torch.ops, namespace), name), overload)
     positional, named = [], {}
     for formal, value in zip(function._schema.arguments, args, strict=True):
-        choices = _ENUMERATIONS.get(str(formal.real_type).removeprefix("Optional[").rstrip("]"))
+        choices = primitives.ENUMERATIONS.get(str(formal.real_type).removeprefix("Optional[").rstrip("]"))
         value = choices[value] if choices and isinstance(value, int) else value
         if formal.kwarg_only:
             named[formal.name] = value
         else:
             positional.append(value)
+    if name.rstrip("_") in ("mul", "div") and overload == "Scalar" and isinstance(args[1], _SYMBOLS):
+        function = function.overloadpacket.Tensor  # as Python's `x * size` does; ONNX has only this one for a size
     return function(*positional, **named)
+
+
+def _tuple_maker(node: Any) -> Callable[[Iterable[Any]], tuple[Any, ...]]:
+    """A named tuple's fields are only to be read from the node's text."""
+    text, fields = str(node).partition(" : ")[2], []
+    if not text.startswith("NamedTuple("):
+        return tuple
+    depth = 0
+    for token in re.findall(r"[()]|\w+(?= : )", text.partition(" = prim::")[0]):
+        depth += {"(": 1, ")": -1}.get(token, 0)
+        fields += [token] * (depth == 1 and token not in "()")
+    return collections.namedtuple("Outputs", fields)._make  # type: ignore[attr-defined]
 
 
 def _ids(values: Any) -> list[int]:

@@ -43,6 +43,11 @@ class Model:
         """A fresh copy as a torch module that `torch.export` can read. `device` is for those that name one inside."""
         raise Unsupported(f"this backend needs a torch model, and {self.name} is {self.description}")
 
+    @property
+    def stored_at(self) -> str:
+        """The precision of an engine that the workbench saved."""
+        return self.signature.precision if self.signature else "fp32"
+
     def notes(self) -> list[str]:
         return []
 

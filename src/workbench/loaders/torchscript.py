@@ -25,7 +25,7 @@ class ScriptModel(Model):
             script = torch.jit.load(io.BytesIO(data), map_location="cpu", _extra_files=extra)
         except (RuntimeError, ValueError) as error:
             raise WorkbenchError(
-                f"torch {torch.__version__} cannot load the TorchScript file {name}: {one_line(error)} "
+                f"torch {torch.__version__} cannot load the TorchScript file {name}: {one_line(error).rstrip('.')}. "
                 "If it is too old, save it again from its source with a current torch."
             ) from None
         if not hasattr(script, "forward"):

@@ -107,8 +107,9 @@ def trials_for(comparison: Comparison, backends: list[Backend], precisions: list
         quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats]
         backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
     usual = usual_precisions(device, calibrated=comparison.calibration is not None)
+    usual = usual if model.stored_at == "fp32" else [model.stored_at]
     return [
         comparison.trial(backend, precision)
         for backend in backends
-        for precision in precisions or [name for name in usual if name == "fp32" or possible(backend, name)]
+        for precision in precisions or [name for name in usual if name == usual[0] or possible(backend, name)]
     ]

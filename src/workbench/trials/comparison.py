@@ -166,7 +166,7 @@ class Comparison:
             if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
                 outcome.status = "unsupported"
             result = without_outputs(trial, outcome) if refusal else self.judge.result(trial, outcome)
-            itself = self.is_own_reference and trial.precision == "fp32" and trial.backend.is_reference(self.model)
+            itself = self.is_own_reference and trial.is_reference(self.model)
             result.is_reference, result.notes = itself, self.notes + result.notes
             yield result
 

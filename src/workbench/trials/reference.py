@@ -54,7 +54,6 @@ def reference_engine(
     model: Model, samples: list[Sample], device: str, precision: str = "fp32", identity: str = ""
 ) -> Engine:
     backend, device, options, _ = registry.reference_for(model, device)
-    backend.check(model, "fp32", device)
     inputs = [sample.inputs for sample in samples]
     return build_engine(backend, Plan(model, inputs, precision, device, options=options, identity=identity))
 

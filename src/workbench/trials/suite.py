@@ -122,7 +122,7 @@ def compare_suite(
             possible = [case for case, error in obstacles if not error]
             for case, outcome in [*refused, *each(trial.label, _runs, possible, trial, imports=imports)]:
                 result = judges[case.name].result(trial, outcome)
-                result.is_reference = precision == "fp32" and backend.is_reference(case.model)
+                result.is_reference = trial.is_reference(case.model)
                 results[case.name, backend.name] = result
     return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)
 

@@ -6,14 +6,14 @@ import resource
 import socket
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
 import torch
 
 from workbench import progress, trees
-from workbench.backends import calibration
+from workbench.backends import calibration, registry
 from workbench.backends.base import Backend
 from workbench.backends.building import build_engine
 from workbench.backends.engine import Engine
@@ -41,6 +41,9 @@ class Trial:
     @property
     def label(self) -> str:
         return f"{self.backend.name} {self.precision}"
+
+    def is_reference(self, model: Model) -> bool:
+        return self.backend.is_reference(model) and registry.conversion(self.backend, model, self.precision) == "fp32"
 
 
 @dataclass
@@ -95,7 +98,7 @@ def outputs_of(engine: Engine, samples: list[Sample], seed_: int = 0) -> list[An
 
 
 def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
-    trial.backend.check(model, trial.precision, trial.device)
+    registry.require(trial.backend, model, trial.precision, trial.device)
     before, start = _memory_in_use(trial.device), time.perf_counter()
     plan = subject.plan(model, trial)
     progress.step("building")
@@ -112,7 +115,10 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     engine._unload()
     gc.collect()
     ran_as = engine.ran_as
-    if trial.precision == "int8_calib" and ran_as.quantised_share:
+    if engine.precision != trial.precision:
+        ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
+        plan.notes.append(f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits.")
+    if plan.precision == "int8_calib" and ran_as.quantised_share:
         plan.notes += calibration.notes_on(plan)
     where = timing.hardware(trial.device), socket.gethostname()
     cached = bool(plan.fetched) and all(plan.fetched)
