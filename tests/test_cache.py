@@ -1,6 +1,7 @@
 import importlib
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -114,14 +115,25 @@ def test_a_trace_depends_on_the_examples_values():
     assert [one(branchy, x, "torchscript").status for x in (X, -X)] == ["agrees", "agrees"]
 
 
-def test_a_cached_build_keeps_its_warnings():
+@pytest.mark.parametrize("users_filter", ["ignore", "error"])
+def test_a_cached_build_keeps_its_warnings(users_filter):
     def branchy(x):
         return x * 2 if x.sum() > 0 else x * 3
 
-    first, second = (one(branchy, X, "torchscript") for _ in range(2))
-    assert (first.from_cache, second.from_cache) == (False, True)
-    for log in (first.log, second.log, wb.build(branchy, X, "torchscript").log):
-        assert log.count("TracerWarning") == 1
+    with warnings.catch_warnings(action=users_filter):
+        engine = wb.build(branchy, X, "torchscript", device="cpu")
+    result = one(branchy, X, "torchscript")
+    assert result.from_cache and [x.log.count("TracerWarning") for x in (engine, result)] == [1, 1]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_torch_mode_stays_out_of_a_build(mode):
+    model, x = mlp(), torch.randn(2, 16)
+    with mode():
+        seen = [wb.build(model, x, backend, device="cpu").ran_as.dtype for backend in ("eager", "torchscript")]
+        wb.build(model, x, "onnxruntime", device="cpu")
+    result = one(model, x)
+    assert (seen, result.status, result.from_cache) == (["fp32", "fp32"], "agrees", True)
 
 
 def test_a_damaged_entry_is_rebuilt():

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,8 +19,18 @@ _SEAL = "checksum"
 scratch_root: str | None = None  # a worker points this at a folder that is removed even if the worker is killed
 
 
-def scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="workbench-", dir=scratch_root, ignore_cleanup_errors=True)
+class Scratch:
+    """A temporary folder. Unlike TemporaryDirectory, it may also live as long as its owner, with no warning."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="workbench-", dir=scratch_root))
+        self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *_: object) -> None:
+        self._remove()
 
 
 def folder() -> Path:

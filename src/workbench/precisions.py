@@ -1,4 +1,4 @@
-"""The names of precisions and devices, and torch's global TF32 switches."""
+"""The names of precisions and devices, and torch's global switches for them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,3 +71,10 @@ def tf32(allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision("medium" if before[3] == "bf16" else "high" if older_matmul else "highest")
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value
+
+
+@contextmanager
+def plain_torch(device: str) -> Iterator[None]:
+    """Leave the caller's inference mode and autocast, which would end up in a build and in the cache."""
+    with torch.inference_mode(False), torch.autocast(device.partition(":")[0], enabled=False):
+        yield

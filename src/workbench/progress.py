@@ -110,6 +110,7 @@ def captured(*, echo: bool = False) -> Iterator[io.StringIO]:
     loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
     handlers = {x: x.stream for logger in loggers for x in logger.handlers if type(x) is logging.StreamHandler}
     with warnings.catch_warnings(), redirect_stdout(log), redirect_stderr(log):
+        warnings.filters = [entry for entry in warnings.filters if entry[0] != "error"]  # they are not the user's own
         warnings.showwarning = lambda *warning: print(warnings.formatwarning(*warning[:4]), end="", file=log)
         for handler in handlers:
             handler.setStream(log)

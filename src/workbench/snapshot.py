@@ -114,8 +114,8 @@ class Parcel:
     """A value frozen in a temporary file. Each `open` gives a fresh copy on the CPU."""
 
     def __init__(self) -> None:
-        self._folder = cache.scratch()
-        self.path = Path(self._folder.name) / "parcel"
+        self._folder = cache.Scratch()
+        self.path = self._folder.path / "parcel"
         self.libraries: set[str] = set()  # what opening it will import
         self.holds_code = True  # if not, the reader imports the user's modules from disk
 

@@ -32,10 +32,8 @@ class AotiEngine(FlatEngine):
 
     def __init__(self, plan: Plan, file: AotiModel) -> None:
         # A private copy: it outlives the cache entry, and dlopen would reuse an older library of the same path.
-        self._folder, self._file = cache.scratch(), file
-        self._path = Path(
-            shutil.copyfile(file.path, Path(self._folder.name) / ("model.so" if file.bare else "model.pt2"))
-        )
+        self._folder, self._file = cache.Scratch(), file
+        self._path = Path(shutil.copyfile(file.path, self._folder.path / ("model.so" if file.bare else "model.pt2")))
         self._runner = _open(self._path, file.bare, torch.empty(0, device=plan.device).device)
         self._foreign = file.signature is None
         super().__init__(plan, file.signature or _call_signature(self._runner))

@@ -20,7 +20,7 @@ from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
 from workbench.inputs.arguments import samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.precisions import device_name, precision_name
+from workbench.precisions import device_name, plain_torch, precision_name
 
 
 def build(
@@ -104,7 +104,7 @@ def _undisturbed(plan: Plan) -> Iterator[Any]:
     states = random.getstate(), np.random.get_state()
     devices = [] if plan.device == "cpu" else [plan.device]
     try:
-        with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices):
+        with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices), plain_torch(plan.device):
             yield log
     except WorkbenchError:
         raise

@@ -13,7 +13,7 @@ from workbench import files, progress, trees
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import RanAs
 from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
-from workbench.precisions import NAMES, float_type
+from workbench.precisions import NAMES, float_type, plain_torch
 from workbench.signature import Inputs, Signature, Spec, bind
 
 
@@ -73,14 +73,14 @@ class Engine(abc.ABC):
             inputs = bind(self._plan.model.positional_names(len(args)), args, kwargs)
         else:
             raise WorkbenchError("A loaded engine has no example inputs: call it once before asking what it ran as.")
-        with progress.captured() as log:
+        with progress.captured() as log, plain_torch(self.device):
             seen = self._observe(inputs)
         self.log += log.getvalue()
         return seen
 
     def save(self, path: files.PathLike) -> Path:
         """Write the runtime's own format; `wb.load_engine` reads it back."""
-        with files.writing(path) as draft, progress.captured():
+        with files.writing(path) as draft, progress.captured(), plain_torch(self.device):
             self._save(draft)
         return files.existing(path)
 

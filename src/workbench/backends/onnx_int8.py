@@ -92,8 +92,8 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
     if not names:
         return {}
     onnx_graph.expose(model, names)
-    with cache.scratch() as folder:
-        path = onnx_graph.write(model, Path(folder) / "exposed.onnx")
+    with cache.Scratch() as folder:
+        path = onnx_graph.write(model, folder / "exposed.onnx")
         session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
         signature, wanted = OnnxModel(path).signature, [value.name for value in session.get_inputs()]
 

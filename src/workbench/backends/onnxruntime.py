@@ -148,7 +148,7 @@ class OrtEngine(FlatEngine):
         self._graph = self._session = None
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        with cache.scratch() as folder:
+        with cache.Scratch() as folder:
             session = self._open(profile=f"{folder}/profile")
             self._run_on(session, self._ready((), self._resident(inputs)))
             events = json.loads(Path(session.end_profiling()).read_bytes())

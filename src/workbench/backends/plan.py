@@ -97,7 +97,9 @@ class Plan:
         shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
         settings = self.precision, self.device, self.options, self.keep, self.wide, self.signature().to_json(), shapes
         calibration = self.calibration or self.inputs if self.precision == "int8_calib" else None
-        key = fingerprint(step, self.identity, settings, calibration, depends_on, versions(), own_source())
+        key = fingerprint(
+            step, self.identity, settings, calibration, depends_on, torch.get_default_dtype(), versions(), own_source()
+        )
         found = True
 
         def build(folder: Path) -> None:

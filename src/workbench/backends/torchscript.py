@@ -2,9 +2,11 @@
 
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import torch
+from torch.jit import TracerWarning
 
 from workbench import progress, snapshot, trees
 from workbench.backends.base import Switch, TorchBackend
@@ -77,7 +79,8 @@ def _trace(plan: Plan, folder: Path) -> None:
     state = [*module.buffers(), *(x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))]
     before = snapshot.duplicate(state)
     example = tuple(trees.tensors(plan.placed(plan.example)).values())
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("default", category=TracerWarning, module=r"(?!torch\.)")  # even if the user hides them
         try:
             traced = torch.jit.trace(Flat(module, plan, signature), example, check_trace=False)
         except NotImplementedError as error:

@@ -28,8 +28,8 @@ class NodeLevel(Level):
         graph = self.proto.graph
         weights = {x.name: torch.tensor(numpy_helper.to_array(x)) for x in graph.initializer if x.data_type == x.FLOAT}
         # The weights are written once; every variant of the graph refers to that file.
-        self._folder = cache.scratch()
-        onnx_graph.write(self.proto, Path(self._folder.name) / "weights.onnx")
+        self._folder = cache.Scratch()
+        onnx_graph.write(self.proto, self._folder.path / "weights.onnx")
         self.constants = onnx_graph.constants(graph)
         given = trees.tensors(sample.inputs)
         self.feeds = {name: trees.as_array(given[name].contiguous()) for name in model.input_names}
@@ -58,7 +58,7 @@ class NodeLevel(Level):
         weights = [tensor for tensor in self.proto.graph.initializer if tensor.name in needed]
         graph = helper.make_graph(nodes, "piece", inputs, outputs, weights)
         model = helper.make_model(graph, opset_imports=self.proto.opset_import, functions=self.proto.functions)
-        model.ir_version, path = max(4, self.proto.ir_version), Path(self._folder.name) / f"{uuid.uuid4().hex}.onnx"
+        model.ir_version, path = max(4, self.proto.ir_version), self._folder.path / f"{uuid.uuid4().hex}.onnx"
         path.write_bytes(model.SerializeToString())
         return path
 

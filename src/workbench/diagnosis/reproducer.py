@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,8 +80,7 @@ def files_for(bench: Bench, finding: Finding) -> dict[str, bytes]:
         [x.cpu().contiguous() for x in trees.tensors(engine._resident(sample.inputs)).values()]
         for sample in piece.samples
     ]
-    with cache.scratch() as scratch:
-        folder = Path(scratch)
+    with cache.Scratch() as folder:
         engine.save(folder / name)
         torch.save(inputs, folder / "inputs.pt")
         torch.save([[x.clone() for x in trees.tensors(want).values()] for want in piece.want], folder / "expected.pt")

@@ -99,8 +99,8 @@ class FileModel(Model):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _packed={})
         if state["_packed"]:
-            self.keep_alive = cache.scratch()
-            self.path = Path(self.keep_alive.name) / self.path.name
+            self.keep_alive = cache.Scratch()
+            self.path = self.keep_alive.path / self.path.name
             for name, file in self._files().items():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(state["_packed"][name])

@@ -68,8 +68,8 @@ class OnnxModel(FileModel):
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> "OnnxModel":
-        folder = cache.scratch()
-        path = Path(folder.name) / "model.onnx"
+        folder = cache.Scratch()
+        path = folder.path / "model.onnx"
         onnx.save(proto, path)
         model = cls(path)
         model.name, model.keep_alive = proto.graph.name or path.name, folder

@@ -108,8 +108,8 @@ def _on_this_host(task: Task) -> Outcome:
 
 
 def _supervise(task: Task) -> Outcome:
-    with forkserver.reserved() as server, cache.scratch() as folder:
-        job = Job(Path(folder), [parcel.path for parcel in task.parcels])
+    with forkserver.reserved() as server, cache.Scratch() as folder:
+        job = Job(folder, [parcel.path for parcel in task.parcels])
         ending = _watch(server, job, task)
         if (job.folder / "outcome").exists():
             parcel = Parcel()

@@ -3,6 +3,7 @@
 import math
 import textwrap
 
+import numpy as np
 import plotly.graph_objects as go
 
 from workbench.precisions import PRECISIONS
@@ -76,5 +77,6 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
     figure.update_xaxes(
         type="log", title=f"median latency, ms{footnote}", range=[fastest - margin, slowest + margin], col=2
     )
-    figure.update_xaxes(tickformat=".3~g", nticks=6, minorloglabels="complete", col=2)
+    ticks = [float(f"{x:.2g}") for x in np.logspace(fastest - margin / 2, slowest + margin / 2, 5)]
+    figure.update_xaxes(tickvals=ticks, tickformat="~g", col=2)
     style.error_axis(figure, col=2)

@@ -38,7 +38,7 @@ def on_error_axis(error: float) -> float:
 
 
 def error_axis(figure: go.Figure, **panel: int) -> None:
-    ticks = {1e-9: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", 1e2: "NaN or ≥ 100"}
+    ticks = {1e-9: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", 1e2: "NaN or<br>≥ 100"}
     figure.update_yaxes(type="log", title="max error / scale", range=[-9.8, 2.6], **panel)
     figure.update_yaxes(tickvals=list(ticks), ticktext=list(ticks.values()), **panel)
 
