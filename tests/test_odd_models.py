@@ -7,7 +7,7 @@ import enum
 import numpy as np
 import pytest
 import torch
-from models import mlp, one
+from models import case, mlp, one
 
 import workbench as wb
 
@@ -64,6 +64,12 @@ def test_writing_into_an_input_earns_a_note():
         return x + 1
 
     assert any("writes into its input cache." in note for note in one(model, (X, torch.zeros(2, 2))).notes)
+
+
+def test_state_that_one_call_cannot_show_earns_a_note():
+    model, inputs, more, _ = case("buffer_state_lost")
+    assert any("keeps state" in note for note in one(model, inputs, "eager", "bf16").notes)
+    assert one(model, inputs, "eager", "bf16", more_inputs=more).notes == []
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8_calib"])

@@ -127,6 +127,7 @@ class Comparison:
         reference = outcome.value or Reference(
             "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
         )
+        self.notes += reference.notes
         if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
             self.runtime_refuses = model.kind == "onnx" and outcome.status == "failed" and not outcome.crashed
             doubt = reference.doubt if reference.random else ""
@@ -142,7 +143,8 @@ class Comparison:
         if self.other:
             reference.name = f"{model.name} ({reference.name})"
             reference.stateful = reference.stateful or not self.model.stateless and self.model.kind == "torch"
-        self.notes += reference.notes()
+        for label, why in reference.rejected.items():
+            self.notes.append(f"Skipped {label}, which the reference rejects: {why}")
         self.samples = [sample for sample in self.samples if sample.label not in reference.rejected]
         return Judge(self.samples, reference, self.limits, loose=not self.is_own_reference)
 

@@ -32,14 +32,7 @@ class Reference:
     random: bool = False
     stateful: bool = False
     rejected: dict[str, str] = field(default_factory=dict)  # the label of an edge case -> the error
-    written: set[str] = field(default_factory=set)  # the inputs that it changes in place
-
-    def notes(self) -> list[str]:
-        notes = [f"Skipped {label}, which the reference rejects: {why}" for label, why in self.rejected.items()]
-        if self.written:
-            names = ", ".join(sorted(self.written))
-            notes += [f"The model writes into its input {names}. That is not compared, and an engine may not do it."]
-        return notes
+    notes: list[str] = field(default_factory=list)  # on what a verdict will not cover
 
 
 def seed(value: int) -> None:
@@ -77,29 +70,12 @@ def run_reference(
     engine = fresh()
     seed(0)
     untouched = _random_state()
-    for sample in samples:
-        try:
-            given = engine._resident(sample.inputs)
-            versions = {path: (tensor, tensor._version) for path, tensor in trees.tensors(given).items()}
-            reference.outputs.append(trees.to_host(engine(**given)))
-            reference.written |= {path for path, (tensor, version) in versions.items() if tensor._version != version}
-        except (Unsupported, Unavailable, MemoryError):
-            raise
-        except Exception as error:
-            if not sample.optional or sample is samples[0]:
-                message = f"{model.name} itself rejects {sample.label} ({describe(sample.inputs)}){_expects(model)}"
-                raise InputError(f"{message}: {one_line(error)}") from error
-            reference.rejected[sample.label] = one_line(error, 160)
+    _first_calls(engine, model, samples, reference)
     draws = _random_state() != untouched
     if reference.rejected:  # a call that failed halfway may have changed the model's state
         again = run_reference(model, [x for x in samples if x.label not in reference.rejected], device, identity)
         again.rejected |= reference.rejected
         return again
-    for opaque in filter(_is_opaque, trees.leaves(reference.outputs).values()):
-        raise InputError(
-            f"{model.name} returns a {type(opaque).__name__}, which cannot be compared. "
-            "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
-        )
     if not thorough:
         return reference
 
@@ -124,6 +100,9 @@ def run_reference(
             reference.doubt = "the model is random: two fresh copies of it give different outputs"
             return reference
     del engine
+    if reference.stateful and len(samples) == 1:
+        reference.notes += ["The model keeps state, which an engine may lose. Pass more_inputs to check a later call."]
+
     numbers = [x for leaf in trees.leaves(reference.outputs).values() if (x := verdict.as_numbers(leaf)) is not None]
     if not numbers:
         reference.doubt = "the model returns no tensors or numbers to compare"
@@ -134,6 +113,30 @@ def run_reference(
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
     return reference
+
+
+def _first_calls(engine: Engine, model: Model, samples: list[Sample], reference: Reference) -> None:
+    written: set[str] = set()
+    for sample in samples:
+        try:
+            given = engine._resident(sample.inputs)
+            versions = {path: (tensor, tensor._version) for path, tensor in trees.tensors(given).items()}
+            reference.outputs.append(trees.to_host(engine(**given)))
+            written |= {path for path, (tensor, version) in versions.items() if tensor._version != version}
+        except (Unsupported, Unavailable, MemoryError):
+            raise
+        except Exception as error:
+            if not sample.optional or sample is samples[0]:
+                message = f"{model.name} itself rejects {sample.label} ({describe(sample.inputs)}){_expects(model)}"
+                raise InputError(f"{message}: {one_line(error)}") from error
+            reference.rejected[sample.label] = one_line(error, 160)
+    for opaque in filter(_is_opaque, trees.leaves(reference.outputs).values()):
+        raise InputError(
+            f"{model.name} returns a {type(opaque).__name__}, which cannot be compared. "
+            "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
+        )
+    if names := ", ".join(sorted(written)):
+        reference.notes += [f"The model writes into its input {names}. That is not compared, and an engine may not."]
 
 
 def _is_opaque(leaf: Any) -> bool:
