@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from workbench.trials.report import Report
 from workbench.trials.timing import hardware
 
 SENTENCES = Path(__file__).parent.parent / "data/sentences.txt"
@@ -51,9 +50,3 @@ def run(sections: dict[str, Callable[[], None]]) -> None:
     """The sections named on the command line, or all of them."""
     for name in sys.argv[1:] or sections:
         sections[name]()
-
-
-def best_against_eager(name: str, report: Report) -> None:
-    best, eager = report.best(), report["eager", "fp32"]
-    assert best and best.latency_ms and eager.latency_ms, report
-    line(f"{name}, eager fp32 / best that agrees ({best.name})", eager.latency_ms, best.latency_ms, "ms", "3x")

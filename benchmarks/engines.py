@@ -1,10 +1,11 @@
 """CPU engines beside their bare runtimes and eager: python benchmarks/engines.py [resnet|minilm]"""
 
 import functools
+import statistics
 from typing import Any
 
 import torch
-from common import MINILM, SCRATCH, SENTENCES, best_against_eager, line, run, side_by_side, start
+from common import MINILM, SCRATCH, SENTENCES, line, run, side_by_side, start
 
 import workbench as wb
 from workbench.backends.openvino import runtime
@@ -26,17 +27,20 @@ def measure(name: str, model: Any, inputs: dict[str, torch.Tensor], precisions: 
         "openvino": functools.partial(request.infer, arrays, share_inputs=True),
     }
     print(report)
-    for backend in backends:
-        ms = side_by_side({"engine": functools.partial(engines[backend], **inputs), "direct": direct[backend]}, 10, 0.2)
+    calls = {backend: functools.partial(engine, **inputs) for backend, engine in engines.items()}
+    for backend, call in calls.items():
+        ms = side_by_side({"engine": call, "direct": direct[backend]}, 40, 0.05)
         line(f"{name}, {backend} engine / direct", ms["engine"], ms["direct"], "ms", "at most 1.05x")
-        line(
-            f"{name}, {backend} latency_ms / this loop",
-            report[backend, "fp32"].latency_ms or 0,
-            ms["engine"],
-            "ms",
-            "0.9x to 1.1x",
-        )
-    best_against_eager(name, report)
+        turns = []
+        for _ in range(7):  # the machine drifts, so these take turns too
+            [result] = wb.compare(model, inputs, backends=backend, precisions="fp32", device="cpu")
+            turns.append((result.latency_ms, side_by_side({backend: call}, 3, 0.4)[backend]))
+        reported, independent = map(statistics.median, zip(*turns, strict=True))
+        line(f"{name}, {backend} latency_ms / this loop", reported, independent, "ms", "0.9x to 1.1x")
+    assert (best := report.best())
+    fastest = wb.build(model, inputs, best.backend, best.precision, device="cpu", **settings)
+    ms = side_by_side({"eager": direct["eager"], "best": functools.partial(fastest, **inputs)}, 20, 0.2)
+    line(f"{name}, eager fp32 / best that agrees ({best.name})", ms["eager"], ms["best"], "ms", "3x")
 
 
 def resnet() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from common import SCRATCH, best_against_eager, line, run, side_by_side, start
+from common import SCRATCH, line, run, side_by_side, start
 
 import workbench as wb
 
@@ -106,7 +106,9 @@ def small() -> None:
             model, inputs, backends=["eager", "aoti", "onnxruntime"], precisions=["fp32"], device="cuda"
         )
         print(report)
-        best_against_eager(name, report)
+        best, eager = report.best(), report["eager", "fp32"]
+        assert best and best.latency_ms and eager.latency_ms
+        line(f"{name}, eager fp32 / best that agrees ({best.name})", eager.latency_ms, best.latency_ms, "ms", "3x")
 
 
 if __name__ == "__main__":

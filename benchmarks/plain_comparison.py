@@ -12,7 +12,7 @@ import torch
 from common import SCRATCH
 
 from workbench.backends.openvino import runtime
-from workbench.trials.timing import RIVAL, measure
+from workbench.trials.timing import measure, rivals
 
 
 def main() -> None:
@@ -26,12 +26,12 @@ def main() -> None:
     assert torch.equal(copy.deepcopy(model)(x), reference)
     print("noise", (copy.deepcopy(model).double()(x.double()) - reference).abs().max())
 
-    latencies: dict[Callable[[], Any], float] = {}
+    timings: dict[Callable[[], Any], list[float]] = {}
 
     def check(name: str, call: Callable[[], Any]) -> None:
         error = (torch.as_tensor(call()).float() - reference).abs().max()
-        latencies[call] = statistics.median(measure([call], "cpu")[0])
-        print(name, error, latencies[call])
+        [timings[call]] = measure([call], "cpu")
+        print(name, error, statistics.median(timings[call]))
 
     check("eager fp32", lambda: model(x))
     half, quantised, half_x = copy.deepcopy(model).bfloat16(), copy.deepcopy(model), x.bfloat16()
@@ -61,9 +61,9 @@ def main() -> None:
         )
         check(f"openvino {precision}", partial(lambda compiled: compiled(x.numpy())[0], compiled))
 
-    fastest = sorted(latencies, key=latencies.__getitem__)[:3]
-    if len(rivals := [call for call in fastest if latencies[call] <= RIVAL * latencies[fastest[0]]]) > 1:
-        print("in turns", [statistics.median(samples) for samples in measure(rivals, "cpu")])
+    ranked = sorted(timings, key=lambda call: statistics.median(timings[call]))
+    if len(close := [ranked[index] for index in rivals([timings[call] for call in ranked])]) > 1:
+        print("in turns", [statistics.median(samples) for samples in measure(close, "cpu")])
 
 
 if __name__ == "__main__":

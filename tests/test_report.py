@@ -12,6 +12,7 @@ from models import ROOT, mlp, one
 
 import workbench as wb
 from workbench.backends.ran_as import RanAs
+from workbench.trials import timing
 from workbench.trials.report import Report
 from workbench.trials.result import Result
 
@@ -67,6 +68,12 @@ def test_best_is_the_fastest_that_agrees_and_a_tie_is_a_tie():
     assert [result.backend for result in report.leaders()] == ["a", "b", "noisy"]
     assert "tie with b fp32" in report.recommendation
     assert report_of(timed("wrong", 1, "differs")).best() is None
+
+
+def test_a_result_that_noise_may_have_set_back_is_timed_again():
+    fastest, close, behind, disturbed = [4.0] * 10, [4.9] * 10, [5.5] * 10, [4.0] * 3 + [7.0] * 7
+    assert timing.rivals([fastest, close, behind, disturbed]) == [0, 1, 3]
+    assert timing.rivals([fastest, behind]) == [0]
 
 
 def test_different_hardware_is_never_ranked_as_one():

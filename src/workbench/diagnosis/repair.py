@@ -111,7 +111,8 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
         ours, plain = result.latency_ms or 0, fix.baseline.latency_ms or 0
         faster = not timing.tied(result.samples_ms, fix.baseline.samples_ms)
         verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
-        fix.summary += f" It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms)."
+        doubt = ", which the timing cannot tell apart" if not faster and ours < plain else ""
+        fix.summary += f" It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
 
     def save(path: Path) -> None:
         outcome = worker.run(comparison.task("saving", _save, comparison.frozen[0], comparison.subject, trial, path))

@@ -196,7 +196,7 @@ class Comparison:
 
     def settle(self, report: Report) -> None:
         for ranked in report.rankings().values():
-            close = [x for x in ranked[:3] if (x.latency_ms or 0) <= timing.RIVAL * (ranked[0].latency_ms or 0)]
+            close = [ranked[index] for index in timing.rivals([x.samples_ms for x in ranked])]
             if len(close) > 1:
                 self.play_off([(self.trial(registry.find(x.backend), x.precision), x) for x in close])
 

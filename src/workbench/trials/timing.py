@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-RIVAL = 1.25  # results within this factor of the fastest are timed again, in turns
 _BLOCKS = 10
 _TIGHT = 0.04  # the interval's width, as a share of the median
 _TIE = 1.03  # closer than this is a tie, however tight the intervals
+_RIVAL = 1.25  # a machine drifts by about this much between one trial and the next
 _BUDGET_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.025, 100
 
 
@@ -33,6 +33,14 @@ def is_tight(samples: Sequence[float], width: float = _TIGHT) -> bool:
 
 def tied(fastest: Sequence[float], other: Sequence[float]) -> bool:
     return interval(other)[0] <= interval(fastest)[1] or statistics.median(other) <= _TIE * statistics.median(fastest)
+
+
+def rivals(ranked: Sequence[Sequence[float]]) -> list[int]:
+    """Of timings with the fastest first, up to three that could still be the fastest, and should take turns."""
+    reach = _RIVAL * statistics.median(ranked[0])
+    return [index for index, samples in enumerate(ranked) if interval(samples)[0] <= reach or tied(ranked[0], samples)][
+        :3
+    ]
 
 
 def measure(calls: Sequence[Callable[[], object]], device: str) -> list[list[float]]:
