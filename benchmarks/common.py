@@ -31,6 +31,7 @@ def side_by_side(calls: dict[str, Callable[[], object]], rounds: int = 15, secon
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            time.sleep(0.1)  # until the previous runtime's threads have stopped spinning
             turn: list[float] = []
             while len(turn) < 4 or sum(turn) < 1e3 * seconds:
                 begin = time.perf_counter()

@@ -29,7 +29,7 @@ def measure(name: str, model: Any, inputs: dict[str, torch.Tensor], precisions: 
     print(report)
     calls = {backend: functools.partial(engine, **inputs) for backend, engine in engines.items()}
     for backend, call in calls.items():
-        ms = side_by_side({"engine": call, "direct": direct[backend]}, 40, 0.05)
+        ms = side_by_side({"engine": call, "direct": direct[backend]}, 30, 0.1)
         line(f"{name}, {backend} engine / direct", ms["engine"], ms["direct"], "ms", "at most 1.05x")
         turns = []
         for _ in range(7):  # the machine drifts, so these take turns too

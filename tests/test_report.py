@@ -2,6 +2,8 @@ import csv
 import json
 import math
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -74,6 +76,23 @@ def test_a_result_that_noise_may_have_set_back_is_timed_again():
     fastest, close, behind, disturbed = [4.0] * 10, [4.9] * 10, [5.5] * 10, [4.0] * 3 + [7.0] * 7
     assert timing.rivals([fastest, close, behind, disturbed]) == [0, 1, 3]
     assert timing.rivals([fastest, behind]) == [0]
+
+
+def test_a_turn_waits_for_the_previous_runtimes_spinning_threads():
+    spinners, met = [], []
+
+    def spin():
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end:
+            pass
+
+    def spinning_runtime():
+        if not spinners or not spinners[-1].is_alive():
+            spinners.append(threading.Thread(target=spin))
+            spinners[-1].start()
+
+    timing.measure([spinning_runtime, lambda: met.append(spinners[-1].is_alive())], "cpu")
+    assert met.count(False) > met.count(True)
 
 
 def test_different_hardware_is_never_ranked_as_one():

@@ -71,12 +71,22 @@ def measure(calls: Sequence[Callable[[], object]], device: str) -> list[list[flo
     while rounds < 3 or time.perf_counter() < end and not (rounds >= _BLOCKS and all(map(is_tight, results))):
         for call, samples in zip(calls, results, strict=True):
             if len(calls) > 1:
-                burst(call, _BURST_S)  # the previous runtime's threads are still spinning, and the caches are its
+                _wait_for_idle_threads()
+                burst(call, _BURST_S)  # the caches still hold the previous model
             samples += burst(call, _BURST_S)
         rounds += 1
         if len(results[0]) >= 5000:
             break
     return results
+
+
+def _wait_for_idle_threads() -> None:
+    """ONNX Runtime's threads spin for 40 ms after a call, which can double the latency of whatever runs next."""
+    for _ in range(20):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.005:
+            return
 
 
 def hardware(device: str) -> str:
