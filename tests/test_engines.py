@@ -99,6 +99,7 @@ def test_a_saved_engine_is_checked_as_it_is_at_its_own_precision(backend, precis
     [result] = wb.compare(path, x, reference=model, backends=backend, device="cpu", timing=False)
     assert (result.precision, result.label) == (precision, "agrees") and torch.equal(result.outputs, engine(x))
     assert one(path, x, backend, "fp32", reference=model).label == f"differs (saved at {precision})"
+    assert any("its own reference" in note for note in one(path, x, backend, precision).notes)
 
 
 Pair = collections.namedtuple("Pair", "low high")

@@ -40,6 +40,14 @@ def test_results_go_when_the_inputs_file_changes(tmp_path):
     assert explorer.result is None and finished(explorer, explorer.run).result.status == "differs"
 
 
+def test_more_inputs_from_a_generator_are_checked_on_every_run():
+    loud = (torch.full((2,), size) for size in (1.0, 1e3))
+    explorer = wb.Explorer(
+        torch.square, torch.ones(2), more_inputs=loud, backend="eager", precision="fp16", timing=False
+    )
+    assert [finished(explorer, explorer.run).result.status for _ in range(2)] == ["differs", "differs"]
+
+
 def test_pickers_say_why_a_choice_is_not_available():
     explorer = wb.Explorer(mlp(), torch.randn(4, 16), device="cpu")
     assert {"tf32 (unsupported)", "bf16 (unsupported)", "fp16"} <= dict(explorer.precision.options).keys()

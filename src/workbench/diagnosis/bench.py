@@ -59,10 +59,8 @@ class Bench:
     def agrees(self, **changes: Any) -> bool:
         """Does the whole model agree, with these changes to the trial?"""
         subject = replace(self.subject, calibration=changes.pop("calibration", self.subject.calibration))
-        outputs, precision = (
-            self.outputs(self.model, subject, **changes),
-            changes.get("precision", self.trial.precision),
-        )
+        outputs = self.outputs(self.model, subject, **changes)
+        precision = changes.get("precision", self.trial.precision)
         return not isinstance(outputs, Failure) and not self.judge.verdict(outputs, precision).reason
 
     def afresh(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:

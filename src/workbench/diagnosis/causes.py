@@ -189,11 +189,9 @@ def _conditioning(bench: Bench, finding: Finding, failing: int) -> Diagnosis | N
     except InputError:
         return None
     own = bench.judge.one(moved, "fp32", failing)
-    if (
-        not own.reason
-        or math.isinf(own.severity)
-        or isinstance(got := bench.outputs(bench.model, bench.subject), Failure)
-    ):
+    if not own.reason or math.isinf(own.severity):
+        return None
+    if isinstance(got := bench.outputs(bench.model, bench.subject), Failure):
         return None
     alike = own.severity / 10 < bench.judge.one(got[failing], "fp32", failing).severity < own.severity * 10
     return ("ill-conditioned", _elsewhere(bench)) if alike else None
@@ -227,7 +225,7 @@ def _export_path(bench: Bench, finding: Finding, failing: int) -> Diagnosis | No
 
 
 def _refusal(bench: Bench, finding: Finding, failing: int) -> Diagnosis:
-    """A layer may only be refused at half precision: for a constant such as -1e9, or for want of a kernel."""
+    """A layer may be refused at half precision alone: for a constant such as -1e9, or for want of a kernel."""
     if bench.trial.precision in HALF and (remedy := _keeping(bench, finding)):
         refused = bench.run(finding.piece)
         return "overflow" if isinstance(refused, Failure) and "overflow" in refused.reason else "cannot run", remedy

@@ -74,6 +74,8 @@ class Comparison:
             inputs, self.notes = tuple(self.samples[0].inputs.values()), self.notes + notes
         self.samples, notes = samples(self.model, inputs, more_inputs)
         self.notes += notes + [f"About the reference: {note}" for note in (self.other.notes() if self.other else ())]
+        if self.model.stored_at != "fp32" and reference is None and expected is None:
+            self.notes.append("A saved engine is its own reference. Pass reference= to hold it to its source model.")
         self.calibration = resolve(calibration, self.model)
         if expected is not None:
             self.expected = trees.to_host(as_list(expected, "expected"))

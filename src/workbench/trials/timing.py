@@ -37,10 +37,8 @@ def tied(fastest: Sequence[float], other: Sequence[float]) -> bool:
 
 def rivals(ranked: Sequence[Sequence[float]]) -> list[int]:
     """Of timings with the fastest first, up to three that could still be the fastest, and should take turns."""
-    reach = _RIVAL * statistics.median(ranked[0])
-    return [index for index, samples in enumerate(ranked) if interval(samples)[0] <= reach or tied(ranked[0], samples)][
-        :3
-    ]
+    reach = max(_RIVAL * statistics.median(ranked[0]), interval(ranked[0])[1])
+    return [index for index, samples in enumerate(ranked) if interval(samples)[0] <= reach][:3]
 
 
 def measure(calls: Sequence[Callable[[], object]], device: str) -> list[list[float]]:

@@ -52,6 +52,7 @@ class Explorer(panel.Panel):
     ) -> None:
         super().__init__()
         check_settings(settings)
+        settings["more_inputs"] = as_list(settings.get("more_inputs"), "more_inputs")  # a generator serves only once
         self._model, self._inputs, self._settings, self._figure = load(model), inputs, settings, figure
         self._all = backend_list(backends), precision_list(precisions)
         self._reports = {report.device: replace(report, results=list(report))} if report else {}
@@ -125,7 +126,7 @@ class Explorer(panel.Panel):
 
     def _fingerprint(self) -> str:
         settings = {name: value for name, value in self._settings.items() if name != "executor"}
-        given = [self._inputs, *as_list(settings.get("more_inputs"), "more_inputs"), *settings.values()]
+        given = [self._inputs, *settings["more_inputs"], *settings.values()]
         paths = [os.path.expanduser(x) for x in given if isinstance(x, str | os.PathLike)]
         changed = [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
         return fingerprint(self._model, self._inputs, settings, changed)
