@@ -111,3 +111,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
             "model",
             "intact.onnx",
         )
+
+
+def test_a_name_that_the_terminal_cannot_encode(tmp_path):
+    command = [sys.executable, "-m", "workbench", "compare", onnx_chain(tmp_path / "模型.onnx"), "--no-timing"]
+    done = subprocess.run(
+        command + FP32, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and r"\u6a21\u578b.onnx" in done.stdout, done.stderr

@@ -304,3 +304,13 @@ def test_a_sentence_encoder_whose_config_names_a_pretraining_head(tmp_path):
     ids = torch.tensor([[1, 5, 7]])
     got = wb.build(tmp_path, (ids, torch.ones_like(ids)), "eager", device="cpu")(ids, torch.ones_like(ids))
     torch.testing.assert_close(got, pretrained.bert(ids).last_hidden_state.mean(1))
+
+
+def test_random_inputs_for_a_model_with_a_text_and_a_picture_tower():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 16, "patch_size": 8})
+    model = transformers.CLIPModel(config).eval()
+    inputs = wb.inputs.random(model)
+    assert inputs["pixel_values"].shape == (2, 3, 16, 16) and model(**inputs).logits_per_image.shape == (2, 2)
