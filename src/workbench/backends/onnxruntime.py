@@ -228,7 +228,7 @@ def run(*tensors):
         if plan.device == "cpu":
             return OrtEngine(plan, file, CPU, {})
         # Tensor cores want channels last. Plain fp32 does not, and bf16 has no such kernels.
-        nhwc = (plan.precision if plan.inputs else file.signature.precision) in ("tf32", "fp16")
+        nhwc = (file.signature.precision if plan.precision == "fp32" else plan.precision) in ("tf32", "fp16")
         return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(nhwc)})
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
