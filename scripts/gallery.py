@@ -23,26 +23,29 @@ def shown_by(widget: str, widgets: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from shown_by(child, widgets)
 
 
+def stills(output: Any, widgets: dict[str, Any]) -> list[Any]:
+    """What stands for a cell's output on a page with no kernel."""
+    if "data" not in output:
+        return [output]
+    if WIDGET not in output.data:
+        shown = [output.data]
+    elif "a widget" in output.data["text/plain"]:
+        shown = list(shown_by(output.data[WIDGET]["model_id"], widgets))
+    else:  # a progress bar
+        shown = []
+    return [nbformat.v4.new_output("display_data", data) for data in shown]
+
+
 def page(notebook: Any, title: str) -> str:
     saved = notebook.metadata.pop("widgets", {})
     widgets, first = saved.get("application/vnd.jupyter.widget-state+json", {}).get("state", {}), True
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         outputs, cell.outputs = cell.outputs, []
-        for output in outputs:
-            if "data" not in output:
-                cell.outputs.append(output)
-            elif WIDGET not in output.data or "a widget" in output.data["text/plain"]:  # not a progress bar
-                for data in (
-                    shown_by(output.data[WIDGET]["model_id"], widgets) if WIDGET in output.data else [output.data]
-                ):
-                    if FIGURE in data:
-                        data = {
-                            "text/html": plotly.io.to_html(
-                                data[FIGURE], include_plotlyjs=first, full_html=False, validate=False
-                            )
-                        }
-                        first = False
-                    cell.outputs.append(nbformat.v4.new_output("display_data", data))
+        for output in (still for live in outputs for still in stills(live, widgets)):
+            if figure := output.get("data", {}).get(FIGURE):
+                html = plotly.io.to_html(figure, include_plotlyjs=first, full_html=False, validate=False)
+                output.data, first = {"text/html": html}, False
+            cell.outputs.append(output)
     exporter = HTMLExporter(require_js_url="data:,", mathjax_url="data:,")
     return exporter.from_notebook_node(notebook, {"metadata": {"name": title}})[0]
 

@@ -76,7 +76,7 @@ def _get_ready() -> None:
     """Before this process imports torch, so that the fork server can do the same on another core."""
     from workbench import forkserver
 
-    forkserver.get_ready("workbench.trials.trial")
+    forkserver.get_ready()
 
 
 def _compare(arguments: argparse.Namespace) -> int:

@@ -111,6 +111,7 @@ def _serve(connection: Connection) -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
     gc.disable()  # collections during the imports would only slow them down
     importlib.import_module("torch").set_num_threads(1)
+    importlib.import_module("workbench.trials.trial")
     imported: set[str] = set()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

@@ -57,7 +57,7 @@ class Comparison:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
         if executor is None:
-            forkserver.get_ready(run_trial.__module__)
+            forkserver.get_ready()
         self.model, self.other = load(model), None if reference is None else load(reference)
         self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
         self.timing, self.timeout, self.executor = timing, timeout, executor

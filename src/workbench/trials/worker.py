@@ -127,7 +127,7 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> str:
     allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
     try:
-        server.send(["workbench.trials.trial", *task.imports, *libraries], job)
+        server.send([*task.imports, *libraries], job)
         while not server.connection.poll(0.1):
             progress.stop_if_cancelled()
             progress.step("starting a worker")
