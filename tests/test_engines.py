@@ -89,6 +89,27 @@ def test_a_call_like_the_last_one_gets_its_own_tensors_and_checks(backend):
             engine(**{"rest": {"b": b}, "power": 2, "a": a} | wrong)
 
 
+@pytest.mark.parametrize("change", [lambda batch: batch.pop("x"), lambda batch: batch.update(x=batch["x"] * 2)])
+def test_a_model_that_edits_its_argument_never_gets_the_users_own(change):
+    def model(batch):
+        x = batch["x"]
+        change(batch)
+        return x + 1
+
+    batch = {"x": (x := torch.randn(3))}
+    engine = wb.build(model, (batch,), "eager", device="cpu")
+    for _ in range(3):
+        assert torch.equal(engine(batch), x + 1) and batch["x"] is x
+
+
+def test_a_repeated_eager_call_still_converts_and_records_no_gradient():
+    engine, x = wb.build(mlp(), torch.randn(2, 16), "eager", "bf16", device="cpu"), torch.randn(2, 16)
+    half = x.bfloat16().requires_grad_()
+    for given in (half, half, x, x):
+        assert engine(given).dtype == torch.bfloat16 and not engine(given).requires_grad
+        assert bool(engine.copied) == (given is x)
+
+
 @pytest.mark.parametrize(
     ("backend", "precision"), [("eager", "int8"), ("torchscript", "bf16"), ("openvino", "int8_calib")]
 )

@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,6 +57,24 @@ def test_a_cuda_graph_takes_any_input_and_never_overwrites_an_output(backend, tm
     if backend == "aoti":
         with pytest.raises(wb.WorkbenchError, match="compiled for cuda"):
             wb.load_engine(tmp_path / "engine.so", device="cpu")
+
+
+@pytest.mark.parametrize("backend", ["aoti", "onnxruntime"])
+def test_threads_and_streams_share_a_cuda_graph_without_mixing_their_answers(backend):
+    model, inputs = convnet(), torch.randn(4, 2, 3, 8, 8, device="cuda")
+    engine = wb.build(model, inputs[0], backend, "fp32", device="cuda")
+    with torch.inference_mode():  # the first call is the one that captures
+        expected = [engine(x) for x in inputs]
+    torch.cuda.synchronize()
+
+    def serve(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.stack([engine(x) for _ in range(200)]).cpu()
+
+    with ThreadPoolExecutor(4) as pool:
+        for outputs, output in zip(pool.map(serve, inputs), expected, strict=True):
+            torch.testing.assert_close(outputs, output.cpu().expand_as(outputs))
+    assert GRAPH in engine.notes
 
 
 @pytest.mark.parametrize("backend", ["aoti", "onnxruntime"])

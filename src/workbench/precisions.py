@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -13,6 +12,9 @@ HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
 INT8 = ("int8", "int8_calib")
 NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+# These are flipped on every call of an engine. Through `torch.backends`, that takes longer than a small GPU kernel.
+_SWITCHES = ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul")
+_read_switch, _set_switch = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
 def dtype_name(dtype: object) -> str:
@@ -55,22 +57,25 @@ def require_device(device: str) -> None:
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Allow or forbid reduced-precision fp32 arithmetic, and put the user's settings back afterwards."""
-    backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
-    wanted = ("tf32",) * 3 + ("ieee",) if allowed else ("ieee",) * 4
-    before = [switch.fp32_precision for switch in switches]
+    before = [_read_switch(*switch) for switch in _SWITCHES]
     # torch refuses to read its older flags while they disagree with these, and its compilers still read them.
-    older_cudnn, older_matmul = before[1] == "tf32", before[0] == "tf32"
-    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = allowed
-    for switch, value in zip(switches, wanted, strict=True):
-        switch.fp32_precision = value
+    torch._C._set_cudnn_allow_tf32(allowed)
+    torch._C._set_cublas_allow_tf32(allowed)
+    for library, operator in _SWITCHES:
+        _set_switch(library, operator, "tf32" if allowed and library == "cuda" else "ieee")
     try:
         yield
     finally:
-        backends.cudnn.allow_tf32 = older_cudnn
-        torch.set_float32_matmul_precision("medium" if before[3] == "bf16" else "high" if older_matmul else "highest")
-        for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = value
+        torch._C._set_cudnn_allow_tf32(before[1] == "tf32")
+        torch.set_float32_matmul_precision(
+            "medium" if before[3] == "bf16" else "high" if before[0] == "tf32" else "highest"
+        )
+        for (library, operator), value in zip(_SWITCHES, before, strict=True):
+            _set_switch(library, operator, value)
+
+
+def cpu_fp32_is_exact() -> bool:
+    return _read_switch("mkldnn", "matmul") in ("none", "ieee")
 
 
 @contextmanager

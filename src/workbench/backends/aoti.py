@@ -24,6 +24,7 @@ from workbench.backends.ran_as import Kernels, RanAs
 from workbench.backends.torch_module import arithmetic
 from workbench.errors import InputError, one_line
 from workbench.loaders.compiled import TRAILER, AotiModel
+from workbench.precisions import plain_torch
 from workbench.signature import METADATA_KEY, Inputs, Signature, Spec
 
 
@@ -60,7 +61,7 @@ class AotiEngine(FlatEngine):
                 obstacle = obstacle or ("it is a bare library" if self._file.bare else "its shapes are dynamic")
             if not obstacle:
                 try:
-                    with torch.cuda.device(self._place):
+                    with torch.cuda.device(self._place), plain_torch(self.device):
                         self._call = cuda_graph.capture(self._launch, [x.clone() for x in tensors])
                 except RuntimeError as error:
                     obstacle = f"capture failed ({one_line(error, 120)})"

@@ -17,7 +17,7 @@ from workbench.backends.ran_as import RanAs
 from workbench.backends.torch_module import prepare
 from workbench.errors import Unavailable, Unsupported
 from workbench.loaders.model import Model
-from workbench.signature import Inputs
+from workbench.signature import Inputs, Signature
 
 
 def inductor_settings(plan: Plan, *, mutates: bool) -> dict[str, Any]:
@@ -43,19 +43,20 @@ class InductorBackend(TorchBackend):
 
 class CompiledEngine(ModuleEngine):
     _fused = True
+    _flat: Signature | None
 
     def __init__(self, plan: Plan) -> None:
         self._settings, self._graphs, self._shapes = inductor_settings(plan, mutates=probe(plan).mutates), 0, set[Any]()
         # Dynamo cannot see into TorchScript, so it gets the exported graph.
-        program, signature = export.program(plan) if plan.model.kind == "torchscript" else (None, None)
+        program, self._flat = export.program(plan) if plan.model.kind == "torchscript" else (None, None)
         compiled = torch.compile(program.module() if program else prepare(plan), backend=self._compile)
+        super().__init__(plan, compiled, "inductor")
+        self._direct &= self._flat is None
 
-        def call(inputs: Inputs) -> Any:
-            if signature is None:
-                return plan.model.call(compiled, inputs)
-            return signature.unflatten(export.as_list(compiled(*signature.flatten(inputs).values())))
-
-        super().__init__(plan, call, "inductor")
+    def _call(self, inputs: Inputs) -> Any:
+        if self._flat is None:
+            return super()._run(inputs)
+        return self._flat.unflatten(export.as_list(self._function(*self._flat.flatten(inputs).values())))
 
     def _compile(self, graph: torch.fx.GraphModule, example: list[Any]) -> Any:
         from torch._inductor.compile_fx import compile_fx
@@ -72,7 +73,7 @@ class CompiledEngine(ModuleEngine):
 
         shapes = tuple((x.shape, x.stride()) if torch.is_tensor(x) else repr(x) for x in trees.leaves(inputs).values())
         if shapes in self._shapes:
-            return self._function(inputs)
+            return self._call(inputs)
         inputs = trees.map_tensors(torch.Tensor.detach, inputs)  # the marks are attributes: keep them off the user's
         for path, tensor in trees.tensors(inputs).items():
             for axis in self._plan.dynamic.get(path, ()):
@@ -81,7 +82,7 @@ class CompiledEngine(ModuleEngine):
         limits = {"recompile_limit": 256, "fail_on_recompile_limit_hit": True, "suppress_errors": False}
         try:
             with progress.captured() as log, config.patch(limits), inductor.patch(self._settings):
-                outputs = self._function(inputs)
+                outputs = self._call(inputs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         self.log += log.getvalue()

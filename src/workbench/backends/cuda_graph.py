@@ -1,5 +1,8 @@
 """Replay a static-shape engine as one CUDA graph, which removes the cost of launching its kernels."""
 
+import threading
+from collections.abc import Callable
+
 import torch
 
 from workbench.backends.engine import Runner
@@ -19,7 +22,7 @@ def not_captured(reason: str) -> str:
 
 
 def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
-    """`inputs` become the graph's own buffers. Each call's outputs are copied out of it, so they stay valid."""
+    """`inputs` become the graph's own buffers."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -34,11 +37,25 @@ def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         outputs = run(inputs)
+    return Replay(graph.replay, inputs, outputs, side.device)
 
-    def replay(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        for buffer, tensor in zip(inputs, tensors, strict=True):
-            buffer.copy_(tensor)
-        graph.replay()
-        return [output.clone() for output in outputs]
 
-    return replay
+class Replay:
+    """Every call goes through the same buffers, so calls from different threads or streams must take turns."""
+
+    def __init__(
+        self, launch: Callable[[], object], inputs: list[torch.Tensor], outputs: list[torch.Tensor], place: torch.device
+    ) -> None:
+        self._launch, self._inputs, self._outputs, self._place = launch, inputs, outputs, place
+        self._turn, self._stream = threading.Lock(), -1
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The outputs are copied out of the graph, so they stay valid."""
+        with self._turn:
+            if (stream := torch._C._cuda_getCurrentRawStream(self._place.index)) != self._stream:
+                torch.cuda.synchronize(self._place)
+                self._stream = stream
+            for buffer, tensor in zip(self._inputs, tensors, strict=True):
+                buffer.copy_(tensor)
+            self._launch()
+            return [output.clone() for output in self._outputs]

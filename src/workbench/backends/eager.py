@@ -1,5 +1,6 @@
 """Plain PyTorch."""
 
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from workbench import trees
 from workbench.backends import export
 from workbench.backends.base import EXPORT_IMPORTS, TorchBackend
-from workbench.backends.engine import Engine
+from workbench.backends.engine import Engine, form_of
 from workbench.backends.plan import Plan
 from workbench.backends.probe import probe, watch
 from workbench.backends.ran_as import RanAs
@@ -30,9 +31,26 @@ class CallableEngine(Engine):
         if plan.model.flat and plan.model.signature and plan.precision == "fp32":
             self.precision = plan.model.signature.precision
         self._dtype = float_type(self.precision)
+        self._direct = not plan.model.flat  # `_run` adds nothing to the function, once it has seen such a call
+        self._known: Any = None  # the form of a call that the function took as it was, and left as it was
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._last, self.copied = (args, kwargs), []
+        given: list[torch.Tensor] = []
+        form = form_of(args, kwargs, given)
+        with torch.set_grad_enabled(False), arithmetic(self.device, self.precision):
+            if form == self._known:  # a call can be shorter than its checks, so they are not repeated
+                return self._function(*args, **kwargs)
+            inputs = self._checked(args, kwargs)
+            outputs = self._run(inputs)
+        if self._direct:
+            left: list[torch.Tensor] = []
+            after = self._plan.model.call(lambda *args, **kwargs: form_of(args, kwargs, left), inputs)
+            if after == form and all(map(operator.is_, given, left)):
+                self._known = form
+        return outputs
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         model = self._plan.model
         inputs = bind(model.positional_names(len(args)), args, kwargs)
         inputs = {name: trees.map_leaves(self._ready, value, name) for name, value in inputs.items()}
@@ -40,8 +58,7 @@ class CallableEngine(Engine):
             model.signature.check(
                 model.signature.flatten(inputs) if self.precision == model.signature.precision else {}
             )
-        with torch.no_grad(), arithmetic(self.device, self.precision):
-            return self._run(inputs)
+        return inputs
 
     def _run(self, inputs: Inputs) -> Any:
         return self._plan.model.call(self._function, inputs)
@@ -91,7 +108,7 @@ class ScriptEngine(CallableEngine):
 
     def __init__(self, plan: Plan, *, optimise: bool) -> None:
         super().__init__(plan, self._script(plan), "torchscript" if optimise else "eager")
-        self._adapts = optimise
+        self._adapts, self._direct = optimise, False
 
     @staticmethod
     def _script(plan: Plan) -> Any:

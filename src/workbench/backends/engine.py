@@ -172,9 +172,9 @@ class FlatEngine(Engine):
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         self.copied, found = [], list[torch.Tensor]()
-        form = _form(args, found), kwargs and _form(kwargs, found)
-        if form == self._known[0]:  # a call can be shorter than the checks below, so they are not repeated
-            return [found[index] for index in self._known[1]]
+        form, (known, order) = form_of(args, kwargs, found), self._known
+        if form == known:  # a call can be shorter than the checks below, so they are not repeated
+            return [found[index] for index in order]
         given = self._signature.flatten(bind(self._signature.names, args, kwargs))
         for path, value in given.items():
             dtype = self._specs[path].dtype
@@ -197,8 +197,12 @@ class FlatEngine(Engine):
         return list(given.values())
 
 
-def _form(value: Any, found: list[torch.Tensor]) -> Any:
+def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Tensor]) -> Any:
     """All that the checks on a call look at. Its tensors are added to `found`."""
+    return _form(args, found), _form(kwargs, found) if kwargs else None
+
+
+def _form(value: Any, found: list[torch.Tensor]) -> Any:
     kind = type(value)
     if kind is torch.Tensor and value.layout is torch.strided:
         found.append(value)
@@ -206,7 +210,7 @@ def _form(value: Any, found: list[torch.Tensor]) -> Any:
     if kind in (tuple, list):
         return [_form(item, found) for item in value]
     if kind is dict:
-        return {"keys": list(value), "values": _form(list(value.values()), found)}
+        return tuple(value), [_form(item, found) for item in value.values()]
     return (kind, value) if kind in (type(None), bool, int, float, str) else object()
 
 

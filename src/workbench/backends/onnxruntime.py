@@ -1,6 +1,7 @@
 """ONNX Runtime, on the CPU or with its CUDA provider."""
 
 import ctypes
+import functools
 import json
 import math
 import os
@@ -15,7 +16,7 @@ import torch
 from workbench import cache, progress
 from workbench.backends import cuda_graph, onnx_export, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
-from workbench.backends.engine import Engine, FlatEngine, still_cached
+from workbench.backends.engine import Engine, FlatEngine, Runner, still_cached
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import Kernels, RanAs
 from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
@@ -42,7 +43,7 @@ class OrtEngine(FlatEngine):
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
         paths = list(self._specs)
         self._feeds = {name: paths.index(name) for name in file.input_names}
-        self._graph: Any = None
+        self._graph: Runner | None = None
         progress.step("loading into ONNX Runtime")
         if provider == CUDA:
             obstacle = self._capture()
@@ -99,7 +100,8 @@ class OrtEngine(FlatEngine):
         binding = self._bind(session, inputs)
         for value, tensor in zip(values, outputs, strict=True):
             binding.bind_output(value.name, *_pointer(tensor))
-        self._session, self._graph = session, (binding, inputs, outputs)
+        launch = functools.partial(_run_bound, session, binding, self._place)
+        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
         return ""
 
     def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
@@ -109,14 +111,7 @@ class OrtEngine(FlatEngine):
         return binding
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        if not self._graph:
-            return self._run_on(self._session, tensors)
-        binding, inputs, outputs = self._graph
-        for buffer, tensor in zip(inputs, tensors, strict=True):
-            buffer.copy_(tensor)
-        torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
-        self._session.run_with_iobinding(binding)
-        return [output.clone() for output in outputs]
+        return self._graph(tensors) if self._graph else self._run_on(self._session, tensors)
 
     def _run_on(self, session: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._numpy:
@@ -125,9 +120,7 @@ class OrtEngine(FlatEngine):
         binding = self._bind(session, tensors)
         for name in self._file.output_names:
             binding.bind_output(name, self._place.type, self._place.index or 0)
-        if self.device != "cpu":
-            torch.cuda.current_stream(self._place).synchronize()
-        session.run_with_iobinding(binding)
+        _run_bound(session, binding, self._place)
         return [self._tensor(value) for value in binding.get_outputs()]
 
     def _tensor(self, value: Any) -> torch.Tensor:
@@ -180,6 +173,12 @@ class OrtEngine(FlatEngine):
         model = onnx_graph.read(still_cached(self._file.path), typed=False)
         onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
         onnx_graph.write(model, path, single_file=True)
+
+
+def _run_bound(session: Any, binding: Any, place: torch.device) -> None:
+    if place.type == "cuda":
+        torch.cuda.current_stream(place).synchronize()  # ONNX Runtime has a stream of its own
+    session.run_with_iobinding(binding)
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -10,7 +10,7 @@ from torch import nn
 from workbench import trees
 from workbench.backends import torch_int8
 from workbench.backends.plan import Plan
-from workbench.precisions import HALF, INT8, float_type, tf32
+from workbench.precisions import HALF, INT8, cpu_fp32_is_exact, float_type, tf32
 
 
 def prepare(plan: Plan) -> nn.Module:
@@ -35,10 +35,7 @@ def cast(module: Any, dtype: torch.dtype) -> None:
 
 def arithmetic(device: str, precision: str) -> contextlib.AbstractContextManager[Any]:
     """The context in which fp32 means fp32, and tf32 means TF32."""
-    mkldnn: Any = torch.backends.mkldnn
-    if device == "cpu" and mkldnn.matmul.fp32_precision in ("none", "ieee"):
-        return contextlib.nullcontext()
-    return tf32(precision == "tf32")
+    return contextlib.nullcontext() if device == "cpu" and cpu_fp32_is_exact() else tf32(precision == "tf32")
 
 
 def _cast_except(module: nn.Module, plan: Plan) -> None:
