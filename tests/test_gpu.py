@@ -96,6 +96,36 @@ def test_a_model_that_makes_cpu_tensors_can_still_be_exported():
     assert one(model, inputs, device="cuda", more_inputs=more).status == "agrees"
 
 
+def test_a_model_that_names_the_gpu_in_its_code_can_be_exported():
+    assert one(lambda x: x + torch.arange(4).cuda(), torch.randn(2, 4), device="cuda").status == "agrees"
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_unregistered_tensors_on_the_gpu_follow_the_model(device):
+    class Loose(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layers = torch.randn(4, 3, device="cuda"), [nn.Linear(3, 2).cuda()]
+            self.order = torch.tensor([1, 0])  # meant to stay on the CPU
+
+        def forward(self, x):
+            return self.layers[0](x @ self.table)[self.order.numpy().tolist()]
+
+    model, x = Loose().eval(), torch.randn(2, 4, device="cuda")
+    result = one(model, x, "eager", device=device)
+    assert result.status == "agrees" and not result.notes, result
+    torch.testing.assert_close(wb.build(model, x, "eager", device=device)(x).cpu(), model(x).cpu())
+    assert model.table.is_cuda
+
+
+def test_a_bad_index_costs_only_its_own_input():
+    table, x = nn.Embedding(10, 4).eval(), torch.rand(2, 4)
+    result = one(lambda x: table(x.long()), x, "torchscript", device="cuda", more_inputs=wb.inputs.edge_cases(x))
+    assert result.status == "agrees" and any("(large magnitudes)" in note for note in result.notes), result
+    with pytest.raises(wb.WorkbenchError, match="index out of range"):
+        one(table, torch.tensor([1, 20]), "eager", device="cuda")
+
+
 def test_a_transformers_model_leaves_cuda_usable_in_workers():
     from transformers import BertConfig, BertModel
 

@@ -20,12 +20,14 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from workbench import cache
 from workbench.errors import WorkbenchError, one_line
 from workbench.fingerprint import is_user_module, patches
 
 _registry_lock = threading.Lock()
+_from_gpu = WeakTensorKeyDictionary()  # copies, perhaps on the CPU, of tensors that the user had on a GPU
 _SHARED = (type, types.ModuleType, torch.library.CustomOpDef, torch._ops.OperatorBase, io.IOBase, threading.local)
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}  # a copy gets a new one
 
@@ -56,15 +58,30 @@ def _has_lost_its_slots(value: Any) -> bool:
     return plain and is_user_module(kind.__module__) and hasattr(value, "__dict__")
 
 
-def duplicate(value: Any) -> Any:
-    """A deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over."""
+def _note_gpu_origin(tensor: torch.Tensor) -> None:
+    _from_gpu[tensor] = True
+
+
+def duplicate(value: Any, device: str | None = None) -> Any:
+    """A deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over.
+
+    Tensors that the user had on a GPU go to `device`. `Module.to` would miss those that are not registered.
+    """
     kept: list[Any] = []
     memo: dict[int, Any] = {}
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        twin = copy.deepcopy(tensor, memo) if tensor.is_leaf else tensor.detach().clone()
+        if tensor.is_cuda or tensor in _from_gpu:
+            _note_gpu_origin(twin)
+            if device and type(twin) in (torch.Tensor, torch.nn.Parameter):
+                twin.data = twin.data.to(device)
+        return twin
 
     class Writer(_Pickler):
         def persistent_id(self, item: Any) -> int | None:
             if isinstance(item, torch.Tensor):
-                kept.append(copy.deepcopy(item, memo) if item.is_leaf else item.detach().clone())
+                kept.append(copied(item))
             elif isinstance(item, torch.fx.GraphModule):
                 kept.append(copy.deepcopy(item, memo))
             elif isinstance(item, _SHARED):
@@ -158,21 +175,25 @@ class _Call:
 def write(value: Any, path: Path, to_import: Sequence[str] = ()) -> set[str]:
     """Save `value`, and return the names of the installed modules whose classes it uses."""
     classes: set[type] = set()
+    on_gpu: list[torch.Tensor] = []
 
     class Writer(_Pickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, type):
                 classes.update(base for base in item.__mro__ if not is_user_module(base.__module__))
+            elif isinstance(item, torch.Tensor) and item.is_cuda:
+                on_gpu.append(item)
             return super().reducer_override(item)
 
-    class Patches:  # pickled last, when every class has been seen
+    class Afterwards:  # pickled last, when every class and tensor has been seen
         def __reduce__(self) -> tuple[Any, ...]:
             modules = [cls for cls in classes if issubclass(cls, torch.nn.Module)]
-            return list, ([_Call(setattr, cls, *patch) for cls in modules for patch in patches(cls).items()],)
+            patching = [_Call(setattr, cls, *patch) for cls in modules for patch in patches(cls).items()]
+            return list, (patching + [_Call(_note_gpu_origin, tensor) for tensor in on_gpu],)
 
     pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
     imports = [_Call(importlib.import_module, name) for name in to_import]
-    torch.save((imports, value, Patches()), path, pickle_module=pickler, pickle_protocol=4)
+    torch.save((imports, value, Afterwards()), path, pickle_module=pickler, pickle_protocol=4)
     return {cls.__module__ for cls in classes}
 
 

@@ -13,7 +13,7 @@ from workbench import trees
 from workbench.backends import export, onnx_graph
 from workbench.backends.base import Switch
 from workbench.backends.plan import Plan
-from workbench.errors import Unsupported
+from workbench.errors import Unsupported, root_cause
 from workbench.loaders.onnx_file import OnnxModel, spec_of
 from workbench.loaders.torchscript import ScriptModel
 from workbench.signature import Signature, Spec
@@ -41,9 +41,18 @@ def exported(plan: Plan) -> Path:
 
 
 def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depends_on: Any) -> Path:
-    """One file serves every backend and device."""
-    shared = replace(plan, device="cpu", options={k: on for k, on in plan.options.items() if k == OPTIMISER.name})
-    return shared.cached(step, lambda folder: make(shared, folder / "model.onnx"), *depends_on) / "model.onnx"
+    """One file serves every backend and device, unless the model's code insists on a GPU."""
+
+    def made_on(device: str) -> Path:
+        shared = replace(plan, device=device, options={k: on for k, on in plan.options.items() if k == OPTIMISER.name})
+        return shared.cached(step, lambda folder: make(shared, folder / "model.onnx"), *depends_on) / "model.onnx"
+
+    try:
+        return made_on("cpu")
+    except Unsupported as error:
+        if plan.device == "cpu" or "cuda" not in str(root_cause(error)).lower():
+            raise
+    return made_on(plan.device)
 
 
 def _upgrade(plan: Plan, path: Path) -> None:

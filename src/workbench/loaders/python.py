@@ -44,7 +44,7 @@ class TorchModel(Model):
         return self.source
 
     def module(self, device: str = "cpu") -> nn.Module:
-        return _as_module(snapshot.duplicate(self.source))
+        return _as_module(snapshot.duplicate(self.source, device))
 
     def size(self) -> int:
         return sum(parameter.numel() * parameter.itemsize for parameter in _as_module(self.source).parameters())

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import inspect
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -113,19 +114,26 @@ class Comparison:
             function, *arguments, label=label, device=self.device, timeout=self.timeout, imports=imports
         )
 
-    @functools.cached_property
-    def judge(self) -> Judge:
-        model = self.other or self.model
+    def _run_reference(self, model: Model) -> worker.Outcome:
+        """On the device, or else on the CPU, where a bad index is an error that leaves the process usable."""
         parcel, identity = self.freeze(model) if self.other else self.frozen
         given = self.other_samples() if self.other else self.samples
         imports = registry.native(model).imports(model, "fp32")
-        task = self.task("the reference", run_reference, parcel, given, self.device, identity, imports=imports)
-        outcome = worker.run(task, self.executor)
-        if outcome.status == "failed" and self.device != "cpu" and "same device" in outcome.reason:
-            self.notes.append("The model makes tensors on the CPU, so its reference ran there.")
-            outcome = worker.run(
-                self.task("the reference", run_reference, parcel, given, "cpu", identity), self.executor
-            )
+
+        def on(device: str) -> worker.Outcome:
+            task = self.task("the reference", run_reference, parcel, given, device, identity, imports=imports)
+            return worker.run(task, self.executor)
+
+        first = on(self.device)
+        if self.device == "cpu" or not _blames_the_gpu(first) or _blames_the_gpu(second := on("cpu")):
+            return first
+        self.notes.append(f"The reference ran on the CPU, since it failed on {self.device}: {first.reason}")
+        return second
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        model = self.other or self.model
+        outcome = self._run_reference(model)
         reference = outcome.value or Reference(
             "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
         )
@@ -218,6 +226,11 @@ class Comparison:
             dict(versions()),
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )
+
+
+def _blames_the_gpu(outcome: worker.Outcome) -> bool:
+    named = re.search("(?i)cuda|cublas|cudnn|same device", outcome.reason)
+    return outcome.status == "failed" and bool(named) and "out of memory" not in outcome.reason
 
 
 def check_settings(settings: dict[str, Any]) -> None:
