@@ -14,7 +14,7 @@ import onnx
 import torch
 
 from workbench import cache, progress
-from workbench.backends import cuda_graph, onnx_export, onnx_graph, onnx_source
+from workbench.backends import cuda_graph, onnx_capture, onnx_export, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
 from workbench.backends.engine import Engine, FlatEngine, Runner, still_cached
 from workbench.backends.plan import Plan
@@ -32,7 +32,6 @@ _MOVES = re.compile(
     "Cast|Reshape|Transpose|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Identity|Flatten|Memcpy|Constant|Reorder|Tile"
 )
 _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
-_DATA_DEPENDENT = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "If", "Loop", "Scan"}
 
 
 class OrtEngine(FlatEngine):
@@ -83,24 +82,31 @@ class OrtEngine(FlatEngine):
 
     def _capture(self) -> str:
         """Bind fixed buffers for a CUDA graph, or say why not."""
+        import onnxruntime as ort
+
         inputs = cuda_graph.static_inputs(self._signature, self.device)
         if inputs is None:
             return "its shapes are dynamic"
         graph = onnx.load(self._file.path, format="protobuf", load_external_data=False).graph
-        if found := _DATA_DEPENDENT.intersection(node.op_type for node in graph.node):
-            return f"{min(found)} depends on the data"
+        if obstacle := onnx_capture.obstacle_in_file(graph, self._file.input_names):
+            return obstacle
         try:
             session = self._open(enable_cuda_graph=1)
         except Unsupported:
             return "some of its nodes run on the CPU"
+        if obstacle := onnx_capture.obstacle_in_session(session, graph):
+            return obstacle
         values = session.get_outputs()
-        if not all(isinstance(size, int) for value in values for size in value.shape):
-            return "an output's shape is not fixed"
         outputs = [torch.empty(value.shape, dtype=_dtype(value.type), device=self._place) for value in values]
         binding = self._bind(session, inputs)
         for value, tensor in zip(values, outputs, strict=True):
             binding.bind_output(value.name, *_pointer(tensor))
-        launch = functools.partial(_run_bound, session, binding, self._place)
+        launch, uncaptured = functools.partial(_run_bound, session, binding, self._place), ort.RunOptions()
+        uncaptured.add_run_config_entry("gpu_graph_id", "-1")
+        try:
+            launch(uncaptured)  # a file may declare the wrong shape for an output, as an exported LSTM does
+        except RuntimeError:
+            return "it does not run on buffers of the shapes that its file declares"
         self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
         return ""
 
@@ -175,10 +181,10 @@ class OrtEngine(FlatEngine):
         onnx_graph.write(model, path, single_file=True)
 
 
-def _run_bound(session: Any, binding: Any, place: torch.device) -> None:
+def _run_bound(session: Any, binding: Any, place: torch.device, options: Any = None) -> None:
     if place.type == "cuda":
         torch.cuda.current_stream(place).synchronize()  # ONNX Runtime has a stream of its own
-    session.run_with_iobinding(binding)
+    session.run_with_iobinding(binding, options)
 
 
 def _dtype(name: str) -> torch.dtype:
