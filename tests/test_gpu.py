@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import Nested, case, convnet, mlp, one, onnx_chain
+from models import Nested, case, convnet, mlp, one, onnx_chain, onnx_file
+from onnx import helper
 from torch import nn
 
 import workbench as wb
@@ -89,6 +90,35 @@ def test_a_size_that_depends_on_the_data_is_not_captured(backend):
     result = one(lambda x: x[x > 0] * 2, torch.randn(50), backend, device="cuda", more_inputs=[torch.randn(50)])
     assert result.status == "agrees", result.reason
     assert any("without a CUDA graph" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: (x + 1, torch.ones(2)), lambda x: (x + 1, x, x[:0], x.shape[0]), nn.LSTM(4, 6, 2).eval()],
+    ids=["a constant", "an input", "a wrong declared shape"],
+)
+def test_outputs_that_onnx_runtime_cannot_capture(model):
+    result = one(model, torch.randn(2, 5, 4), device="cuda", more_inputs=[torch.randn(2, 5, 4)])
+    assert result.status == "agrees", result.reason
+
+
+def test_an_input_that_is_read_on_the_cpu_is_not_frozen_into_a_cuda_graph(tmp_path):
+    nodes, pads = [helper.make_node("Pad", ["x", "pads", "fill"], ["y"])], {"pads": torch.tensor([1, 1])}
+    path = onnx_file(tmp_path / "pad.onnx", nodes, {"x": [2], "fill": []}, {"y": [4]}, pads)
+    engine = wb.load_engine(path, device="cuda")
+    for fill in (1.0, 2.0, 3.0, 4.0):
+        assert engine(torch.zeros(2), torch.tensor(fill)).tolist() == [fill, 0, 0, fill]
+
+
+def test_a_model_that_names_the_gpu_can_be_explained_and_repaired():
+    class Offset(nn.Module):
+        def forward(self, x):
+            return x + torch.full((8,), 3000, dtype=x.dtype).cuda() - 3000
+
+    model, x = nn.Sequential(nn.Linear(8, 8), Offset(), nn.Linear(8, 3)).eval(), torch.randn(4, 8)
+    why = wb.explain(model, x, "eager", "fp16", device="cuda")
+    assert (why.culprit, why.cause) == ("1", "lost precision")
+    assert wb.repair(model, x, "eager", "fp16", device="cuda", timing=False).kept_in_fp32 == ["1"]
 
 
 def test_a_model_that_makes_cpu_tensors_can_still_be_exported():

@@ -8,6 +8,7 @@ from typing import Any
 from workbench import progress
 from workbench.backends.building import build_engine, calibrate
 from workbench.diagnosis.level import Level, Piece, Step, Values, only
+from workbench.errors import WorkbenchError
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials import worker
@@ -42,6 +43,16 @@ class Bench:
     isolate: float = 0  # if the model crashes or hangs: seconds for each experiment, in a process of its own
     builds: int = 0
 
+    @functools.cached_property
+    def home(self) -> str:
+        """Where the reference runs in experiments: on the CPU, unless the model's code insists on the GPU."""
+        if self.trial.device != "cpu":
+            try:
+                run_reference(self.model, self.judge.samples[:1], "cpu", thorough=False)
+            except WorkbenchError:
+                return self.trial.device
+        return "cpu"
+
     def outputs(self, model: Model, subject: Subject, **changes: Any) -> list[Any] | Failure:
         self.builds += 1
         # A random model is run on another seed, so that its random layer shows as the one that errs.
@@ -66,7 +77,7 @@ class Bench:
     def afresh(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:
         """The verdict on another model or other inputs, against a reference of their own."""
         try:
-            reference = run_reference(model, samples, "cpu")
+            reference = run_reference(model, samples, self.home)
         except Exception as error:
             return Verdict(str(error), float("inf"))
         outputs = Failure(reference.doubt) if reference.doubt else self.outputs(model, Subject(samples), **changes)

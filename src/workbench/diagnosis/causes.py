@@ -87,7 +87,7 @@ def _train_mode(bench: Bench, finding: Finding, failing: int) -> Diagnosis | Non
     settled = TorchModel(bench.model.module().eval(), bench.model.name)
     settled.names, settled.variadic = bench.model.names, bench.model.variadic
     if bench.judge.reference.random:
-        fixed = not run_reference(settled, bench.judge.samples, "cpu").random
+        fixed = not run_reference(settled, bench.judge.samples, bench.home).random
         return ("train mode", "Call model.eval(): the model is then repeatable.") if fixed else None
     fixed = not bench.afresh(settled, bench.judge.samples).reason
     return ("train mode", "Call model.eval() before exporting: it then agrees.") if fixed else None
@@ -100,7 +100,7 @@ class _NoDropout(TorchFunctionMode):
 
 def _random(bench: Bench, finding: Finding, failing: int) -> Diagnosis:
     with _NoDropout():
-        repeatable = not run_reference(bench.model, bench.judge.samples, "cpu").random
+        repeatable = not run_reference(bench.model, bench.judge.samples, bench.home).random
     remedy = "Pass training=self.training to its dropout: with dropout off, the model is repeatable."
     return "random layer", remedy if repeatable else NO_REMEDY
 
@@ -111,7 +111,7 @@ def _precision(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None
         return None
     if precision == "int8_calib" and bench.subject.calibration is not None and bench.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
-    cause = _outlier(bench, finding) if precision in INT8 else _range(finding, precision)
+    cause = _outlier(bench, finding) if precision in INT8 else _range(bench, finding, precision)
     remedy = _keeping(bench, finding)
     on_eager = bench.trial.backend.is_reference(bench.model)  # others may agree only by computing bf16 in fp32
     if not remedy and (cause, precision) == ("overflow", "fp16") and on_eager and bench.agrees(precision="bf16"):
@@ -128,7 +128,7 @@ def _keeping(bench: Bench, finding: Finding) -> str | None:
     return None
 
 
-def _range(finding: Finding, precision: str) -> str | None:
+def _range(bench: Bench, finding: Finding, precision: str) -> str | None:
     """Give the culprit the format's range with all of fp32's digits, and see whether the fault is still there."""
     if finding.level is None or precision not in HALF:
         return None
@@ -143,7 +143,7 @@ def _range(finding: Finding, precision: str) -> str | None:
             return trees.map_tensors(lambda x: squeeze(x) if x.is_floating_point() else x, tree)  # noqa: B023
 
         inputs = [replace(x, inputs=squeezed(x.inputs)) for x in finding.piece.samples]
-        outputs = finding.piece.keyed(run_reference(finding.piece.model, inputs, "cpu").outputs)
+        outputs = finding.piece.keyed(run_reference(finding.piece.model, inputs, bench.home).outputs)
         if level.effect(squeezed(outputs)).reason or any(
             squeeze(x).isinf().sum() > x.isinf().sum() for x in finding.step.weights
         ):
@@ -169,7 +169,7 @@ def _state(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
     if not failing or bench.model.stateless:
         return None
     alone = [bench.judge.samples[failing]]
-    forgetful = run_reference(bench.model, alone, "cpu").outputs[0]
+    forgetful = run_reference(bench.model, alone, bench.home).outputs[0]
     if not bench.judge.one(forgetful, "fp32", failing).reason or bench.afresh(bench.model, alone).reason:
         return None
     return "lost state", _elsewhere(bench)
@@ -185,7 +185,7 @@ def _conditioning(bench: Bench, finding: Finding, failing: int) -> Diagnosis | N
 
     samples = [replace(x, inputs=trees.map_tensors(nudged, x.inputs)) for x in bench.judge.samples]
     try:
-        moved = run_reference(bench.model, samples, "cpu", thorough=False).outputs[failing]
+        moved = run_reference(bench.model, samples, bench.home, thorough=False).outputs[failing]
     except InputError:
         return None
     own = bench.judge.one(moved, "fp32", failing)

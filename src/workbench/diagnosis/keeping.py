@@ -51,11 +51,7 @@ class _Search:
     @functools.cached_property
     def tree(self) -> ModuleTree | None:
         bench = self.bench
-        return (
-            ModuleTree(bench.model, bench.judge, bench.trial.precision, self.failing)
-            if bench.model.kind == "torch"
-            else None
-        )
+        return ModuleTree(bench, self.failing) if bench.model.kind == "torch" else None
 
     def levels(self) -> Iterator[Level]:
         """Single layers first; then larger modules, for a fault in the code between layers."""

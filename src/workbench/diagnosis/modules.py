@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 from workbench import trees
+from workbench.backends.torch_module import arithmetic
+from workbench.diagnosis.bench import Bench
 from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, users_line
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
 from workbench.trials import verdict
 from workbench.trials.reference import seed
-from workbench.trials.result import Judge
 
 
 class Layers(nn.Module):
@@ -74,15 +75,18 @@ class _Taps(nn.Module):
 class ModuleTree:
     """Runs the reference with hooks. A module's children are those that it calls, wherever they are stored."""
 
-    def __init__(self, model: Model, judge: Judge, precision: str, failing: int) -> None:
-        self.model, self.judge, self.precision, self.failing = model, judge, precision, failing
-        self.pristine = model.module().float()
-        self._reusable = None if judge.reference.stateful else model.module().float()
+    def __init__(self, bench: Bench, failing: int) -> None:
+        self.model, self.judge, self.precision, self.failing = bench.model, bench.judge, bench.trial.precision, failing
+        self.pristine, self._device = self.model.module().float(), bench.home
+        self._reusable = None if self.judge.reference.stateful else self._fresh()
         self.children: dict[str, list[str]] = defaultdict(list)
         self.sources: dict[str, str] = {}  # where each module is called
         self.feeds: dict[str, set[str]] = defaultdict(set)  # the modules that take a module's output as it is
         self.index = 0  # of the call in progress
         self._survey()
+
+    def _fresh(self) -> nn.Module:
+        return self.model.module(self._device).to(self._device).float()
 
     def _survey(self) -> None:
         stack, made = [""], dict[int, tuple[torch.Tensor, list[str]]]()
@@ -110,14 +114,15 @@ class ModuleTree:
         self, paths: list[str], before: Callable[..., Any] | None, after: Callable[..., Any], *, everything: bool
     ) -> Iterator[tuple[int, Any]]:
         """Yields the index and the outputs of each call: the failing one, what it depends on, or `everything`."""
-        root = self.model.module().float() if self._reusable is None else self._reusable
+        root = self._fresh() if self._reusable is None else self._reusable
         first = 0 if self._reusable is None or self.judge.reference.random else self.failing
         seed(0)
         with _hooks(root, paths, before, after):
             for index in range(len(self.judge.samples)) if everything else range(first, self.failing + 1):
                 self.index = index
-                with torch.no_grad():
-                    inputs = trees.map_tensors(trees.clone, trees.cast(self.judge.samples[index].inputs, torch.float32))
+                given = trees.cast(self.judge.samples[index].inputs, torch.float32)
+                with torch.no_grad(), arithmetic(self._device, "fp32"):
+                    inputs = trees.map_tensors(lambda x: trees.clone(x, self._device), given)
                     outputs = trees.to_host(self.model.call(root, inputs))
                 yield index, outputs
 
@@ -206,7 +211,7 @@ def _with_error(now: Any, got: Any, want: Any) -> Any:
     """Add the layer's own error to its output, which keeps whatever errors earlier layers have made."""
     if not all(isinstance(x, torch.Tensor) for x in (now, got, want)):
         return now
-    got = got.to(now.dtype, copy=True)
+    got, want = got.to(now.device, now.dtype, copy=True), want.to(now.device)
     if not now.is_floating_point() or not now.shape == got.shape == want.shape:
         return got
     return torch.where((got - want).isfinite(), now + (got - want), got)

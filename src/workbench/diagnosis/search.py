@@ -101,7 +101,7 @@ def locate(bench: Bench, failing: int, severity: float, *, built: bool) -> Findi
         finding = undivided(bench)
         _into_graph(bench, finding, judge.samples[failing], lambda x: judge.one(x, precision, failing), severity, built)
         return finding
-    tree = ModuleTree(bench.model, judge, precision, failing)
+    tree = ModuleTree(bench, failing)
     finding, path, position = Finding(*tree.root()), "", 0
     recorded: Values = {}
     local = severity

@@ -18,7 +18,7 @@ from workbench.backends.base import Backend
 from workbench.backends.building import device_for
 from workbench.backends.calibration import resolve
 from workbench.backends.plan import versions
-from workbench.errors import InputError, Unavailable, WorkbenchError, unknown
+from workbench.errors import InputError, Unavailable, WorkbenchError, one_line, unknown
 from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import Sample, as_list, describe, for_other_model, samples
 from workbench.loaders import load
@@ -127,7 +127,7 @@ class Comparison:
         first = on(self.device)
         if self.device == "cpu" or not _blames_the_gpu(first) or _blames_the_gpu(second := on("cpu")):
             return first
-        self.notes.append(f"The reference ran on the CPU, since it failed on {self.device}: {first.reason}")
+        self.notes.append(f"The reference ran on the CPU, since it failed on the GPU: {one_line(first.reason, 200)}")
         return second
 
     @functools.cached_property
