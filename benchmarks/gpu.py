@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from common import SCRATCH, line, run, side_by_side, start
@@ -85,7 +86,7 @@ def resnet50(batch: int) -> None:
     line(f"{title}, Polygraphy / {best}, host to host", ms["polygraphy"], ms[f"{best} host"], "ms")
 
 
-def small() -> None:
+def small_models() -> dict[str, tuple[torch.nn.Module, Any]]:
     from transformers import BertConfig, BertModel
 
     from workbench.loaders.hub import SentenceEncoder
@@ -94,14 +95,19 @@ def small() -> None:
     # MiniLM's architecture with random weights, which run as fast as the real ones and need no network.
     bert = BertModel(BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536))
     ids = torch.randint(30_000, (8, 32))
-    models = {
+    return {
         "softmax": (torch.nn.Softmax(1).eval(), torch.randn(1, 3, 224, 224)),
         "strided linear": (strided_tensors.linear_layer(), wb.inputs.strided(torch.randn(12), (4, 3))),
         "DLRM": (dlrm.DLRM(), dlrm.random_batch(dlrm.DLRM(), 2)),
         "Tetris": (tetris.train(), tetris.graph(tetris.pieces())),
         "MiniLM": (SentenceEncoder(bert, mean=True, normalise=True).eval(), (ids, torch.ones_like(ids))),
     }
-    for name, (model, inputs) in models.items():
+
+
+def small() -> None:
+    one = torch.zeros(1, device="cuda")
+    floor = side_by_side({"launch": one.zero_})["launch"]  # no engine can be faster than one empty kernel
+    for name, (model, inputs) in small_models().items():
         report = wb.compare(
             model, inputs, backends=["eager", "aoti", "onnxruntime"], precisions=["fp32"], device="cuda"
         )
@@ -109,6 +115,7 @@ def small() -> None:
         best, eager = report.best(), report["eager", "fp32"]
         assert best and best.latency_ms and eager.latency_ms
         line(f"{name}, eager fp32 / best that agrees ({best.name})", eager.latency_ms, best.latency_ms, "ms", "3x")
+        line(f"{name}, eager fp32 / launching one empty kernel", eager.latency_ms, floor, "ms")
 
 
 if __name__ == "__main__":

@@ -59,8 +59,9 @@ def untimed(model: Any, inputs: Any, backend: str = "onnxruntime", precision: st
 
 def repeat() -> None:
     model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
-    first, *later = (seconds(lambda: untimed(model, x)) for _ in range(10))
-    line("a repeated tiny compare / the first", statistics.median(later), first, "s", "0.3 s")
+    for backend in ("eager", "torchscript", "onnxruntime", "openvino"):
+        first, *later = (seconds(functools.partial(untimed, model, x, backend)) for _ in range(10))
+        line(f"a repeated tiny compare on {backend} / the first", statistics.median(later), first, "s", "0.3 s")
 
 
 def footprint(action: Callable[[], object]) -> tuple[float, float]:

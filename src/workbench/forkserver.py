@@ -25,7 +25,7 @@ from workbench import progress
 # Libraries read these when they are imported, so a change needs a new server.
 _READ_ONCE = re.compile("(OMP|MKL|KMP|OPENBLAS|ATEN|ONEDNN|ORT|LD|CUDA|NVIDIA|PYTORCH)_|TORCH|CXX")
 # Where there is a GPU, only these are imported before a fork: others, such as transformers, start CUDA.
-_NEVER_START_CUDA = ("torch", "workbench")
+_NEVER_START_CUDA = ("torch", "workbench", "torchvision", "timm", "onnxruntime")
 
 
 class Server:

@@ -71,7 +71,7 @@ class Backend:
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         """What workers should have imported already: modules, or `module:function` to call."""
-        return ()
+        return ("torch._dynamo",)  # watching torch's kernels imports it
 
 
 class TorchBackend(Backend):

@@ -146,4 +146,5 @@ class Eager(TorchBackend):
         return True
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
-        return (EXPORT_IMPORTS if model.kind == "exported" else ()) + ("torchao.quantization",) * (precision in INT8)
+        usual = EXPORT_IMPORTS if model.kind == "exported" else super().imports(model, precision)
+        return usual + ("torchao.quantization",) * (precision in INT8)
