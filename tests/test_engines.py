@@ -40,6 +40,7 @@ def test_every_layout_gives_the_right_answer_and_copies_are_reported(backend):
     torch.testing.assert_close(torch.from_numpy(buffer).view(2, 32)[:, :4].T, model(view))
     assert (buffer.reshape(2, 32)[:, 4:] == -7).all()
     first = engine(view)
+    torch.testing.assert_close(first, model(view))
     assert engine.copied == (["input"] if backend in ("aoti", "onnxruntime", "openvino") else [])
     kept = first.clone()
     engine(torch.randn(4, 3))

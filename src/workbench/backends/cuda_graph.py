@@ -1,6 +1,7 @@
 """Replay a static-shape engine as one CUDA graph, which removes the cost of launching its kernels."""
 
 import threading
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -25,7 +26,8 @@ def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
     """`inputs` become the graph's own buffers."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+    with torch.cuda.stream(side), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
         run(inputs)  # loads the kernels
         # A failed capture leaves CUDA unusable, so first find out, harmlessly, whether it would wait for the GPU.
         mode = torch.cuda.get_sync_debug_mode()

@@ -144,7 +144,8 @@ class FlatEngine(Engine):
         super().__init__(plan)
         self._signature = signature
         self._specs = signature.specs
-        self._known: tuple[Any, list[int]] = None, []  # the form of a call that needed no conversion, and its order
+        # The form of a call that passed its checks; and each input's path, its place, and whether it fits as it is.
+        self._known: tuple[Any, list[tuple[str, int, bool]]] = None, []
         if plan.precision == "fp32":
             self.precision = signature.precision
 
@@ -172,29 +173,31 @@ class FlatEngine(Engine):
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         self.copied, found = [], list[torch.Tensor]()
-        form, (known, order) = form_of(args, kwargs, found), self._known
+        form, (known, route) = form_of(args, kwargs, found), self._known
         if form == known:  # a call can be shorter than the checks below, so they are not repeated
-            return [found[index] for index in order]
+            return [found[index] if as_is else self._converted(path, found[index]) for path, index, as_is in route]
         given = self._signature.flatten(bind(self._signature.names, args, kwargs))
-        for path, value in given.items():
-            dtype = self._specs[path].dtype
-            if isinstance(value, np.ndarray | np.generic):
-                value = trees.as_tensor(value)
-                convertible = value.dtype in (torch.float32, torch.float64) and dtype in NAMES
-            elif isinstance(value, torch.Tensor):
-                convertible = value.dtype == torch.float32 and dtype in (torch.float16, torch.bfloat16)
-            else:
-                continue
-            tensor = value.to(self._place, dtype if convertible else None)
-            tensor = tensor if self._strided else tensor.contiguous()
-            if tensor is not value:
-                self.copied.append(path)
-            given[path] = tensor.detach() if tensor.requires_grad else tensor
-        self._signature.check(given)
+        ready = {path: self._converted(path, value) for path, value in given.items()}
+        self._signature.check(ready)
         places = {id(tensor): index for index, tensor in enumerate(found)}
-        if len(places) == len(found) and all(id(tensor) in places for tensor in given.values()):
-            self._known = form, [places[id(tensor)] for tensor in given.values()]
-        return list(given.values())
+        if len(places) == len(found) and all(id(value) in places for value in given.values()):
+            self._known = form, [(path, places[id(value)], value is ready[path]) for path, value in given.items()]
+        return list(ready.values())
+
+    def _converted(self, path: str, value: Any) -> Any:
+        dtype = self._specs[path].dtype
+        if isinstance(value, np.ndarray | np.generic):
+            value = trees.as_tensor(value)
+            convertible = value.dtype in (torch.float32, torch.float64) and dtype in NAMES
+        elif isinstance(value, torch.Tensor):
+            convertible = value.dtype == torch.float32 and dtype in (torch.float16, torch.bfloat16)
+        else:
+            return value
+        tensor = value.to(self._place, dtype if convertible else None)
+        tensor = tensor if self._strided else tensor.contiguous()
+        if tensor is not value:
+            self.copied.append(path)
+        return tensor.detach() if tensor.requires_grad else tensor
 
 
 def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Tensor]) -> Any:
