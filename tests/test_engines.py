@@ -3,6 +3,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -101,6 +102,14 @@ def test_a_model_that_edits_its_argument_never_gets_the_users_own(change):
     engine = wb.build(model, (batch,), "eager", device="cpu")
     for _ in range(3):
         assert torch.equal(engine(batch), x + 1) and batch["x"] is x
+
+
+def test_threads_can_share_an_openvino_engine():
+    model, inputs = mlp(512), torch.randn(4, 64, 16)
+    engine = wb.build(model, inputs[0], "openvino")
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(engine, list(inputs) * 50))
+    torch.testing.assert_close(torch.stack(outputs), model(inputs).repeat(50, 1, 1))
 
 
 def test_a_repeated_eager_call_still_converts_and_records_no_gradient():

@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import enum
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from models import case, mlp, one
+from torch.nn.utils import prune
 
 import workbench as wb
 
@@ -33,6 +35,25 @@ def test_slots_deques_and_constants_are_compared(backend):
     assert torch.equal(result.outputs[0].value, X + 1) and result.outputs[2:] == (Mode.FAST, torch.float32)
     wrong = [(Slotted(X + 1), collections.deque([X * 3]), Mode.FAST, torch.float32)]
     assert "output.1.0 is off by 3" in one(model, Slotted(X), backend, expected=wrong).reason
+
+
+def test_a_plain_class_with_slots_is_opened_and_a_path_is_not():
+    class Box:
+        __slots__ = ("value", "unset")
+
+        def __init__(self, value):
+            self.value = value
+
+    result = one(lambda x: (Box(x + 1), Path("a")), X, "torchscript")
+    assert result.status == "agrees" and result.outputs[1] == Path("a"), result
+    assert "value is off by 1" in one(lambda x: Box(x + 1), X, "eager", expected=[Box(X)]).reason
+
+
+def test_a_pruned_layer_stays_in_fp32():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    result = one(model, torch.randn(8, 16), "eager", "int8")
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 0.5), result
 
 
 @pytest.mark.parametrize(("model", "kind"), [(lambda x: {x + 1}, "set"), (lambda x: (row for row in x), "generator")])

@@ -5,6 +5,7 @@ inside one goes unchecked.
 """
 
 import copy
+import copyreg
 import dataclasses
 import enum
 import re
@@ -28,13 +29,15 @@ class Leaf:
 def is_record(value: object) -> bool:
     if isinstance(value, Leaf | torch.Tensor | np.ndarray | enum.Enum | torch.SymInt | torch.SymFloat | torch.SymBool):
         return False
-    return not callable(value) and (dataclasses.is_dataclass(value) or bool(getattr(value, "__dict__", None)))
+    return not callable(value) and (dataclasses.is_dataclass(value) or bool(fields(value)))
 
 
 def fields(record: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(record):
         return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return dict(vars(record))
+    # A class with slots that defines its own equality, such as a path, is a value.
+    slots = copyreg._slotnames(type(record)) if type(record).__eq__ is object.__eq__ else ()  # type: ignore[attr-defined]
+    return {name: getattr(record, name) for name in slots if hasattr(record, name)} | getattr(record, "__dict__", {})
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:

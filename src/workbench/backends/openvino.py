@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,7 @@ class OpenVinoEngine(FlatEngine):
             )
             reason = f"it cannot convert {operators[1]}" if operators else one_line(message)
             raise Unsupported(f"OpenVINO cannot take this model: {reason}") from error
-        self._request = self._compiled.create_infer_request()
+        self._request, self._turn = self._compiled.create_infer_request(), threading.Lock()
         paths, ports = list(self._specs), self._compiled.inputs
         order = list(range(len(paths)))
         if len(ports) != len(paths):  # it drops inputs that nothing reads
@@ -94,7 +95,8 @@ class OpenVinoEngine(FlatEngine):
                 feeds[port] = self._ov.Tensor(x.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(x.shape), kind)
             else:
                 feeds[port] = x.numpy()
-        results = self._request.infer(feeds, share_inputs=True).to_dict()
+        with self._turn:  # a request serves one call at a time
+            results = self._request.infer(feeds, share_inputs=True).to_dict()
         return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
 
     def _observe(self, inputs: Inputs) -> RanAs:

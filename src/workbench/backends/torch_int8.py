@@ -16,7 +16,8 @@ def _layers(module: nn.Module) -> dict[str, nn.Linear]:
     # Attention and the encoder layer's fast path read their weights directly, and cannot take quantised ones.
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
     inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
-    return {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
+    linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
+    return {path: x for path, x in linear.items() if "weight" in x._parameters}  # pruning remakes it on each call
 
 
 def measure(plan: Plan, method: str) -> calibration.Ranges:
