@@ -204,6 +204,21 @@ def test_warnings_go_to_the_log(capfd):
     assert "Warning" not in "".join(capfd.readouterr())
 
 
+def test_an_executor_that_breaks_costs_only_the_trials_that_it_refuses():
+    class Brief(ThreadPoolExecutor):
+        left = 2  # the reference and one trial
+
+        def submit(self, *arguments):
+            self.left -= 1
+            if self.left < 0:
+                self.shutdown()
+            return super().submit(*arguments)
+
+    choices = {"backends": "torchscript", "precisions": ["fp32", "fp16"], "device": "cpu", "timing": False}
+    first, second = wb.compare(mlp(), torch.randn(2, 16), executor=Brief(), **choices)
+    assert (first.status, second.status) == ("agrees", "failed") and "after shutdown" in second.reason
+
+
 def test_an_executor_runs_one_trial_at_a_time_on_a_device(tmp_path):
     def model(x):
         with (tmp_path / "calls").open("a") as calls:

@@ -124,6 +124,7 @@ def test_a_timed_comparison_has_everything():
         ({"precisions": ["fp8"]}, "fp32, tf32"),
         ({"device": "tpu"}, "cpu, cuda"),
         ({"backends": []}, "empty"),
+        ({"executor": "dask"}, "get_executor"),
         ({"tolerance": math.nan}, "finite"),
         ({"options": {"magic": False}}, "runtime_optimiser"),
         ({"more_inputs": torch.ones(2, 16)}, "is a list"),

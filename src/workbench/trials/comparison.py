@@ -59,6 +59,11 @@ class Comparison:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {timeout!r}.")
         if executor is None:
             forkserver.get_ready()
+        elif not hasattr(executor, "submit") or hasattr(executor, "get_executor"):
+            raise WorkbenchError(
+                "executor is a concurrent.futures.Executor, such as a Dask client's get_executor(), "
+                f"not a {type(executor).__name__}."
+            )
         self.model, self.other = load(model), None if reference is None else load(reference)
         self.device, self.limits = device_for(self.model, device), Limits(tolerance, atol, min_sqnr_db, accept)
         self.timing, self.timeout, self.executor = timing, timeout, executor

@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,7 +81,7 @@ def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator
         return
     futures = []
     try:
-        futures += [executor.submit(_on_this_host, task) for task in tasks]
+        futures += [_submit(executor, task) for task in tasks]
         for index, (task, future) in enumerate(zip(tasks, futures, strict=True)):
             progress.task(task.label, index / len(tasks))
             while not wait([future], timeout=0.1).done and not future.cancelled():
@@ -95,6 +95,16 @@ def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator
     finally:
         for future in futures:
             future.cancel()
+
+
+def _submit(executor: Executor, task: Task) -> Future[Outcome]:
+    """A pool that is shut down, or broken by a lost worker, must not cost the results that are in already."""
+    try:
+        return executor.submit(_on_this_host, task)
+    except Exception as error:
+        refused = Future[Outcome]()
+        refused.set_exception(error)
+        return refused
 
 
 def _on_this_host(task: Task) -> Outcome:
