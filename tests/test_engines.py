@@ -182,6 +182,21 @@ def test_each_precision_says_what_really_ran():
         )
 
 
+@pytest.mark.parametrize("lengths", [[5], [5, 7]])
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_linear_layers_over_a_sequence_really_run_in_int8(backend, lengths):
+    x, *more = (torch.randn(2, length, 16) for length in lengths)
+    twice = nn.Linear(16, 16)
+    result = one(nn.Sequential(twice, nn.Tanh(), twice, mlp()).eval(), x, backend, "int8_calib", more_inputs=more)
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_transposed_convolution_counts_as_left_in_fp32(backend):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh(), nn.ConvTranspose2d(8, 8, 2, 2)).eval()
+    assert one(model, torch.randn(1, 8, 8, 8), backend, "int8_calib").ran_as.quantised_share == 0.5
+
+
 def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
     result = one(lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True)), 300 * torch.randn(4, 16), precision="fp16")
     assert result.status == "differs" or "fp32" in result.label

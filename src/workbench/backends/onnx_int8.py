@@ -139,8 +139,11 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
         extra = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ActivationSymmetric": symmetric}
         extra["QuantizeBias"] = not symmetric
         activation = q.QuantType.QInt8 if symmetric else q.QuantType.QUInt8
+        biases = [] if symmetric else _own_biases(model.graph, nodes)
         tensors = TensorsData(q.CalibrationMethod.MinMax, data)
         quantiser = q.QDQQuantizer(model, True, narrow, q.QuantType.QInt8, activation, tensors, names, [], kinds, extra)
+        for product, bias in biases:
+            quantiser.quantize_bias_tensor(product.name, bias, *product.input)
     else:  # it rewrites each Gemm as a MatMul first
         names += [f"{name}_MatMul" for name in names]
         # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
@@ -150,6 +153,26 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     quantiser.quantize_model()
     quantiser.model.topological_sort()
     onnx_graph.write(quantiser.model.model, path)
+
+
+def _own_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[tuple[onnx.NodeProto, str]]:
+    """Each MatMul with the bias that is added to it, which is copied if shared, since its scale will be the MatMul's.
+
+    ONNX Runtime fuses the two into a Gemm. With a float bias, that is several times slower than fp32.
+    """
+    weights, found = {tensor.name: tensor for tensor in graph.initializer}, []
+    products = {node.output[0]: node for node in nodes if node.op_type == "MatMul"}
+    readers = Counter(name for node in graph.node for name in onnx_graph.reads(node))
+    for node in (node for node in graph.node if node.op_type == "Add"):
+        for slot in (0, 1):
+            product, bias = products.get(node.input[1 - slot]), weights.get(node.input[slot])
+            if product and bias and list(bias.dims) == weights[product.input[1]].dims[1:]:
+                if readers[bias.name] > 1:
+                    readers[bias.name] -= 1
+                    graph.initializer.append(bias)
+                    graph.initializer[-1].name = node.input[slot] = f"{node.output[0]}_bias"
+                found.append((product, node.input[slot]))
+    return found
 
 
 def _balanced(weight: np.ndarray, levels: int) -> np.ndarray:
