@@ -56,8 +56,15 @@ def resnet() -> None:
 
 
 def minilm() -> None:
-    model = wb.load(MINILM)
-    measure("MiniLM", model, wb.inputs.text(SENTENCES.read_text().splitlines()[:1], model), ["fp32", "int8"])
+    model: Any = wb.load(MINILM)
+    inputs = wb.inputs.text(SENTENCES.read_text().splitlines()[:1], model)
+    measure("MiniLM", model, inputs, ["fp32", "int8"])
+    layers = [x for x in model.source.transformer.encoder.modules() if isinstance(x, torch.nn.Linear)]
+    rows = {layer.in_features: torch.randn(inputs["input_ids"].numel(), layer.in_features) for layer in layers}
+    products = wb.build(lambda rows: [x(rows[x.in_features]) for x in layers], (rows,), "onnxruntime", device="cpu")
+    whole = wb.build(model, inputs, "onnxruntime", device="cpu")
+    ms = side_by_side({"products": lambda: products(rows), "whole": lambda: whole(**inputs)})
+    line("MiniLM, its linear layers alone / the onnxruntime engine", ms["products"], ms["whole"], "ms")
 
 
 if __name__ == "__main__":

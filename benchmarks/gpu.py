@@ -1,7 +1,9 @@
-"""GPU engines beside hand-tuned scripts, Polygraphy and eager: python benchmarks/gpu.py [batch1|batch32|small]"""
+"""GPU engines beside tuned scripts, Polygraphy and eager: python benchmarks/gpu.py [batch1|batch32|small|repeat]"""
 
 import copy
 import functools
+import statistics
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -118,6 +120,17 @@ def small() -> None:
         line(f"{name}, eager fp32 / launching one empty kernel", eager.latency_ms, floor, "ms")
 
 
+def repeat() -> None:
+    def wait(device: str) -> float:
+        again = functools.partial(
+            wb.compare, model, x, backends="onnxruntime", precisions="fp32", device=device, timing=False
+        )
+        return statistics.median(timeit.repeat(again, number=1, repeat=5))
+
+    model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    line("a repeated tiny compare on the GPU / on the CPU", wait("cuda"), wait("cpu"), "s", "0.3 s")
+
+
 if __name__ == "__main__":
     start("cuda")
-    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small})
+    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small, "repeat": repeat})

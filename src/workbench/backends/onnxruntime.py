@@ -75,6 +75,8 @@ class OrtEngine(FlatEngine):
             )
             if re.search("Unknown Provider|Failed to load (shared )?library|CUDA failure (35|100)", message):
                 raise Unavailable(f"{self._provider} did not start ({one_line(message, 200)}): {_REMEDY}") from error
+            if unplaced := re.search(r"Provider type for (\w+) node", message):
+                message = f"no provider has a {unplaced[1]} for its types"
             raise Unsupported(f"ONNX Runtime cannot take this model: {one_line(message)}") from error
         if (active := session.get_providers()[0]) != self._provider:  # it falls back with only a warning
             raise Unavailable(f"{self._provider} did not start, and ONNX Runtime fell back to {active}: {_REMEDY}")
