@@ -32,6 +32,7 @@ _INSTALLED = tuple(
 # What Python and cloudpickle record about a class or module, which differs between processes.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__dataclass_fields__", "__firstlineno__"}
 _BOOKKEEPING |= {"__dataclass_params__", "__builtins__", "__loader__", "__spec__", "__annotations__", "__doc__"}
+_libraries: dict[str, object] = {}  # the entries of `sys.modules` that are known not to be the user's
 
 
 class _Unsure(Exception):
@@ -50,6 +51,17 @@ def is_user_module(name: str | None) -> bool:
             return _is_user_file(f"{folders[0]}/__init__.py")
         return is_user_module(top) if top != name else top not in sys.stdlib_module_names
     return _is_user_file(file)
+
+
+def user_modules() -> Iterator[tuple[str, types.ModuleType]]:
+    """Those that are loaded. A kernel has thousands of other modules, so each of them is looked at only once."""
+    for name, module in sys.modules.copy().items():
+        if _libraries.get(name) is module:
+            continue
+        if type(module) is types.ModuleType and vars(module).get("__name__") == name and is_user_module(name):
+            yield name, module
+        else:
+            _libraries[name] = module
 
 
 def _is_user_file(file: str) -> bool:

@@ -10,7 +10,6 @@ import importlib
 import io
 import marshal
 import pickle
-import sys
 import threading
 import types
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from workbench import cache
 from workbench.errors import WorkbenchError, one_line
-from workbench.fingerprint import is_user_module, patches
+from workbench.fingerprint import is_user_module, patches, user_modules
 
 _registry_lock = threading.Lock()
 _from_gpu = WeakTensorKeyDictionary()  # copies, perhaps on the CPU, of tensors that the user had on a GPU
@@ -113,13 +112,12 @@ def _user_code_by_value() -> Iterator[list[str]]:
         already = cloudpickle.list_registry_pickle_by_value()
         registrars = (torch.library.CustomOpDef, torch.library.Library)
         registered, to_import = [], []
-        for name, module in list(sys.modules.items()):
-            if type(module) is types.ModuleType and vars(module).get("__name__") == name and is_user_module(name):
-                if name != "__main__" and any(type(value) in registrars for value in list(vars(module).values())):
-                    to_import.append(name)
-                elif name not in already:
-                    cloudpickle.register_pickle_by_value(module)
-                    registered.append(module)
+        for name, module in user_modules():
+            if name != "__main__" and any(type(value) in registrars for value in list(vars(module).values())):
+                to_import.append(name)
+            elif name not in already:
+                cloudpickle.register_pickle_by_value(module)
+                registered.append(module)
         try:
             yield to_import
         finally:
