@@ -34,6 +34,7 @@ def test_resnet50(resnet, backend, precision):
     model, x, exact = resnet
     result = one(model, x, backend, precision, device="cuda", timing=True)
     if (backend, precision, result.status) == ("onnxruntime", "bf16", "unsupported"):
+        assert "MaxPool" in result.reason
         pytest.skip(result.reason)
     assert result.status == "agrees", result.reason
     error = float((result.outputs.double() - exact).abs().max() / exact.abs().max())
@@ -168,6 +169,11 @@ def test_a_transformers_model_leaves_cuda_usable_in_workers():
 def test_state_survives_aoti():
     model, inputs, more, _ = case("buffer_state_lost")
     assert one(model, inputs, "aoti", device="cuda", more_inputs=more * 3).status == "agrees"
+
+
+def test_onnx_runtime_runs_a_bf16_convolution_with_its_batch_norm():
+    result = one(convnet(), torch.randn(2, 3, 8, 8), precision="bf16", device="cuda")
+    assert (result.status, result.ran_as.dtype) == ("agrees", "bf16"), result
 
 
 def test_an_onnx_file_really_runs_in_half_precision(tmp_path):
