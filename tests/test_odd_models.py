@@ -49,6 +49,18 @@ def test_a_plain_class_with_slots_is_opened_and_a_path_is_not():
     assert "value is off by 1" in one(lambda x: Box(x + 1), X, "eager", expected=[Box(X)]).reason
 
 
+def test_a_bias_that_masks_a_logit_is_not_quantised():
+    model = mlp()
+    model[2].bias.data[0] = -torch.inf
+    assert one(model, torch.randn(2, 4, 16), "openvino", "int8_calib").status == "agrees"
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_an_eager_engine_takes_a_nested_tensor():
+    engine = wb.build(torch.relu, X, "eager", device="cpu")
+    assert engine(torch.nested.nested_tensor([X[0], X[1, :1]]))[0].tolist() == [1, 0]
+
+
 def test_a_pruned_layer_stays_in_fp32():
     model = mlp()
     prune.l1_unstructured(model[0], "weight", 0.3)

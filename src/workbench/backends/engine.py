@@ -207,7 +207,7 @@ def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Ten
 
 def _form(value: Any, found: list[torch.Tensor]) -> Any:
     kind = type(value)
-    if kind is torch.Tensor and value.layout is torch.strided:
+    if kind is torch.Tensor and value.layout is torch.strided and not value.is_nested:
         found.append(value)
         return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if kind in (tuple, list):

@@ -166,12 +166,15 @@ def _own_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[tup
     for node in (node for node in graph.node if node.op_type == "Add"):
         for slot in (0, 1):
             product, bias = products.get(node.input[1 - slot]), weights.get(node.input[slot])
-            if product and bias and list(bias.dims) == weights[product.input[1]].dims[1:]:
-                if readers[bias.name] > 1:
-                    readers[bias.name] -= 1
-                    graph.initializer.append(bias)
-                    graph.initializer[-1].name = node.input[slot] = f"{node.output[0]}_bias"
-                found.append((product, node.input[slot]))
+            if not product or not bias or list(bias.dims) != weights[product.input[1]].dims[1:]:
+                continue
+            if not np.isfinite(numpy_helper.to_array(bias)).all():  # a mask, which no integer can hold
+                continue
+            if readers[bias.name] > 1:
+                readers[bias.name] -= 1
+                graph.initializer.append(bias)
+                graph.initializer[-1].name = node.input[slot] = f"{node.output[0]}_bias"
+            found.append((product, node.input[slot]))
     return found
 
 

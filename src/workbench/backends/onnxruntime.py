@@ -29,8 +29,8 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FORMATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64", "int8": "int8", "uint8": "int8"}
 _HEAVY = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN|Einsum")
 _MOVES = re.compile(
-    "Cast|Reshape|^Transpose$|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Identity|Flatten|Memcpy|Constant|Reorder"
-    "|Tile"
+    "Cast|Reshape|^Transpose$|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Tile|Identity|Flatten"
+    "|Memcpy|Constant|Reorder"
 )
 _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
 
