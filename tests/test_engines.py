@@ -197,6 +197,38 @@ def test_a_transposed_convolution_counts_as_left_in_fp32(backend):
     assert one(model, torch.randn(1, 8, 8, 8), backend, "int8_calib").ran_as.quantised_share == 0.5
 
 
+def attention(x):
+    return (x @ (x + 1).transpose(-1, -2)).softmax(-1) @ (2 * x)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(mlp, (8, 16)), (lambda: attention, (2, 4, 32, 16)), (lambda: lambda x: x.tanh().cumsum(-1), (8, 16))],
+    ids=["small layers", "attention", "no products"],
+)
+def test_openvino_says_that_it_ran_in_fp32_only_if_its_error_is_that_small(make, shape):
+    model, x = make(), torch.randn(shape)
+    for result in wb.compare(model, x, backends="openvino", precisions=["fp16", "bf16"], device="cpu", timing=False):
+        assert (result.ran_as.dtype == "fp32") == (result.sqnr_db > 100), result
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_fused_attention_counts_as_left_in_fp32(backend):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return attention(super().forward(x))
+
+    result = one(Block(16, 16).eval(), torch.randn(2, 4, 32, 16), backend, "int8_calib")
+    assert result.ran_as.quantised_share == pytest.approx(1 / 3)
+
+
+def test_dynamic_int8_uses_every_level_whatever_the_processor():
+    layer = nn.Linear(256, 1, bias=False).eval()
+    layer.weight.data = torch.arange(256.0)[None]  # symmetric levels would be two apart
+    result = one(layer, torch.eye(256), precision="int8")
+    assert result.ran_as.quantised_share == 1 and result.max_error < 1e-3, result
+
+
 def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
     result = one(lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True)), 300 * torch.randn(4, 16), precision="fp16")
     assert result.status == "differs" or "fp32" in result.label

@@ -147,9 +147,10 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     else:  # it rewrites each Gemm as a MatMul first
         names += [f"{name}_MatMul" for name in names]
         # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
+        # With a zero point, signed ones have the same levels, so the error does not depend on the processor.
         types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8
-        mode = q.QuantizationMode.IntegerOps
-        quantiser = ONNXQuantizer(model, True, False, mode, False, *types, None, names, [], ["MatMul"], {})
+        mode, extra = q.QuantizationMode.IntegerOps, {"WeightSymmetric": False}
+        quantiser = ONNXQuantizer(model, True, False, mode, False, *types, None, names, [], ["MatMul"], extra)
     quantiser.quantize_model()
     quantiser.model.topological_sort()
     onnx_graph.write(quantiser.model.model, path)

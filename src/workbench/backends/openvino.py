@@ -54,6 +54,10 @@ def _types(kind: Any) -> tuple[np.dtype, torch.dtype]:
     return held, _NOT_IN_NUMPY.get(kind.get_type_name()) or trees.as_tensor(np.empty(0, held)).dtype
 
 
+def _formats(ports: list[Any]) -> list[str | None]:
+    return [_FORMATS.get(port.get_element_type().get_type_name()) for port in ports]
+
+
 class OpenVinoEngine(FlatEngine):
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
         self._ov = runtime()
@@ -101,13 +105,20 @@ class OpenVinoEngine(FlatEngine):
 
     def _observe(self, inputs: Inputs) -> RanAs:
         kernels = Kernels()
+        products = {node.get_friendly_name() for node in self._model.get_ops() if node.get_type_name() in _HEAVY}
+        granted = _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
         for node in self._compiled.get_runtime_model().get_ops():
             info = node.get_rt_info()
             kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
-            if name and kind in _HEAVY:
+            inside = products.intersection(info["originalLayersNames"].astype(str).split(","))
+            if kind == "Subgraph" and inside:
+                # Attention and small layers are fused into one kernel, which reports only the types at its edge.
+                integers = [name for name in _formats(node.inputs()) if name == "int8"]
+                kernels.heavy += (integers + [granted] * len(inside))[: len(inside)]
+            elif name and kind in _HEAVY:
                 kernels.heavy.append(name)
             elif name and name != "int8" and kind not in _MOVES:
-                kernels.light.append(name)
+                kernels.light.append(granted if granted in HALF and granted in _formats(node.outputs()) else name)
         return kernels.summary("openvino", "cpu", self.precision)
 
     def _save(self, path: Path) -> None:
