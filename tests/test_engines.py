@@ -183,7 +183,7 @@ def test_each_precision_says_what_really_ran():
 
 
 @pytest.mark.parametrize("lengths", [[5], [5, 7]])
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "openvino"])
 def test_linear_layers_over_a_sequence_really_run_in_int8(backend, lengths):
     x, *more = (torch.randn(2, length, 16) for length in lengths)
     twice = nn.Linear(16, 16)

@@ -61,6 +61,23 @@ def test_an_eager_engine_takes_a_nested_tensor():
     assert engine(torch.nested.nested_tensor([X[0], X[1, :1]]))[0].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("precision", ["int8", "int8_calib"])
+def test_a_torch_int8_layer_takes_any_rank_and_no_rows_and_a_keyword(precision):
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shared, self.expert = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)
+
+        def forward(self, x):
+            y, chosen = self.shared(input=x), x[..., 0] > 0
+            y[chosen] += self.expert(x[chosen])
+            return y + self.shared(x[0, 0])
+
+    x = torch.randn(2, 5, 16)
+    result = one(Gated().eval(), x, "eager", precision, more_inputs=[-x.abs()])
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
+
+
 def test_a_pruned_layer_stays_in_fp32():
     model = mlp()
     prune.l1_unstructured(model[0], "weight", 0.3)

@@ -1,5 +1,6 @@
 """int8 for torch backends: torchao on each nn.Linear, with per-channel weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,16 @@ from workbench.backends.plan import Plan
 TABLE = "torch"
 
 
+class _OnRows(nn.Linear):
+    """torchao cannot quantise an empty tensor, nor use a calibrated scale on one of another rank than the scale's."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
+        if isinstance(rows.shape[0], int) and rows.shape[0] == 0:  # an exporter cannot branch on a symbolic size
+            return input.new_zeros(shape)
+        return super().forward(rows).reshape(shape)
+
+
 def _layers(module: nn.Module) -> dict[str, nn.Linear]:
     # Attention and the encoder layer's fast path read their weights directly, and cannot take quantised ones.
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -22,10 +33,13 @@ def _layers(module: nn.Module) -> dict[str, nn.Linear]:
 
 def measure(plan: Plan, method: str) -> calibration.Ranges:
     def run(report: Callable[..., None]) -> None:
+        def hook(path: str, _: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, torch.Tensor]) -> None:
+            report(path, (args[0] if args else kwargs["input"]).detach().numpy())
+
         module = plan.model.module().float()
         for path, layer in _layers(module).items():
             report(path, torch.zeros(0).numpy())
-            layer.register_forward_pre_hook(lambda _, args, path=path: report(path, args[0].detach().numpy()))
+            layer.register_forward_pre_hook(functools.partial(hook, path), with_kwargs=True)
         with torch.no_grad():
             for batch in plan.inputs:
                 plan.model.call(module, plan.placed(batch))
@@ -48,3 +62,4 @@ def quantise(module: nn.Module, plan: Plan) -> None:
             granularity = [ao.PerTensor(), ao.PerRow()]
             config = ao.Int8StaticActivationInt8WeightConfig(scale, granularity=granularity, set_inductor_config=False)
         ao.quantize_(layer, config)
+        layer.__class__ = _OnRows
