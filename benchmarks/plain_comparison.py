@@ -37,8 +37,9 @@ def main() -> None:
     half, quantised, half_x = copy.deepcopy(model).bfloat16(), copy.deepcopy(model), x.bfloat16()
     check("eager bf16", lambda: half(half_x))
     peak = max(float(model.forward_head(model.forward_features(batch), pre_logits=True).max()) for batch in batches)
-    scale, granularity = torch.full((1, 1), peak / 127), [ao.PerTensor(), ao.PerRow()]
-    ao.quantize_(quantised, ao.Int8StaticActivationInt8WeightConfig(scale, granularity=granularity))
+    levels = torch.full((1, 1), peak / 255), torch.full((1, 1), -128, dtype=torch.int8)
+    recipe = {"granularity": [ao.PerTensor(), ao.PerRow()], "act_mapping_type": ao.MappingType.ASYMMETRIC}
+    ao.quantize_(quantised, ao.Int8StaticActivationInt8WeightConfig(*levels, **recipe))
     check("eager int8_calib", lambda: quantised(x))
 
     class Reader(q.CalibrationDataReader):

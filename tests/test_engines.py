@@ -234,9 +234,9 @@ def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
     assert result.status == "differs" or "fp32" in result.label
 
 
-@pytest.mark.parametrize("backend", ["compile", "aoti"])
-def test_inductor_runs_int8(backend):
-    result = one(mlp(), torch.randn(32, 16), backend, "int8")
+@pytest.mark.parametrize(("backend", "precision"), [("compile", "int8"), ("aoti", "int8"), ("compile", "int8_calib")])
+def test_inductor_runs_int8(backend, precision):
+    result = one(mlp(), torch.randn(2, 16, 16), backend, precision)
     assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
 
 
@@ -274,6 +274,16 @@ def test_a_saved_calibration_serves_other_batch_sizes_and_backends(method, tmp_p
     for backend in ("eager", "onnxruntime", "openvino"):
         result = one(model, x, backend, "int8_calib", calibration=path, more_inputs=[other])
         assert result.status == "agrees" and result.ran_as.quantised_share >= 0.5, result
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+@pytest.mark.parametrize("lowest", [0, -55, -255])
+def test_calibrated_activations_use_every_level(backend, lowest):
+    layer = nn.Linear(16, 16, bias=False).eval()
+    layer.weight.data = torch.eye(16)
+    result = one(layer, lowest + torch.arange(256.0).view(16, 16), backend, "int8_calib")
+    assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
+    assert result.outputs.round(decimals=2).unique().numel() == 256
 
 
 def test_a_calibration_is_really_used():

@@ -58,8 +58,21 @@ def quantise(module: nn.Module, plan: Plan) -> None:
         if ranges is not None:
             if path not in ranges:
                 raise calibration.missing(path)
-            scale = torch.full((1, 1), (max(map(abs, ranges[path])) or 1.0) / 127, device=plan.device)
-            granularity = [ao.PerTensor(), ao.PerRow()]
-            config = ao.Int8StaticActivationInt8WeightConfig(scale, granularity=granularity, set_inductor_config=False)
+            config = _calibrated(*ranges[path], plan.device)
         ao.quantize_(layer, config)
         layer.__class__ = _OnRows
+
+
+def _calibrated(low: float, high: float, device: str) -> Any:
+    """With a zero point, since the range after a ReLU or GELU would leave half of the levels unused."""
+    from torchao import quantization as ao
+
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = (high - low or 1.0) / 255
+    return ao.Int8StaticActivationInt8WeightConfig(
+        torch.full((1, 1), scale, device=device),
+        torch.full((1, 1), round(-low / scale) - 128, dtype=torch.int8, device=device),
+        granularity=[ao.PerTensor(), ao.PerRow()],
+        act_mapping_type=ao.MappingType.ASYMMETRIC,
+        set_inductor_config=False,
+    )
