@@ -225,6 +225,13 @@ def test_a_torchscript_file():
     assert (why.culprit, why.operator, why.cause) == ("pool", "aten.scatter_reduce", "wrong translation")
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_repair_is_suggested_only_where_it_can_be_used(traced):
+    model, x = mlp(), torch.randn(8, 16)
+    why = explain(torch.jit.trace(model, x) if traced else model, x, "torchscript", "bf16", tolerance=1e-5)
+    assert why.cause == "lost precision" and ("wb.repair" in why.remedy) != traced, why
+
+
 def test_a_users_own_backend_and_a_crash():
     class Fragile(wb.Backend):
         name = "fragile"

@@ -132,6 +132,7 @@ class OpenVino(Backend):
     name = "openvino"
     quick = True
     precisions = ("fp32", "fp16", "bf16", "int8_calib")  # it would only simulate dynamic int8, in floats
+    mixed = ("int8_calib",)
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)

@@ -116,14 +116,17 @@ def _precision(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None
     on_eager = bench.trial.backend.is_reference(bench.model)  # others may agree only by computing bf16 in fp32
     if not remedy and (cause, precision) == ("overflow", "fp16") and on_eager and bench.agrees(precision="bf16"):
         remedy = "Use bf16, at which it agrees."
-    remedy = remedy or "Use fp32, at which it agrees. wb.repair looks for fewer layers to keep in fp32."
-    return cause or "lost precision", remedy
+    fewer = " wb.repair looks for fewer layers to keep in fp32." if _can_keep(bench) else ""
+    return cause or "lost precision", remedy or f"Use fp32, at which it agrees.{fewer}"
+
+
+def _can_keep(bench: Bench) -> bool:
+    return bench.trial.precision in bench.trial.backend.mixed and bench.model.kind in ("torch", "onnx")
 
 
 def _keeping(bench: Bench, finding: Finding) -> str | None:
     layer = finding.step.layer
-    possible = layer != ROOT and bench.trial.precision != "tf32" and bench.model.kind in ("torch", "onnx")
-    if possible and bench.agrees(keep=(layer,)):
+    if layer != ROOT and _can_keep(bench) and bench.agrees(keep=(layer,)):
         return f"Keep {layer} in fp32, as wb.repair does: it then agrees."
     return None
 
