@@ -41,6 +41,10 @@ def convnet():
     return nn.Sequential(*layers, nn.Linear(16, 8)).eval()
 
 
+def attention(x):
+    return (x @ (x + 1).transpose(-1, -2)).softmax(-1) @ (2 * x)
+
+
 class Nested(nn.Module):
     def __init__(self):
         super().__init__()

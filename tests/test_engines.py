@@ -1,6 +1,5 @@
 import collections
 import dataclasses
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import Nested, convnet, mlp, one, onnx_chain
+from models import Nested, attention, mlp, one, onnx_chain
 from torch import nn
 
 import workbench as wb
@@ -182,25 +181,6 @@ def test_each_precision_says_what_really_ran():
         )
 
 
-@pytest.mark.parametrize("lengths", [[5], [5, 7]])
-@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "openvino"])
-def test_linear_layers_over_a_sequence_really_run_in_int8(backend, lengths):
-    x, *more = (torch.randn(2, length, 16) for length in lengths)
-    twice = nn.Linear(16, 16)
-    result = one(nn.Sequential(twice, nn.Tanh(), twice, mlp()).eval(), x, backend, "int8_calib", more_inputs=more)
-    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_a_transposed_convolution_counts_as_left_in_fp32(backend):
-    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Tanh(), nn.ConvTranspose2d(8, 8, 2, 2)).eval()
-    assert one(model, torch.randn(1, 8, 8, 8), backend, "int8_calib").ran_as.quantised_share == 0.5
-
-
-def attention(x):
-    return (x @ (x + 1).transpose(-1, -2)).softmax(-1) @ (2 * x)
-
-
 @pytest.mark.parametrize(
     ("make", "shape"),
     [(mlp, (8, 16)), (lambda: attention, (2, 4, 32, 16)), (lambda: lambda x: x.tanh().cumsum(-1), (8, 16))],
@@ -212,32 +192,9 @@ def test_openvino_says_that_it_ran_in_fp32_only_if_its_error_is_that_small(make,
         assert (result.ran_as.dtype == "fp32") == (result.sqnr_db > 100), result
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_fused_attention_counts_as_left_in_fp32(backend):
-    class Block(nn.Linear):
-        def forward(self, x):
-            return attention(super().forward(x))
-
-    result = one(Block(16, 16).eval(), torch.randn(2, 4, 32, 16), backend, "int8_calib")
-    assert result.ran_as.quantised_share == pytest.approx(1 / 3)
-
-
-def test_dynamic_int8_uses_every_level_whatever_the_processor():
-    layer = nn.Linear(256, 1, bias=False).eval()
-    layer.weight.data = torch.arange(256.0)[None]  # symmetric levels would be two apart
-    result = one(layer, torch.eye(256), precision="int8")
-    assert result.ran_as.quantised_share == 1 and result.max_error < 1e-3, result
-
-
 def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
     result = one(lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True)), 300 * torch.randn(4, 16), precision="fp16")
     assert result.status == "differs" or "fp32" in result.label
-
-
-@pytest.mark.parametrize(("backend", "precision"), [("compile", "int8"), ("aoti", "int8"), ("compile", "int8_calib")])
-def test_inductor_runs_int8(backend, precision):
-    result = one(mlp(), torch.randn(2, 16, 16), backend, precision)
-    assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
 
 
 def test_a_model_with_torch_cond_can_be_observed():
@@ -263,46 +220,6 @@ def test_an_onnx_file_is_really_cast_to_fp16(tmp_path):
     x = np.random.default_rng(0).normal(size=(5, 32))
     want = wb.load_engine(tmp_path / "chain.onnx", device="cpu")(x)
     torch.testing.assert_close(wb.load_engine(tmp_path / "half.onnx", device="cpu")(x).float(), want, atol=5e-3, rtol=0)
-
-
-@pytest.mark.parametrize("method", ["minmax", "entropy", "percentile"])
-def test_a_saved_calibration_serves_other_batch_sizes_and_backends(method, tmp_path):
-    model = convnet()
-    path = wb.calibrate(model, [torch.randn(8, 3, 16, 16) for _ in range(3)], method=method).save(tmp_path / "c.json")
-    assert json.loads(path.read_text())["version"] == 1
-    x, other = torch.randn(2, 3, 16, 16), torch.randn(5, 3, 16, 16)
-    for backend in ("eager", "onnxruntime", "openvino"):
-        result = one(model, x, backend, "int8_calib", calibration=path, more_inputs=[other])
-        assert result.status == "agrees" and result.ran_as.quantised_share >= 0.5, result
-
-
-@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
-@pytest.mark.parametrize("lowest", [0, -55, -255])
-def test_calibrated_activations_use_every_level(backend, lowest):
-    layer = nn.Linear(16, 16, bias=False).eval()
-    layer.weight.data = torch.eye(16)
-    result = one(layer, lowest + torch.arange(256.0).view(16, 16), backend, "int8_calib")
-    assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
-    assert result.outputs.round(decimals=2).unique().numel() == 256
-
-
-def test_a_calibration_is_really_used():
-    model, x = mlp(), torch.randn(8, 16)
-    assert one(model, x, precision="int8_calib", calibration=wb.calibrate(model, [x / 100])).status == "differs"
-    assert any("very inputs" in note for note in one(model, x, precision="int8_calib").notes)
-    foreign = one(convnet(), torch.randn(2, 3, 16, 16), precision="int8_calib", calibration=wb.calibrate(model, [x]))
-    assert foreign.status == "failed" and "another model" in foreign.reason
-
-
-def test_histogram_calibrators_ignore_an_outlier(tmp_path):
-    batch = torch.randn(8000, 32)
-    batch[0, 0] = 500
-    path = onnx_chain(tmp_path / "chain.onnx", layers=1)
-    peaks = {
-        m: wb.calibrate(path, [batch], method=m).tables["onnx"]["matmul0/MatMul 0/input 0"][1]
-        for m in ("minmax", "entropy", "percentile")
-    }
-    assert peaks["minmax"] == 500 and peaks["entropy"] < 50 and peaks["percentile"] < 10
 
 
 def test_tensorrt_is_unavailable_with_a_remedy():

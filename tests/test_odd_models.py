@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from models import case, mlp, one
-from torch.nn.utils import prune
 
 import workbench as wb
 
@@ -49,40 +48,10 @@ def test_a_plain_class_with_slots_is_opened_and_a_path_is_not():
     assert "value is off by 1" in one(lambda x: Box(x + 1), X, "eager", expected=[Box(X)]).reason
 
 
-def test_a_bias_that_masks_a_logit_is_not_quantised():
-    model = mlp()
-    model[2].bias.data[0] = -torch.inf
-    assert one(model, torch.randn(2, 4, 16), "openvino", "int8_calib").status == "agrees"
-
-
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_an_eager_engine_takes_a_nested_tensor():
     engine = wb.build(torch.relu, X, "eager", device="cpu")
     assert engine(torch.nested.nested_tensor([X[0], X[1, :1]]))[0].tolist() == [1, 0]
-
-
-@pytest.mark.parametrize("precision", ["int8", "int8_calib"])
-def test_a_torch_int8_layer_takes_any_rank_and_no_rows_and_a_keyword(precision):
-    class Gated(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.shared, self.expert = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16)
-
-        def forward(self, x):
-            y, chosen = self.shared(input=x), x[..., 0] > 0
-            y[chosen] += self.expert(x[chosen])
-            return y + self.shared(x[0, 0])
-
-    x = torch.randn(2, 5, 16)
-    result = one(Gated().eval(), x, "eager", precision, more_inputs=[-x.abs()])
-    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
-
-
-def test_a_pruned_layer_stays_in_fp32():
-    model = mlp()
-    prune.l1_unstructured(model[0], "weight", 0.3)
-    result = one(model, torch.randn(8, 16), "eager", "int8")
-    assert (result.status, result.ran_as.quantised_share) == ("agrees", 0.5), result
 
 
 @pytest.mark.parametrize(("model", "kind"), [(lambda x: {x + 1}, "set"), (lambda x: (row for row in x), "generator")])

@@ -6,7 +6,7 @@ convolutions alone, because they run several times slower that way.
 """
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,13 @@ _JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool"
 
 
 def _selection(graph: onnx.GraphProto, keep: Collection[str] = (), *, static: bool) -> list[onnx.NodeProto]:
-    types, weights = onnx_graph.element_types(graph), {tensor.name for tensor in graph.initializer}
+    types, weights = onnx_graph.element_types(graph), {tensor.name: tensor for tensor in graph.initializer}
     chosen, from_convolutions = [], set()
     for node in graph.node:
         if not node.input or types.get(node.input[0]) != onnx.TensorProto.FLOAT or _is_kept(node, keep):
             continue
         weighted = node.op_type in _WEIGHTED and node.input[1] in weights and node.input[0] not in weights
+        weighted = weighted and _is_plain(node, weights[node.input[1]])
         operands = node.input[:1] if node.op_type == "Clip" else node.input
         joining = node.op_type in _JOINING and all(name in from_convolutions for name in operands)
         if (weighted or joining) and (static or node.op_type in ("Gemm", "MatMul")):
@@ -41,6 +42,12 @@ def _selection(graph: onnx.GraphProto, keep: Collection[str] = (), *, static: bo
             if joining or node.op_type == "Conv":
                 from_convolutions.add(node.output[0])
     return chosen
+
+
+def _is_plain(node: onnx.NodeProto, weight: onnx.TensorProto) -> bool:
+    """Per-channel products need one matrix, not a vector or a stack, and the quantiser drops a Gemm's beta."""
+    factors = [attribute.f for attribute in node.attribute if attribute.name in ("alpha", "beta")]
+    return node.op_type == "Conv" or len(weight.dims) == 2 and all(factor == 1 for factor in factors)
 
 
 def _is_kept(node: onnx.NodeProto, keep: Collection[str]) -> bool:
@@ -123,6 +130,7 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     q.quant_utils.add_infer_metadata(model)  # or it would copy the whole model twice, to infer the shapes again
     names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
     narrow = not symmetric and saturates()
+    _own_weights(model.graph, nodes)
     quantiser: Any
     if static:
         ranges, places = calibration.ranges_for(plan, TABLE, measure), _places(model.graph)
@@ -156,6 +164,23 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     onnx_graph.write(quantiser.model.model, path)
 
 
+def _own_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Copy a tied weight, which would otherwise be rounded for every reader, along the first one's channels."""
+    weights, readers, uses = {tensor.name: tensor for tensor in graph.initializer}, _readers(graph), defaultdict(list)
+    for node in (node for node in nodes if node.op_type in _WEIGHTED):
+        uses[node.input[1], any(x.name == "transB" and x.i for x in node.attribute)].append(node)
+    for (name, _), alike in uses.items():
+        if readers[name] > len(alike):
+            readers[name] -= len(alike)
+            graph.initializer.append(weights[name])
+            for node in alike:
+                graph.initializer[-1].name = node.input[1] = f"{alike[0].output[0]}_weight"
+
+
+def _readers(graph: onnx.GraphProto) -> Counter[str]:
+    return Counter(name for node in graph.node for name in onnx_graph.reads(node))
+
+
 def _own_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[tuple[onnx.NodeProto, str]]:
     """Each MatMul with the bias that is added to it, which is copied if shared, since its scale will be the MatMul's.
 
@@ -163,7 +188,7 @@ def _own_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[tup
     """
     weights, found = {tensor.name: tensor for tensor in graph.initializer}, []
     products = {node.output[0]: node for node in nodes if node.op_type == "MatMul"}
-    readers = Counter(name for node in graph.node for name in onnx_graph.reads(node))
+    readers = _readers(graph)
     for node in (node for node in graph.node if node.op_type == "Add"):
         for slot in (0, 1):
             product, bias = products.get(node.input[1 - slot]), weights.get(node.input[slot])

@@ -13,14 +13,17 @@ from workbench.backends.plan import Plan
 TABLE = "torch"
 
 
-class _OnRows(nn.Linear):
-    """torchao cannot quantise an empty tensor, nor use a calibrated scale on one of another rank than the scale's."""
+class _Int8Linear(nn.Linear):
+    """`weight` stays in fp32 for code that reads it directly. It is no parameter, so an export drops it if unread."""
+
+    quantised: nn.Parameter
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """torchao cannot quantise an empty tensor, nor use a calibrated scale on one of another rank than 2."""
         rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
         if isinstance(rows.shape[0], int) and rows.shape[0] == 0:  # an exporter cannot branch on a symbolic size
             return input.new_zeros(shape)
-        return super().forward(rows).reshape(shape)
+        return nn.functional.linear(rows, self.quantised, self.bias).reshape(shape)
 
 
 def _layers(module: nn.Module) -> dict[str, nn.Linear]:
@@ -28,7 +31,8 @@ def _layers(module: nn.Module) -> dict[str, nn.Linear]:
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
     inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
     linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
-    return {path: x for path, x in linear.items() if "weight" in x._parameters}  # pruning remakes it on each call
+    # Pruning remakes the weight on each call, and torchao cannot scale rows of one element.
+    return {path: x for path, x in linear.items() if "weight" in x._parameters and x.in_features > 1}
 
 
 def measure(plan: Plan, method: str) -> calibration.Ranges:
@@ -58,16 +62,19 @@ def quantise(module: nn.Module, plan: Plan) -> None:
         if ranges is not None:
             if path not in ranges:
                 raise calibration.missing(path)
-            config = _calibrated(*ranges[path], plan.device)
+            config = _calibrated(ranges[path], plan.device)
+        original = layer.weight.detach()
         ao.quantize_(layer, config)
-        layer.__class__ = _OnRows
+        layer.__class__, layer.quantised = _Int8Linear, layer.weight
+        del layer.weight
+        vars(layer)["weight"] = original
 
 
-def _calibrated(low: float, high: float, device: str) -> Any:
+def _calibrated(span: list[float], device: str) -> Any:
     """With a zero point, since the range after a ReLU or GELU would leave half of the levels unused."""
     from torchao import quantization as ao
 
-    low, high = min(low, 0.0), max(high, 0.0)
+    low, high = min(*span, 0.0), max(*span, 0.0)
     scale = (high - low or 1.0) / 255
     return ao.Int8StaticActivationInt8WeightConfig(
         torch.full((1, 1), scale, device=device),
