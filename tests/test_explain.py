@@ -232,6 +232,45 @@ def test_repair_is_suggested_only_where_it_can_be_used(traced):
     assert why.cause == "lost precision" and ("wb.repair" in why.remedy) != traced, why
 
 
+@pytest.mark.parametrize("wrap", [Apply, lambda function: function], ids=["in a layer", "in an operator"])
+def test_a_layer_whose_memory_layout_is_relied_on_is_not_blamed(wrap):
+    class Contiguous(wb.Backend):
+        name = "contiguous"
+
+        def build(self, plan):
+            module = self.module(plan)
+            return lambda *args: torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, module(*args))
+
+    class Viewer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.flip = wrap(lambda x: x.t().tanh())
+
+        def forward(self, x):
+            return (self.flip(x).t().view(-1) + 4096) - 4096
+
+    wb.register_backend(Contiguous())
+    why = explain(Viewer().eval(), torch.randn(4, 8), "contiguous", "fp16")
+    assert (why.culprit, why.cause) == ("(model)", "lost precision") and why.operator in ("aten.add", "aten.sub"), why
+    assert why.to_frame()["effect"].dropna().map(math.isfinite).all()
+
+
+def test_a_runtime_that_crashes_on_one_piece_does_not_end_the_search():
+    class Picky(wb.Backend):
+        name = "picky"
+
+        def build(self, plan):
+            module = self.module(plan)
+            if hasattr(module, "stem") and not isinstance(module, nn.Sequential):
+                __import__("os").abort()
+            return module
+
+    wb.register_backend(Picky())
+    model, x = chain(stem=nn.Linear(8, 8), block=Block(), head=nn.Linear(8, 8)), torch.randn(4, 8)
+    assert explain(model, x, "picky", "fp16").culprit == "block"
+    assert wb.repair(model, x, "picky", "fp16", device="cpu", timing=False, time_limit=300).kept_in_fp32 == ["block"]
+
+
 def test_a_users_own_backend_and_a_crash():
     class Fragile(wb.Backend):
         name = "fragile"

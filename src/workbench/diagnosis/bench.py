@@ -40,7 +40,7 @@ class Bench:
     subject: Subject
     trial: Trial
     judge: Judge
-    isolate: float = 0  # if the model crashes or hangs: seconds for each experiment, in a process of its own
+    isolate: float = 0  # if the model or a piece crashes or hangs: seconds for each experiment, in a process of its own
     builds: int = 0
 
     @functools.cached_property
@@ -58,9 +58,9 @@ class Bench:
         # A random model is run on another seed, so that its random layer shows as the one that errs.
         arguments = model, subject, replace(self.trial, **changes), int(self.judge.reference.random)
         if self.isolate:
-            outcome = worker.run(
-                worker.Task.of(_outputs, *arguments, label="", device=self.trial.device, timeout=self.isolate)
-            )
+            device, imports = self.trial.device, self.trial.backend.imports(model, self.trial.precision)
+            task = worker.Task.of(_outputs, *arguments, label="", device=device, timeout=self.isolate, imports=imports)
+            outcome = worker.run(task)
             return Failure(outcome.reason) if outcome.status else outcome.value
         try:
             return _outputs(*arguments)

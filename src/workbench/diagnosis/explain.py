@@ -123,14 +123,22 @@ def explain(
         built = bool(result.all_outputs)
         found = judge.verdict(result.all_outputs, trial.precision) if result.status == "differs" else None
         failing, severity = (found.index, found.severity) if found else (_named_input(result, judge), float("inf"))
-        isolate = comparison.timeout if result._crashed else 0
-        arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built, isolate
-        task = comparison.task("explaining", _investigate, *arguments, imports=search_imports(comparison, trial))
-        outcome = worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+        arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built
+        imports = search_imports(comparison, trial)
+        for isolate in isolations(comparison, result):
+            task = comparison.task("explaining", _investigate, *arguments, isolate, imports=imports)
+            outcome = worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+            if not outcome.crashed or "timed out" in outcome.reason:
+                break
     if outcome.status:
         note = f"The search itself failed: {outcome.reason}"
         raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
     return replace(outcome.value, result=result)
+
+
+def isolations(comparison: Comparison, result: Result) -> list[float]:
+    """`Bench.isolate` for each attempt at a search. A runtime that takes the whole model may crash on a piece of it."""
+    return [comparison.timeout] if result._crashed else [0, comparison.timeout]
 
 
 def search_imports(comparison: Comparison, trial: Trial) -> list[str]:

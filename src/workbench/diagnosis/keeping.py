@@ -146,8 +146,9 @@ def search(
     held_out: list[int],
     seconds: float,
     built: bool,
+    isolate: float,
 ) -> Found | Failure:
-    state = _Search(Bench(model, subject, trial, judge), failing, time.monotonic() + seconds, built)
+    state = _Search(Bench(model, subject, trial, judge, isolate), failing, time.monotonic() + seconds, built)
     with contextlib.suppress(_OutOfTime):
         state.run(held_out)
     return state.best

@@ -98,6 +98,11 @@ def only(values: list[Values], keys: Iterable[str]) -> list[Values]:
     return [{key: call[key] for key in keys if key in call} for call in values]
 
 
+def in_place_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """A value to inject, with the old one's type and memory layout, on which a later `view` may rely."""
+    return torch.empty_like(old).copy_(new) if new.shape == old.shape else new.to(old.device, old.dtype, copy=True)
+
+
 def size_of(found: verdict.Verdict) -> float:
     return math.inf if math.isinf(found.severity) else found.relative_error or 0.0
 

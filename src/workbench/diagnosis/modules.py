@@ -14,7 +14,7 @@ from torch import nn
 from workbench import trees
 from workbench.backends.torch_module import arithmetic
 from workbench.diagnosis.bench import Bench
-from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, users_line
+from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, in_place_of, users_line
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
@@ -211,10 +211,10 @@ def _with_error(now: Any, got: Any, want: Any) -> Any:
     """Add the layer's own error to its output, which keeps whatever errors earlier layers have made."""
     if not all(isinstance(x, torch.Tensor) for x in (now, got, want)):
         return now
-    got, want = got.to(now.device, now.dtype, copy=True), want.to(now.device)
+    got, want = in_place_of(now, got), want.to(now.device)
     if not now.is_floating_point() or not now.shape == got.shape == want.shape:
         return got
-    return torch.where((got - want).isfinite(), now + (got - want), got)
+    return in_place_of(now, torch.where((got - want).isfinite(), now + (got - want), got))
 
 
 def _form(calls: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import fx
 from workbench import trees
 from workbench.backends import export
 from workbench.backends.plan import Plan
-from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, line_in
+from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, in_place_of, line_in
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
@@ -28,7 +28,7 @@ class _Run(fx.Interpreter):
         if node.name not in self.replacements:
             return value
         pairs = zip(trees.tensors(self.replacements[node.name]).values(), trees.tensors(value).values(), strict=True)
-        return trees.with_tensors(value, [new.to(old.dtype) for new, old in pairs])
+        return trees.with_tensors(value, [in_place_of(old, new) for new, old in pairs])
 
 
 class OperatorLevel(Level):

@@ -13,7 +13,7 @@ from workbench import files, progress
 from workbench.backends.building import build_engine
 from workbench.diagnosis import keeping
 from workbench.diagnosis.bench import Failure
-from workbench.diagnosis.explain import first_trial, search_imports
+from workbench.diagnosis.explain import first_trial, isolations, search_imports
 from workbench.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.precisions import HALF, INT8, precision_name
@@ -79,13 +79,16 @@ def repair(
                 f"repair needs a Python model or an ONNX file. Export {comparison.model.name} to ONNX first."
             )
         # The last third of the inputs is held out, except for the worst one, which shows the fault.
-        count, left = len(comparison.samples), deadline - time.monotonic()
-        spare = [index for index in range(count) if index != result.worst_input]
+        spare = [index for index in range(len(comparison.samples)) if index != result.worst_input]
         held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
         arguments = comparison.frozen[0], comparison.subject, trial, comparison.judge, result.worst_input, held_out
         imports = [__name__, *search_imports(comparison, trial)]
-        task = comparison.task("repairing", keeping.search, *arguments, left, not refused, imports=imports)
-        outcome = worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor) if left > 0 else None
+        for isolate in isolations(comparison, result):
+            left = deadline - time.monotonic()
+            task = comparison.task("repairing", keeping.search, *arguments, left, not refused, isolate, imports=imports)
+            outcome = worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor) if left > 0 else None
+            if outcome is None or not outcome.crashed:
+                break
         if outcome is None or "timed out" in outcome.reason:
             return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
         if outcome.status or isinstance(outcome.value, Failure):
