@@ -10,6 +10,7 @@ from workbench.errors import Unavailable, unknown
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "int8_calib")
 HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
 INT8 = ("int8", "int8_calib")
+REPAIRABLE = (*HALF, *INT8)
 NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # These are flipped on every call of an engine. Through `torch.backends`, that takes longer than a small GPU kernel.

@@ -12,7 +12,7 @@ from workbench.backends.plan import Plan
 from workbench.backends.torch_module import prepare
 from workbench.errors import Unavailable, Unsupported
 from workbench.loaders.model import Model
-from workbench.precisions import HALF, INT8, PRECISIONS, require_device
+from workbench.precisions import INT8, PRECISIONS, REPAIRABLE, require_device
 
 EXPORT_IMPORTS = ("torch._dynamo", "torch.export._trace", "torch._inductor.config")
 
@@ -32,7 +32,7 @@ class Backend:
     name = ""
     quick = False  # builds in seconds, so `compare` includes it by default
     precisions: tuple[str, ...] = PRECISIONS
-    mixed: tuple[str, ...] = (*HALF, *INT8)  # the precisions at which it can keep chosen layers in fp32
+    mixed: tuple[str, ...] = REPAIRABLE  # the precisions at which it can keep chosen layers in fp32
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
     requires: tuple[str, ...] = ()  # modules

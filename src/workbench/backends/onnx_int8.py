@@ -80,12 +80,17 @@ def _activations(nodes: list[onnx.NodeProto], places: dict[str, list[str]]) -> l
     return list(dict.fromkeys(name for node in nodes for name in (*node.input, node.output[0]) if name in places))
 
 
+def _add_weight(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> str:
+    graph.initializer.append(tensor)  # as a copy
+    graph.initializer[-1].name = name
+    return name
+
+
 def _read(plan: Plan) -> onnx.ModelProto:
     model = onnx_graph.read(onnx_export.exported(plan.at("fp32")), opset=_OPSET)
     graph = model.graph
     for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
-        graph.initializer.append(node.attribute[0].t)  # the quantiser only takes initializers for weights
-        graph.initializer[-1].name = node.output[0]
+        _add_weight(graph, node.attribute[0].t, node.output[0])  # the quantiser only takes initializers for weights
         graph.node.remove(node)
     return model
 
@@ -172,9 +177,9 @@ def _own_weights(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     for (name, _), alike in uses.items():
         if readers[name] > len(alike):
             readers[name] -= len(alike)
-            graph.initializer.append(weights[name])
+            own = _add_weight(graph, weights[name], f"{alike[0].output[0]}_weight")
             for node in alike:
-                graph.initializer[-1].name = node.input[1] = f"{alike[0].output[0]}_weight"
+                node.input[1] = own
 
 
 def _readers(graph: onnx.GraphProto) -> Counter[str]:
@@ -198,8 +203,7 @@ def _own_biases(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[tup
                 continue
             if readers[bias.name] > 1:
                 readers[bias.name] -= 1
-                graph.initializer.append(bias)
-                graph.initializer[-1].name = node.input[slot] = f"{node.output[0]}_bias"
+                node.input[slot] = _add_weight(graph, bias, f"{node.output[0]}_bias")
             found.append((product, node.input[slot]))
     return found
 

@@ -27,7 +27,7 @@ class _Int8Linear(nn.Linear):
 
 
 def _layers(module: nn.Module) -> dict[str, nn.Linear]:
-    # Attention and the encoder layer's fast path read their weights directly, and cannot take quantised ones.
+    # Attention and the encoder layer's fast path read their weights directly, so quantised ones would go unused.
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
     inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
     linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}

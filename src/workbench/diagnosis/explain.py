@@ -2,6 +2,7 @@
 
 import dataclasses
 import linecache
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -125,20 +126,25 @@ def explain(
         failing, severity = (found.index, found.severity) if found else (_named_input(result, judge), float("inf"))
         arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built
         imports = search_imports(comparison, trial)
-        for isolate in isolations(comparison, result):
+
+        def attempt(isolate: float) -> worker.Outcome:
             task = comparison.task("explaining", _investigate, *arguments, isolate, imports=imports)
-            outcome = worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
-            if not outcome.crashed or "timed out" in outcome.reason:
-                break
+            return worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+
+        outcome = run_search(attempt, comparison, result)
     if outcome.status:
         note = f"The search itself failed: {outcome.reason}"
         raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
     return replace(outcome.value, result=result)
 
 
-def isolations(comparison: Comparison, result: Result) -> list[float]:
-    """`Bench.isolate` for each attempt at a search. A runtime that takes the whole model may crash on a piece of it."""
-    return [comparison.timeout] if result._crashed else [0, comparison.timeout]
+def run_search(attempt: Callable[[float], worker.Outcome], comparison: Comparison, result: Result) -> worker.Outcome:
+    """`attempt` takes `Bench.isolate`. A runtime that takes the whole model may still crash on a piece of it."""
+    if not result._crashed:
+        outcome = attempt(0)
+        if not outcome.crashed or "timed out" in outcome.reason:
+            return outcome
+    return attempt(comparison.timeout)
 
 
 def search_imports(comparison: Comparison, trial: Trial) -> list[str]:

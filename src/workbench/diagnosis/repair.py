@@ -13,16 +13,15 @@ from workbench import files, progress
 from workbench.backends.building import build_engine
 from workbench.diagnosis import keeping
 from workbench.diagnosis.bench import Failure
-from workbench.diagnosis.explain import first_trial, isolations, search_imports
+from workbench.diagnosis.explain import first_trial, run_search, search_imports
 from workbench.errors import WorkbenchError
 from workbench.loaders.model import Model
-from workbench.precisions import HALF, INT8, precision_name
+from workbench.precisions import HALF, REPAIRABLE, precision_name
 from workbench.trials import timing, worker
 from workbench.trials.comparison import Comparison
 from workbench.trials.result import Result
 from workbench.trials.trial import Subject, Trial
 
-REPAIRABLE = (*HALF, *INT8)
 _GRACE_S = 10  # for a build that is under way when the time is up
 
 
@@ -83,13 +82,16 @@ def repair(
         held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
         arguments = comparison.frozen[0], comparison.subject, trial, comparison.judge, result.worst_input, held_out
         imports = [__name__, *search_imports(comparison, trial)]
-        for isolate in isolations(comparison, result):
+
+        def attempt(isolate: float) -> worker.Outcome:
             left = deadline - time.monotonic()
+            if left <= 0:
+                return worker.Outcome("failed", "timed out")
             task = comparison.task("repairing", keeping.search, *arguments, left, not refused, isolate, imports=imports)
-            outcome = worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor) if left > 0 else None
-            if outcome is None or not outcome.crashed:
-                break
-        if outcome is None or "timed out" in outcome.reason:
+            return worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor)
+
+        outcome = run_search(attempt, comparison, result)
+        if "timed out" in outcome.reason:
             return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
         if outcome.status or isinstance(outcome.value, Failure):
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")

@@ -13,12 +13,12 @@ import torch
 from workbench.backends import registry
 from workbench.backends.building import device_for
 from workbench.diagnosis.explain import Explanation, explain
-from workbench.diagnosis.repair import REPAIRABLE, Repair, repair
+from workbench.diagnosis.repair import Repair, repair
 from workbench.errors import Unavailable, WorkbenchError
 from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import as_list
 from workbench.loaders import load
-from workbench.precisions import PRECISIONS, precision_name
+from workbench.precisions import PRECISIONS, REPAIRABLE, precision_name
 from workbench.trials.compare import backend_list, precision_list, trials_for
 from workbench.trials.comparison import Comparison, check_settings
 from workbench.trials.report import Report
