@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LATEST := build/latest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: lab test lint gallery chromium
+.PHONY: lab test test-latest lint gallery chromium
 
 lab: .venv/.lab
 	$(BIN)/workbench lab .
 
 test: .venv/.dev chromium
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# What `pip install` gives a user today: the wheel, with the newest libraries that it allows.
+test-latest: .venv/.dev
+	rm -rf build/wheel
+	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
+	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl hypothesis pytest pytest-xdist
+	$(LATEST)/bin/python -c "import torch; print('torch', torch.__version__)"
+	$(LATEST)/bin/pytest --numprocesses 2 --dist worksteal -o pythonpath="tests scripts" -m latest $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

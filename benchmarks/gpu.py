@@ -89,9 +89,10 @@ def resnet50(batch: int) -> None:
 
 
 def small_models() -> dict[str, tuple[torch.nn.Module, Any]]:
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
     from transformers import BertConfig, BertModel
 
-    from workbench.loaders.hub import SentenceEncoder
+    from workbench.loaders.sentence_encoder import SentenceEncoder
     from workbench.scenarios import dlrm, strided_tensors, tetris
 
     # MiniLM's architecture with random weights, which run as fast as the real ones and need no network.
@@ -102,7 +103,7 @@ def small_models() -> dict[str, tuple[torch.nn.Module, Any]]:
         "strided linear": (strided_tensors.linear_layer(), wb.inputs.strided(torch.randn(12), (4, 3))),
         "DLRM": (dlrm.DLRM(), dlrm.random_batch(dlrm.DLRM(), 2)),
         "Tetris": (tetris.train(), tetris.graph(tetris.pieces())),
-        "MiniLM": (SentenceEncoder(bert, mean=True, normalise=True).eval(), (ids, torch.ones_like(ids))),
+        "MiniLM": (SentenceEncoder(bert, [Pooling(384), Normalize()]).eval(), (ids, torch.ones_like(ids))),
     }
 
 

@@ -1,4 +1,4 @@
-"""How long the user waits, and how that grows: python benchmarks/waiting.py [cold|repeat|growth|plot|suite]"""
+"""How long the user waits, and how that grows: python benchmarks/waiting.py [cold|repeat|growth|plot|judge|suite]"""
 
 import functools
 import os
@@ -18,6 +18,7 @@ from common import SCRATCH, line, run, start
 
 import workbench as wb
 from workbench.scenarios import onnx_precision, operator_conformance
+from workbench.trials import verdict
 
 COLD = """
 import sys, time, torch, workbench as wb
@@ -120,6 +121,15 @@ def plot() -> None:
     line("plotting 50 million elements / 5 million", drawing(50_000_000), drawing(5_000_000), "s", "2 s")
 
 
+def judge() -> None:
+    """A limit of the user's own that is looser than the default leaves only the figures for the whole output."""
+    for shape in [(50_000_000,), (8, 125, 50_000), (16, 64, 221, 221), (12_500_000, 4)]:
+        want = torch.randn(shape)
+        judging = functools.partial(verdict.judge, want.bfloat16(), want, "bf16")
+        full, whole = (seconds(functools.partial(judging, verdict.Limits(x))) for x in (None, 0.1))
+        line(f"judging {list(shape)} / the same without slices and offsets", full, whole, "s")
+
+
 def suite() -> None:
     checks = operator_conformance.original_checks()
     for backend, target in (("onnxruntime", "30 s"), ("aoti", "120 s")):
@@ -131,4 +141,4 @@ def suite() -> None:
 
 if __name__ == "__main__":
     start("cpu")
-    run({"suite": suite, "cold": cold, "repeat": repeat, "growth": growth, "plot": plot})
+    run({"suite": suite, "cold": cold, "repeat": repeat, "growth": growth, "plot": plot, "judge": judge})

@@ -45,6 +45,28 @@ def attention(x):
     return (x @ (x + 1).transpose(-1, -2)).softmax(-1) @ (2 * x)
 
 
+class Then(nn.Module):
+    """A model, followed by a change to its output."""
+
+    def __init__(self, model, change):
+        super().__init__()
+        self.model, self.change = model, change
+
+    def forward(self, x):
+        return self.change(self.model(x))
+
+
+class Detector(nn.Module):
+    """One tensor with four box coordinates in pixels and twenty class scores in 0..1."""
+
+    def __init__(self):
+        super().__init__()
+        self.boxes, self.scores = nn.Linear(32, 4), nn.Linear(32, 20)
+
+    def forward(self, x):
+        return torch.cat([640 * self.boxes(x).sigmoid(), (3 * self.scores(x) - 3).sigmoid()], -1)
+
+
 class Nested(nn.Module):
     def __init__(self):
         super().__init__()

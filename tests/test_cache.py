@@ -1,3 +1,5 @@
+import errno
+import functools
 import importlib
 import subprocess
 import sys
@@ -152,3 +154,72 @@ def test_the_cache_is_bounded_and_keeps_nothing_half_written(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         cache.fetch("d", lambda folder: (folder / "file").write_text("half") / 0)
     assert sorted(builds()) == ["b", "c"]
+
+
+def test_the_cache_evicts_only_what_it_wrote(tmp_path, monkeypatch):
+    """The cache may be pointed at a folder that already has a builds/ of the user's own."""
+    theirs = tmp_path / "builds" / "release-1.0" / "model.bin"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(bytes(2_000_000))
+    (theirs.parent / "checksum").write_text("sha256 0123")
+    (draft := tmp_path / "builds/draft-notes").mkdir()
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    monkeypatch.setenv("WORKBENCH_CACHE_GB", "0.001")
+    wb.build(nn.Linear(8, 8).eval(), torch.randn(4, 8), "onnxruntime", device="cpu")
+    assert theirs.exists() and draft.exists()
+
+
+def wrapping(original):
+    @functools.wraps(original)
+    def patched(x, *args, **kwargs):
+        return original(x, *args, **kwargs) + 1
+
+    return patched
+
+
+@pytest.mark.parametrize(
+    ("name", "patch"),
+    [
+        ("gelu", lambda _: lambda y, **__: y.tanh()),
+        ("gelu", wrapping),
+        ("silu", wrapping),
+        ("silu", lambda _: nn.functional.mish),
+    ],
+    ids=["own", "wrapped builtin", "wrapped function", "another of torch's"],
+)
+def test_a_patched_torch_function_is_what_is_built_and_checked(name, patch, monkeypatch):
+    """Patching a function is a usual way to work around an export fault."""
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.SiLU()).eval(), torch.randn(4, 8)
+    wb.build(model, x, "torchscript", device="cpu")
+    monkeypatch.setattr(nn.functional, name, patch(getattr(nn.functional, name)))
+    result = one(model, x, "torchscript")
+    assert (result.status, result.from_cache) == ("agrees", False)
+    torch.testing.assert_close(result.outputs, model(x))
+    torch.testing.assert_close(wb.build(model, x, "torchscript", device="cpu")(x), model(x))
+
+
+def test_a_global_hook_is_what_is_built_and_checked():
+    model, x = mlp(), torch.randn(4, 16)
+    wb.build(model, x, "onnxruntime", device="cpu")
+    with nn.modules.module.register_module_forward_hook(lambda m, _, y: y + 1 if type(m) is nn.ReLU else None):
+        torch.testing.assert_close(wb.build(model, x, "onnxruntime", device="cpu")(x), model(x))
+        torch.testing.assert_close(one(model, x).outputs, model(x))
+    torch.testing.assert_close(one(model, x).outputs, model(x))
+
+
+def test_a_cache_that_cannot_be_written_still_lets_a_check_run(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # even root cannot make a folder inside it
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "file/cache"))
+    model, x = mlp(), torch.randn(2, 16)
+    result = one(model, x, precision="int8")
+    assert result.status == "agrees" and "The build is not kept" in result.log
+    assert wb.build(model, x, "torchscript", device="cpu").save(tmp_path / "model.pt").exists()
+
+
+def test_a_build_that_does_not_fit_in_the_cache_is_made_elsewhere():
+    def make(folder):
+        if folder.is_relative_to(cache.folder()):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        (folder / "file").write_text("built")
+
+    assert (cache.fetch("key", make) / "file").read_text() == "built" and builds() == {}

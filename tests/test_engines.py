@@ -1,22 +1,33 @@
 import collections
 import dataclasses
+import importlib.util
+import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 import torch
 from models import Nested, attention, mlp, one, onnx_chain
 from torch import nn
 
 import workbench as wb
+from workbench.backends import onnx_cast, tensorrt
+from workbench.backends.onnx_profile import CPU, CUDA, Profile
+from workbench.backends.plan import Plan
+from workbench.backends.ran_as import RanAs
+from workbench.loaders import primitives
 
 BACKENDS = ["eager", "torchscript", "compile", "aoti", "onnxruntime", "openvino"]
 QUICK = ["eager", "torchscript", "onnxruntime", "openvino"]
 
 
+@pytest.mark.latest
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_nested_inputs_and_dynamic_shapes_survive_building_saving_and_loading(backend, tmp_path):
     model, unseen = Nested().eval(), Nested.inputs(9)
@@ -119,13 +130,14 @@ def test_a_repeated_eager_call_still_converts_and_records_no_gradient():
         assert bool(engine.copied) == (given is x)
 
 
+@pytest.mark.latest
 @pytest.mark.parametrize(
     ("backend", "precision"), [("eager", "int8"), ("torchscript", "bf16"), ("openvino", "int8_calib")]
 )
 def test_a_saved_engine_is_checked_as_it_is_at_its_own_precision(backend, precision, tmp_path):
     model, x = mlp(), torch.randn(8, 16)
     engine = wb.build(model, x, backend, precision, device="cpu")
-    path = engine.save(tmp_path / "engine.xml")
+    path = engine.save(tmp_path / ("engine.xml" if backend == "openvino" else "engine.pt"))
     [result] = wb.compare(path, x, reference=model, backends=backend, device="cpu", timing=False)
     assert (result.precision, result.label) == (precision, "agrees") and torch.equal(result.outputs, engine(x))
     assert one(path, x, backend, "fp32", reference=model).label == f"differs (saved at {precision})"
@@ -153,6 +165,7 @@ def test_outputs_come_back_in_the_models_own_classes(backend):
         torch.testing.assert_close(outputs.pair.high, x + 1)
 
 
+@pytest.mark.latest
 def test_each_precision_says_what_really_ran():
     x = torch.randn(8, 16)
     precisions = ["fp32", "tf32", "fp16", "bf16", "int8", "int8_calib"]
@@ -231,7 +244,6 @@ def test_tensorrt_is_unavailable_with_a_remedy():
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_fallback_to_another_provider_is_unavailable(tmp_path):
     from workbench.backends.onnxruntime import OrtEngine
-    from workbench.backends.plan import Plan
 
     file = wb.load(onnx_chain(tmp_path / "chain.onnx"))
     with pytest.raises(wb.Unavailable, match="did not start"):
@@ -247,3 +259,102 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "openvino_telemetry" not i
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_engines_can_be_built_from_several_threads():
+    """A server warms its models up side by side."""
+    models, x, stdout = [nn.Linear(8, 8 + i).eval() for i in range(4)], torch.randn(4, 8), sys.stdout
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            engines = list(pool.map(lambda model: wb.build(model, x, "onnxruntime", device="cpu"), models))
+        assert sys.stdout is stdout
+    finally:
+        sys.stdout = stdout
+    for model, engine in zip(models, engines, strict=True):
+        torch.testing.assert_close(engine(x), model(x), atol=1e-4, rtol=0)
+
+
+def test_another_threads_prints_are_not_taken_for_a_builds(capsys):
+    def model(x):
+        talker = threading.Thread(target=print, args=["from elsewhere"])
+        talker.start()
+        talker.join()
+        return x + 1
+
+    assert "elsewhere" not in wb.build(model, torch.ones(2), "torchscript", device="cpu").log
+    assert "from elsewhere" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("backend", ["torchscript", "onnxruntime"])
+def test_an_argument_that_was_built_in_is_not_taken_for_the_default(backend, tmp_path):
+    def model(x, gain=1.0, shift=0.0, **more):
+        return gain * x.sin() + shift + more.get("extra", 0)
+
+    x = torch.randn(4)
+    built = wb.build(model, {"x": x, "gain": 3.0, "shift": 0.0, "extra": 2}, backend, device="cpu")
+    for engine in (built, wb.load_engine(built.save(tmp_path / "engine.bin"), device="cpu")):
+        torch.testing.assert_close(engine(x, 3.0, extra=2), 3 * x.sin() + 2)
+        with pytest.raises(wb.WorkbenchError, match="'gain' was left out"):
+            engine(x, extra=2)
+        with pytest.raises(wb.WorkbenchError, match="'extra' was left out"):
+            engine(x, 3.0)
+
+
+def test_our_own_bug_in_a_converter_is_not_called_unsupported(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_cast, "ONNX_TYPES", {})
+    monkeypatch.setitem(primitives.BY_PYTHON, "aten::dim", primitives.BY_PYTHON["aten::items"])
+    ir = "graph(%x : Tensor):\n  %n : int = aten::dim(%x)\n  %y : Tensor = aten::mul(%x, %n)\n  return (%y)"
+    for model, inputs, bug in ((onnx_chain(tmp_path / "f.onnx"), None, "KeyError"), (ir, torch.ones(2), "items")):
+        with pytest.raises(wb.WorkbenchError, match=bug) as caught:
+            wb.build(model, inputs, "onnxruntime", "fp16", device="cpu")
+        assert not isinstance(caught.value, wb.Unsupported)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "device", "caveat"),
+    [
+        ([("Mod", CPU, 64), ("MemcpyFromHost", CUDA, 64)], "cpu", "no node ran on CUDA"),
+        ([("Gather", CPU, 64)], "cpu", "no node ran on CUDA"),
+        ([("Mod", CPU, 64), ("Add", CUDA, 64)], "cuda", "Mod on another provider"),
+        ([("Mul", CPU, 5), ("Add", CUDA, 64)], "cuda", ""),
+    ],
+)
+def test_integer_and_layout_nodes_that_stay_on_the_cpu_earn_a_caveat(nodes, device, caveat):
+    events = [
+        {"cat": "Node", "name": kind, "args": {"op_name": kind, "provider": on, "input_type_shape": [{"int64": [n]}]}}
+        for kind, on, n in nodes
+    ]
+    seen = Profile(events).placed(RanAs(CUDA, "cuda", "no arithmetic"), CUDA)
+    assert (seen.device, seen.caveat) == (device, caveat)
+
+
+def test_tensorrts_shape_profile_spans_the_inputs(tmp_path):
+    file = wb.load(onnx_chain(tmp_path / "chain.onnx"))
+    plan = Plan(file, [{"t0": torch.ones(rows, 32)} for rows in (4, 9, 1)], "fp16")
+    shapes = {f"trt_profile_{end}_shapes": f"t0:{rows}x32" for end, rows in (("min", 1), ("opt", 4), ("max", 9))}
+    assert tensorrt.provider_settings(plan, file) == {"trt_fp16_enable": True} | shapes
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("tensorrt")), reason="needs a machine without TensorRT")
+def test_the_tensorrt_remedy_names_the_version_that_onnx_runtime_links_to():
+    """The provider links to one major version of TensorRT, so the remedy names it instead of the newest release."""
+    package = Path(importlib.util.find_spec("onnxruntime").origin).parent
+    provider = package / "capi/libonnxruntime_providers_tensorrt.so"
+    if not provider.exists():
+        pytest.skip("this build of ONNX Runtime has no TensorRT provider")
+    major = int(re.search(rb"libnvinfer\.so\.(\d+)", provider.read_bytes())[1])
+    result = one(mlp(), torch.randn(2, 16), "tensorrt")
+    assert result.status == "unavailable"
+    assert re.search(rf"< ?{major + 1}|[=~]= ?{major}|TensorRT {major}", result.reason), result.reason
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_every_runtime_gets_as_many_threads_as_torch(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        ort, ov = (wb.build(mlp(), torch.randn(2, 16), name, device="cpu") for name in ("onnxruntime", "openvino"))
+    finally:
+        torch.set_num_threads(before)
+    assert ort._session.get_session_options().intra_op_num_threads == threads
+    assert ov._compiled.get_property("INFERENCE_NUM_THREADS") == min(threads, psutil.cpu_count(logical=False))

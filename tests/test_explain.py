@@ -10,6 +10,7 @@ from models import CASES, case, mlp, onnx_chain
 from torch import nn
 
 import workbench as wb
+from workbench.torch_compat import jit_trace
 
 CAUSES = {
     "bf16_positions_collide": "lost precision",
@@ -69,6 +70,7 @@ def test_each_case_nested_three_levels_deep(name):
         assert why.culprit in set(why.to_frame()["layer"])
 
 
+@pytest.mark.latest
 @pytest.mark.parametrize("name", ["fp16_norm_overflow", "log_epsilon_dropped", "trace_baked_branch"])
 def test_a_reproducer_shows_the_fault_without_the_workbench(name, tmp_path):
     model, inputs, more, expect = case(name)
@@ -221,14 +223,14 @@ def test_a_fault_in_an_onnx_file_is_named_by_its_node(name, operator, tmp_path):
 
 def test_a_torchscript_file():
     model, inputs, _, _ = case("scatter_mean_duplicates")
-    why = explain(torch.jit.trace(model, inputs), inputs, "onnxruntime")
+    why = explain(jit_trace(model, inputs), inputs, "onnxruntime")
     assert (why.culprit, why.operator, why.cause) == ("pool", "aten.scatter_reduce", "wrong translation")
 
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_repair_is_suggested_only_where_it_can_be_used(traced):
     model, x = mlp(), torch.randn(8, 16)
-    why = explain(torch.jit.trace(model, x) if traced else model, x, "torchscript", "bf16", tolerance=1e-5)
+    why = explain(jit_trace(model, x) if traced else model, x, "torchscript", "bf16", tolerance=1e-5)
     assert why.cause == "lost precision" and ("wb.repair" in why.remedy) != traced, why
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from models import Nested, case, convnet, mlp, one, onnx_chain, onnx_file
-from onnx import helper
+from onnx import TensorProto, helper
 from torch import nn
 
 import workbench as wb
@@ -205,3 +205,11 @@ def test_an_overflow_is_explained_and_repaired(backend):
     why = wb.explain(model, inputs, backend, "fp16", device="cuda")
     assert (why.culprit, why.cause) == ("norm", "overflow")
     assert wb.repair(model, inputs, backend, "fp16", device="cuda", timing=False).kept_in_fp32 == ["norm"]
+
+
+def test_a_graph_with_no_node_on_cuda_says_so(tmp_path):
+    ends = ([64], TensorProto.INT64)
+    nodes = [helper.make_node("BitwiseXor", ["x", "mask"], ["y"])]
+    path = onnx_file(tmp_path / "xor.onnx", nodes, {"x": ends}, {"y": ends}, {"mask": torch.arange(64)}, opset=18)
+    result = one(path, torch.arange(64).flip(0), device="cuda")
+    assert (result.label, result.ran_as.device) == ("agrees (no node ran on CUDA)", "cpu"), result

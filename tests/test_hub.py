@@ -63,3 +63,36 @@ def test_with_no_network_a_hub_model_is_unavailable(tmp_path):
     command = [sys.executable, "-m", "workbench", "compare", "hf://timm/resnet18.a1_in1k"]
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     assert done.returncode == 2 and "no network" in done.stderr
+
+
+def test_distilgpt2_differs_at_int8_beneath_its_offset_and_agrees_at_fp16():
+    model = hub("distilbert/distilgpt2")
+    text = wb.inputs.text([" ".join(SENTENCES.read_text().splitlines()[:6])], model)
+    int8, fp16 = wb.compare(model, text, backends="eager", precisions=["int8", "fp16"], device="cpu", timing=False)
+    assert (int8.status, fp16.status) == ("differs", "agrees") and "offset of each row" in int8.reason
+    assert int8.top1_changed == (int8.outputs.logits.argmax(-1) != int8.references[0].logits.argmax(-1)).sum()
+
+
+def test_resnet18s_logits_probabilities_and_feature_maps_raise_no_alarm():
+    model = hub("timm/resnet18.a1_in1k")
+    network = model.source
+
+    def everything(x):
+        last, maps = network.forward_intermediates(x)
+        logits = network.forward_head(last)
+        return logits, logits.softmax(-1), maps
+
+    x = onnx_precision.photograph_batch(model)[:1]
+    report = wb.compare(everything, x, backends="eager", precisions=["fp16", "bf16"], device="cpu", timing=False)
+    assert [result.status for result in report] == ["agrees", "agrees"], report
+
+
+def test_minilm_is_what_sentence_transformers_makes_of_it_at_every_float_precision():
+    from sentence_transformers import SentenceTransformer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, texts = hub(name), [*SENTENCES.read_text().splitlines()[:2], "far too long " * 100]
+    report = wb.compare(model, texts, backends="eager", precisions=["fp32", "fp16", "bf16"], device="cpu", timing=False)
+    assert [(result.status, result.top1_changed) for result in report] == [("agrees", None)] * 3
+    theirs = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(report["eager", "fp32"].outputs, theirs)

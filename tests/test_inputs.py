@@ -159,6 +159,21 @@ def test_pictures_as_people_save_them(tmp_path):
     torch.testing.assert_close(wb.inputs.from_file(tmp_path), expected)
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("float32", 1), ("float32", 255), ("int32", 255), ("int32", 65535)])
+def test_a_float_or_32_bit_picture_keeps_its_contrast(dtype, white, tmp_path):
+    pixels = np.linspace(0, white, 64).astype(dtype).reshape(8, 8)
+    Image.fromarray(pixels).save(tmp_path / "ramp.tiff")
+    for batch in (wb.inputs.from_file(tmp_path / "ramp.tiff"), wb.inputs.pictures([np.dstack([pixels] * 3)])):
+        torch.testing.assert_close(batch[0, 0].flatten(), torch.linspace(0, 1, 64), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("ends", [(-1.0, 1.0), (0.0, 4.0), (0.0, 3000.0), (0.0, math.nan), (0, 2**30), (-1000, 200)])
+def test_a_picture_with_no_clear_white_is_refused(ends, tmp_path):
+    Image.fromarray(np.array([ends], "int32" if isinstance(ends[0], int) else "float32")).save(tmp_path / "odd.tiff")
+    with pytest.raises(wb.WorkbenchError, match="odd.tiff has 32-bit"):
+        wb.inputs.from_file(tmp_path / "odd.tiff")
+
+
 def test_edge_cases_are_labelled_and_keep_ids_valid():
     inputs = {"x": torch.randn(2, 6), "ids": torch.randint(2, 9, (2, 6)), "mask": torch.ones(2, 6).long()}
     cases = {case.label: case for case in wb.inputs.edge_cases(inputs, sizes={"batch": [1, 5]})}

@@ -16,6 +16,7 @@ from models import case, mlp, one, onnx_chain
 from torch import nn
 
 import workbench as wb
+from workbench.torch_compat import jit_script
 
 
 def alive(pid):
@@ -78,6 +79,7 @@ report.assert_agrees()
 """)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+    assert "%|" not in done.stderr  # no progress bar in a log
 
 
 def test_workers_die_with_a_killed_kernel(tmp_path):
@@ -174,7 +176,7 @@ def test_awkward_modules_reach_the_worker():
         def __init__(self):
             super().__init__()
             self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
-            self.scripted = torch.jit.script(nn.Linear(4, 4))
+            self.scripted = jit_script(nn.Linear(4, 4))
             self.shared, self.lock = self.normed, threading.Lock()
 
         def forward(self, x):

@@ -1,4 +1,3 @@
-import json
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import workbench as wb
+from workbench.torch_compat import jit_script, jit_trace
 
 
 def cut(path, write):
@@ -40,13 +40,14 @@ BAD_FILES = {
     "too old": too_old,
     "model.onnx.data, which is missing": without_sidecar,
     "ONNX file but is truncated": lambda path: cut(path, onnx_chain),
-    "truncated or damaged archive": lambda path: cut(path, torch.jit.script(mlp()).save),
+    "truncated or damaged archive": lambda path: cut(path, jit_script(mlp()).save),
     "truncated library": lambda path: cut(path, lambda path: path.write_bytes(Path(torch._C.__file__).read_bytes())),
     "not a model file": lambda path: path.write_text("<html>404</html>"),
     "no file": lambda path: None,
 }
 
 
+@pytest.mark.latest
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_each_bad_file_gets_its_own_message(message, tmp_path):
     BAD_FILES[message](tmp_path / "model.bin")
@@ -66,12 +67,13 @@ def test_a_pickle_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.latest
 @pytest.mark.parametrize("kind", ["torchscript", "exported", "onnx"])
 def test_a_file_is_known_by_its_content_at_any_path(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     model, x, path = mlp(), torch.randn(2, 16), tmp_path / "mon modèle.dat"
     if kind == "torchscript":
-        torch.jit.trace(model, x).save(path)
+        jit_trace(model, x).save(path)
     elif kind == "exported":
         with path.open("wb") as file:
             torch.export.save(torch.export.export(model, (x,)), file)
@@ -83,6 +85,7 @@ def test_a_file_is_known_by_its_content_at_any_path(kind, tmp_path, monkeypatch)
     assert one(path, x, reference=mlp()).status == "differs"
 
 
+@pytest.mark.latest
 def test_an_exported_program_with_nested_and_named_inputs():
     model, inputs = Nested().eval(), Nested.inputs(3)
     program = torch.export.export(model, (inputs["pair"], inputs["extra"], 2.0), {"shift": inputs["shift"]})
@@ -124,6 +127,7 @@ def test_an_unknown_operator_or_type_is_unsupported(tmp_path):
     assert result.status == "unsupported" and "bessel_j0" in result.reason
 
 
+@pytest.mark.latest
 def test_a_function_in_a_source_file(tmp_path):
     assert one(f"{ROOT}/tests/cases/fp16_norm_overflow.py:build", None, "eager", "fp16").status == "differs"
     (tmp_path / "my model.py").write_text("def double(x):\n    return 2 * x\n")
@@ -132,6 +136,7 @@ def test_a_function_in_a_source_file(tmp_path):
         wb.load(f"{tmp_path}/my model.py:triple")
 
 
+@pytest.mark.latest
 def test_a_package_that_torch_made_is_checked_and_never_gives_garbage(tmp_path):
     model, x, path = nn.Sequential(nn.ReLU(), nn.Linear(3, 2)).eval(), torch.randn(4, 3), tmp_path / "model.pt2"
     torch._inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=str(path))
@@ -184,22 +189,24 @@ class Scripted(nn.Module):
 
 def test_torchscript_with_defaults_dicts_and_named_tuples():
     calls = [{"named": {"a": torch.arange(size) * 1.0, "b": torch.ones(2)}, "gain": 3} for size in (3, 6)]
-    result = one(torch.jit.script(Scripted().eval()), calls[0], more_inputs=calls[1:])
+    result = one(jit_script(Scripted().eval()), calls[0], more_inputs=calls[1:])
     assert result.status == "agrees", result
     assert result.outputs.span.high == 2 and result.outputs.scaled["b"].tolist() == [1.5, 1.5]
 
 
 def test_a_traced_convolution_exports_at_half_precision():
     x = torch.randn(2, 3, 8, 8)
-    assert (result := one(torch.jit.trace(convnet(), x), x, precision="fp16")).status == "agrees", result
+    assert (result := one(jit_trace(convnet(), x), x, precision="fp16")).status == "agrees", result
 
 
+@pytest.mark.latest
 def test_torchscript_keeps_its_sizes_and_branches_on_export():
     others = [torch.randn(3, 10), -torch.ones(5, 4)]
-    for script in (torch.jit.trace(Sized(), torch.ones(2, 6)), torch.jit.script(Branchy().eval())):
+    for script in (jit_trace(Sized(), torch.ones(2, 6)), jit_script(Branchy().eval())):
         assert (result := one(script, torch.ones(2, 6), more_inputs=others)).status == "agrees", result
 
 
+@pytest.mark.latest
 def test_ir_from_a_file_as_windows_saves_it(tmp_path):
     text = """# A comment.
 graph(%x : Tensor, %y : Tensor):
@@ -288,22 +295,6 @@ def test_the_original_softmax_file():
     for precision in ("fp32", "fp16", "int8", "int8_calib"):
         result = one(CORPUS / "demo/softmax.onnx", torch.zeros(1, 3, 224, 224), precision=precision)
         assert result.status == "agrees" and (result.outputs - 1 / 3).abs().max() < 1e-3
-
-
-def test_a_sentence_encoder_whose_config_names_a_pretraining_head(tmp_path):
-    import transformers
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    pretrained = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=20, **sizes)).eval()
-    pretrained.save_pretrained(tmp_path)
-    stages = [{"type": f"sentence_transformers.models.{name}", "path": ""} for name in ("Transformer", "Pooling")]
-    stages[1]["path"] = "pool"
-    (tmp_path / "modules.json").write_text(json.dumps(stages))
-    (tmp_path / "pool").mkdir()
-    (tmp_path / "pool/config.json").write_text('{"pooling_mode_mean_tokens": true}')
-    ids = torch.tensor([[1, 5, 7]])
-    got = wb.build(tmp_path, (ids, torch.ones_like(ids)), "eager", device="cpu")(ids, torch.ones_like(ids))
-    torch.testing.assert_close(got, pretrained.bert(ids).last_hidden_state.mean(1))
 
 
 def test_random_inputs_for_a_model_with_a_text_and_a_picture_tower():

@@ -39,9 +39,17 @@ def test_every_notebook_is_listed_and_has_the_same_form():
         assert {"backend", "precision", "device"} <= papermill.inspect_notebook(path).keys()
         cells = nbformat.read(path, 4).cells
         assert cells[0].source.splitlines()[0].endswith("?") and "## Exercises" in cells[-1].source
+        assert "parameters" in cells[1].metadata.tags and "\ncheck_parameters()" in cells[2].source
 
 
-@pytest.mark.parametrize(("name", "choice"), [(name, choice) for name in CHOICES for choice in CHOICES[name]])
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        pytest.param(name, choice, marks=[pytest.mark.latest] * (name[:2] in ("03", "05") and not index))
+        for name in CHOICES
+        for index, choice in enumerate(CHOICES[name])
+    ],
+)
 def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path):
     backend, precision = choice.split()
     printed = run(name, tmp_path, **{} if choice == CHOICES[name][0] else {"backend": backend, "precision": precision})
@@ -84,3 +92,8 @@ def test_your_model_is_a_ci_check(tmp_path):
             inputs=str(tmp_path / "x.pt"),
             **{k: str(v) for k, v in files.items()},
         )
+
+
+def test_a_misspelt_parameter_does_not_let_the_check_pass_on_the_example(tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'modle'. Choose from: model,"):
+        run("06_your_model", tmp_path, modle=str(onnx_chain(tmp_path / "mine.onnx")))

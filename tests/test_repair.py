@@ -7,6 +7,7 @@ from test_explain import Apply, Block, chain
 from torch import nn
 
 import workbench as wb
+from workbench.torch_compat import jit_load
 
 
 def repair(*arguments, **settings):
@@ -43,7 +44,7 @@ def test_half_precision_is_repaired_and_runs_in_plain_torch(name, backend, tmp_p
     fix = repair(model, x, backend, expect["precision"], more_inputs=more)
     assert (fix.kept_in_fp32, fix.result.status) == ([expect["culprit"]], "agrees")
     path = fix.save(tmp_path / "fixed.pt2")
-    plain = torch.export.load(path).module() if backend == "eager" else torch.jit.load(path)
+    plain = torch.export.load(path).module() if backend == "eager" else jit_load(path)
     torch.testing.assert_close(plain(x.to(fix.result.outputs.dtype)), fix.result.outputs)
 
 

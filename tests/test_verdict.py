@@ -1,12 +1,15 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import CASES, case, mlp, one
+from models import CASES, Then, case, mlp, one
+from torch import nn
 
 import workbench as wb
+from workbench.backends.openvino import runtime
 from workbench.trials.verdict import TOLERANCES, Limits, judge
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -166,7 +169,8 @@ def test_an_sqnr_limit_is_drawn_as_the_rms_error_that_it_allows():
     assert result.rms_allowance == pytest.approx(1) and result.plot().data[-1].name == "tolerance for the RMS error, 1"
 
 
-def test_what_was_timed_is_checked_too():
+@pytest.mark.parametrize("against", [{}, {"reference": lambda x: x + x}, {"expected": [T([2.0, 2.0])]}])
+def test_what_was_timed_is_checked_too(against):
     class WearsOut(wb.Backend):
         name = "wears_out"
 
@@ -175,5 +179,120 @@ def test_what_was_timed_is_checked_too():
             return lambda x: x * 2 + (next(calls) > 2)
 
     wb.register_backend(WearsOut)
-    result = one(lambda x: x * 2, torch.ones(2), "wears_out", timing=True)
+    result = one(lambda x: x * 2, torch.ones(2), "wears_out", timing=True, **against)
     assert result.status == "differs" and "warmed up" in result.reason
+
+
+def test_an_all_zero_reference_proves_nothing():
+    """Every wrong backend would agree with it."""
+    model = Then(nn.Linear(8, 8), lambda y: (y - 100).relu()).eval()
+    assert one(model, torch.randn(4, 8), "onnxruntime", "fp32").status == "unchecked"
+
+
+def test_no_detections_and_a_count_of_zero_prove_nothing():
+    """A detector finds nothing in noise, so nothing that it computes was compared."""
+    model = Then(nn.Linear(8, 4), lambda y: (y[y[:, 0] > 100], (y[:, 0] > 100).sum())).eval()
+    assert one(model, torch.randn(4, 8), "torchscript", "fp32").status == "unchecked"
+
+
+def test_atol_applies_to_integer_pictures():
+    """A model that returns uint8 pixels is off by one at fp16, and its user may allow that."""
+    model = Then(nn.Linear(16, 256), lambda y: (255 * y.sigmoid()).round().to(torch.uint8)).eval()
+    x = torch.randn(64, 16)
+    assert one(model, x, "eager", "fp16").status == "differs"
+    assert one(model, x, "eager", "fp16", atol=1).status == "agrees"
+
+
+def test_a_mask_at_the_formats_limit_is_no_alarm():
+    """finfo(dtype).min means "masked" at every precision."""
+    model = Then(nn.Linear(8, 8), lambda y: y.masked_fill(torch.arange(8) > 4, torch.finfo(y.dtype).min)).eval()
+    assert one(model, torch.randn(4, 8), "eager", "fp16").status == "agrees"
+
+
+@pytest.mark.parametrize("outputs", [torch.zeros(3), torch.empty(0, 4), torch.full((3,), NAN), ()], ids=str)
+@pytest.mark.parametrize("given_as", ["reference", "expected"])
+def test_a_given_reference_without_evidence_gives_unchecked(outputs, given_as):
+    def model(x):
+        return outputs
+
+    result = one(model, torch.ones(3), "eager", **{given_as: model if given_as == "reference" else [outputs]})
+    assert result.status == "unchecked" and ("real inputs" in result.reason or outputs == ())
+
+
+def test_a_zero_reference_can_still_be_contradicted_or_backed_by_another_call():
+    assert one(torch.cos, torch.zeros(3), "eager", reference=torch.sin).status == "differs"
+    assert one(torch.sin, torch.zeros(3), "torchscript", more_inputs=[torch.ones(3)]).status == "agrees"
+    assert "no search" in wb.explain(torch.sin, torch.zeros(3), "torchscript", device="cpu").notes[0]
+
+
+def test_a_picture_size_beside_no_boxes_is_no_evidence_and_features_earn_a_note():
+    assert one(lambda x: (x[x > 9], T([640, 480])), torch.ones(3), "eager", "bf16").status == "unchecked"
+    result = one(lambda x: {"boxes": x[x > 9], "features": x}, torch.ones(3), "eager", "bf16")
+    assert result.status == "agrees" and "output.boxes is empty" in result.notes[0]
+
+
+@pytest.mark.parametrize("answer", [(False, "too far apart"), 0.73, "no", 1, None, T([True, True]), T(0.5)], ids=str)
+def test_accept_must_return_a_boolean(answer):
+    """An error figure or a message is truthy, and must not count as a yes."""
+    with pytest.raises(wb.WorkbenchError, match="accept must return True or False"):
+        judge(T([1.0]), T([1.0]), "fp32", Limits(accept=lambda *_: answer))
+
+
+@pytest.mark.parametrize("kind", [bool, np.bool_, np.array, T, lambda x: T([x])])
+@pytest.mark.parametrize("answer", [True, False])
+def test_accept_may_return_a_boolean_of_numpy_or_torch(kind, answer):
+    assert bool(judge(T([1.0]), T([1.0]), "fp32", Limits(accept=lambda *_: kind(answer))).reason) != answer
+
+
+def test_atol_has_no_hold_on_booleans_and_does_not_overflow():
+    assert judge(T([True]), T([False]), "fp32", Limits(atol=1)).reason
+    assert judge(T([2**63 - 1]), T([-(2**63)]), "fp32", Limits(atol=1)).reason
+    assert "within 1" in judge(T([2**60 + 2]), T([2**60]), "fp32", Limits(atol=1)).reason
+
+
+def test_only_the_formats_limit_stands_for_fp32s():
+    want = T([1.0, torch.finfo(torch.float32).min])
+    assert [bool(judge(T([1.0, x]).half(), want, "fp16").reason) for x in (-65504, -INF, -1e4, 65504, NAN)] == [
+        False,
+        False,
+        True,
+        True,
+        True,
+    ]
+    assert judge(T([1.0, -65504]), want, "fp32").reason
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (lambda x: {"logits": x[None], "hidden_states": [x[None]] * 3, "pred_boxes": x[None, :, :4]}, 4),
+        (lambda x: x, 4),
+        (lambda x: x[None].softmax(-1), 4),
+        (lambda x: x[None], None),
+        (lambda x: (x, x), None),
+        (lambda x: x.view(1, 2, 2, 8), None),
+        (lambda x: nn.functional.normalize(x), None),
+    ],
+    ids=["named", "classifier", "probabilities", "tokens", "unnamed", "feature map", "embedding"],
+)
+def test_top_1_is_counted_only_where_it_is_an_answer(make, count):
+    x = torch.randn(4, 8)
+    assert judge(make(-x), make(x), "fp32").top1_changed == count
+
+
+def test_a_stateful_model_is_not_held_to_a_reference_once_warm():
+    level = torch.zeros(())
+    result = one(lambda x: x * level.add_(1), torch.ones(2), "eager", reference=lambda x: x, timing=True)
+    assert result.status == "agrees" and any("keeps state" in note for note in result.notes)
+
+
+def test_a_stateful_openvino_file_is_no_alarm(tmp_path):
+    ov = runtime()
+    ops = ov.opset13
+    x = ops.parameter([2], np.float32)
+    total = ops.add(ops.read_value(ops.constant(np.zeros(2, np.float32)), "total", np.float32, ov.Shape([2])), x)
+    ov.save_model(ov.Model([ops.result(total)], [ops.assign(total, "total")], [x]), tmp_path / "sum.xml")
+    ones = torch.ones(2)
+    for second, status in ((2 * ones, "agrees"), (ones, "differs")):
+        result = one(tmp_path / "sum.xml", ones, "openvino", more_inputs=[ones], expected=[ones, second], timing=True)
+        assert result.status == status, result

@@ -14,8 +14,7 @@ from workbench.trials.compare import compare
 def examine() -> Iterator[str]:
     """The lines of the diagnosis, as they become known."""
     yield ", ".join(f"{name} {version}" for name, version in versions().items())
-    used = cache.size(cache.folder() / "builds")
-    yield f"cache: {cache.folder()}, {used / 1e6:,.1f} MB of {cache.limit() / 1e6:,.0f} MB"
+    yield f"cache: {cache.folder()}, {cache.used() / 1e6:,.1f} MB of {cache.limit() / 1e6:,.0f} MB"
     model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()).eval(), torch.randn(2, 4)
     for device in ("cpu", "cuda"):
         present = device == "cpu" or torch.cuda.is_available()

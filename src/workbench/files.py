@@ -1,10 +1,13 @@
 """Paths that users give, for reading and for writing."""
 
+import errno
+import io
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +40,68 @@ def first_bytes(path: Path, count: int = 4096) -> bytes:
 
 @contextmanager
 def writing(given: PathLike) -> Iterator[Path]:
-    """A place to write a file and its sidecars; they replace what is at `given` only once they are complete."""
+    """A place to write a file and its sidecars; they replace what is at `given` only once they are complete.
+
+    As with a plain write, a link is followed, and a file keeps its permissions.
+    """
     path = Path(given).expanduser().absolute()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as draft:
-            yield Path(draft) / path.name
-            for file in Path(draft).iterdir():
-                file.replace(path.parent / file.name)
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        name = target.name if target.suffix == path.suffix else path.name  # the suffix may choose the format
+        with tempfile.TemporaryDirectory(dir=None if _is_special(path) else target.parent, prefix=".writing-") as draft:
+            yield Path(draft) / name
+            places = {x: path if x.name == name else target.parent / x.name for x in Path(draft).iterdir()}
+            for place in places.values():
+                if place.exists() and not os.access(place, os.W_OK):
+                    raise PermissionError(errno.EACCES, f"{place.name} is read-only")
+            for file, place in places.items():
+                _replace(place, file)
     except OSError as error:
         raise WorkbenchError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _is_special(path: Path) -> bool:
+    """Such as /dev/stdout, or a pipe."""
+    return path.exists() and not path.is_file()
+
+
+def _replace(path: Path, new: Path) -> None:
+    if path.exists():
+        before = path.stat()
+        if _is_special(path) or before.st_nlink > 1:  # a file's other names must see the new content too
+            with new.open("rb") as source, path.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            return
+        with suppress(PermissionError):
+            os.chown(new, before.st_uid, before.st_gid)
+        shutil.copymode(path, new)
+    new.replace(os.path.realpath(path))
+
+
+class _PatientFile(io.FileIO):
+    """Keeps the first failed write for later, and drops the rest."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        size = len(view)
+        try:
+            while view and not self.error:
+                view = view[super().write(view) :]
+        except OSError as error:
+            self.error = error
+        return size
+
+
+@contextmanager
+def for_torch(path: Path) -> Iterator[io.FileIO]:
+    """A file for torch's archive writer, which aborts the process if a write fails while it cleans up."""
+    with _PatientFile(path, "wb") as file:
+        yield file
+    if file.error:
+        raise file.error
 
 
 def read_json(given: PathLike, format_: str, version: int) -> dict[str, Any]:

@@ -24,10 +24,10 @@ import xxhash
 
 from workbench.cache import file_digest
 
-_PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parent
 _INSTALLED = tuple(
     f"{folder}/"
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE)
+    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
 )
 # What Python and cloudpickle record about a class or module, which differs between processes.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__dataclass_fields__", "__firstlineno__"}
@@ -104,7 +104,7 @@ def _library(name: str) -> str:
 
 @functools.cache
 def own_source() -> str:
-    return xxhash.xxh3_128_hexdigest("".join(map(file_digest, sorted(_PACKAGE.rglob("*.py")))).encode())
+    return xxhash.xxh3_128_hexdigest("".join(map(file_digest, sorted(PACKAGE.rglob("*.py")))).encode())
 
 
 class _Hasher:

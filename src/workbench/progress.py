@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any, TextIO
 
 from workbench.errors import Cancelled
 
@@ -24,6 +25,7 @@ class Watcher:
 
 
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_turn = threading.RLock()
 
 
 def current() -> Watcher:
@@ -48,8 +50,8 @@ def bar() -> Iterator[None]:
     from tqdm.auto import tqdm
 
     layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
-    pause = 0.2 if "ipykernel" in sys.modules or sys.stderr.isatty() else 2  # a log keeps every refresh
-    with tqdm(total=1.0, delay=1, leave=False, miniters=0, mininterval=pause, bar_format=layout) as meter:
+    # disable=None draws it in a notebook or a terminal, and not in a log, which would keep every refresh.
+    with tqdm(total=1.0, delay=1, leave=False, miniters=0, mininterval=0.2, bar_format=layout, disable=None) as meter:
 
         def show(text: str, done: float) -> None:
             meter.set_description_str(text, refresh=False)
@@ -93,29 +95,44 @@ def native_stderr() -> Iterator[None]:
             sys.stderr.write(file.read().decode(errors="replace"))
 
 
-class _Echo(io.StringIO):
-    def __init__(self) -> None:
-        super().__init__()
-        self.stream = sys.stderr
+class _Diverted(io.TextIOBase):
+    """Sends what this thread writes to `log`. Other threads keep their stream."""
+
+    def __init__(self, stream: TextIO, log: TextIO, echo: TextIO | None) -> None:
+        self._stream, self._log, self._echo, self._owner = stream, log, echo, threading.get_ident()
 
     def write(self, text: str) -> int:
-        self.stream.write(text)
-        return super().write(text)
+        if threading.get_ident() != self._owner:
+            return self._stream.write(text)
+        if self._echo:
+            self._echo.write(text)
+        return self._log.write(text)
 
 
 @contextmanager
 def captured(*, echo: bool = False) -> Iterator[io.StringIO]:
-    """Collect what the runtimes print, warn and log in this process. `echo` also passes it on, as it comes."""
-    log = _Echo() if echo else io.StringIO()
-    loggers = [logging.root, *(x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
-    handlers = {x: x.stream for logger in loggers for x in logger.handlers if type(x) is logging.StreamHandler}
-    with warnings.catch_warnings(), redirect_stdout(log), redirect_stderr(log):
-        warnings.filters = [entry for entry in warnings.filters if entry[0] != "error"]  # they are not the user's own
-        warnings.showwarning = lambda *warning: print(warnings.formatwarning(*warning[:4]), end="", file=log)
-        for handler in handlers:
-            handler.setStream(log)
-        try:
-            yield log
-        finally:
+    """Collect what the runtimes print, warn and log in this process. `echo` also passes it on, as it comes.
+
+    Threads take turns here: the streams are the whole process's, and so is the state of torch's exporters.
+    """
+    with _turn:
+        log = io.StringIO()
+        loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+        handlers = {
+            x: x.stream for y in loggers for x in getattr(y, "handlers", ()) if type(x) is logging.StreamHandler
+        }
+
+        def divert(stream: Any) -> Any:
+            return _Diverted(stream, log, stderr if echo else None)
+
+        stderr = sys.stderr
+        with warnings.catch_warnings(), redirect_stdout(divert(sys.stdout)), redirect_stderr(divert(stderr)):
+            warnings.filters = [entry for entry in warnings.filters if entry[0] != "error"]  # they are not the user's
+            warnings.showwarning = lambda *warning: print(warnings.formatwarning(*warning[:4]), end="", file=sys.stderr)
             for handler, stream in handlers.items():
-                handler.setStream(stream)
+                handler.setStream(divert(stream))
+            try:
+                yield log
+            finally:
+                for handler, stream in handlers.items():
+                    handler.setStream(stream)

@@ -62,6 +62,7 @@ class Signature:
     precision: str = "fp32"
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)  # of dynamic sizes
     stand_ins: bool = False  # the model's own output classes were replaced by generic ones
+    required: list[str] = field(default_factory=list)  # constants that mean something else when they are left out
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -79,10 +80,10 @@ class Signature:
             problem = f"There is no input {extra[0]!r}" if extra else f"Input {missing[0]!r} is missing"
             raise InputError(f"{problem}. The model expects {self.describe()}.")
         for path, constant in self.inputs.items():
+            if path in self.required and path not in given:
+                raise InputError(f"Input {path!r} was left out, but {constant!r} was built in, not its default.")
             value = given.get(path, constant)
-            if not isinstance(constant, Spec) and (
-                isinstance(value, torch.Tensor) or _plain(value) != _plain(constant)
-            ):
+            if not isinstance(constant, Spec) and not same_constant(value, constant):
                 raise InputError(f"Input {path!r} is {value!r}, but {constant!r} was built in: only tensors can vary.")
         return {path: given[path] for path in self.specs}
 
@@ -128,7 +129,7 @@ class Signature:
 
     def to_json(self) -> str:
         inputs = {path: _encode(leaf) for path, leaf in self.inputs.items()}
-        parts = {"inputs": inputs, "outputs": _encode(self.outputs), "bounds": self.bounds}
+        parts = {"inputs": inputs, "outputs": _encode(self.outputs), "bounds": self.bounds, "required": self.required}
         return json.dumps({"version": _VERSION, "names": self.names, "precision": self.precision} | parts)
 
     @classmethod
@@ -138,7 +139,11 @@ class Signature:
             raise WorkbenchError("This engine was saved by a newer workbench: upgrade to load it.")
         inputs = {path: _decode(leaf) for path, leaf in data["inputs"].items()}
         signature = cls(data["names"], inputs, _decode(data["outputs"]), data["precision"], data["bounds"])
-        return replace(signature, stand_ins='"class"' in json.dumps(data["outputs"]))
+        return replace(signature, stand_ins='"class"' in json.dumps(data["outputs"]), required=data.get("required", []))
+
+
+def same_constant(one: Any, other: Any) -> bool:
+    return not any(isinstance(x, torch.Tensor) for x in (one, other)) and _plain(one) == _plain(other)
 
 
 def _plain(constant: Any) -> Any:

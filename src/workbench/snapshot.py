@@ -21,9 +21,10 @@ import cloudpickle
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from workbench import cache
+from workbench import cache, files
 from workbench.errors import WorkbenchError, one_line
 from workbench.fingerprint import is_user_module, patches, user_modules
+from workbench.torch_compat import jit_load
 
 _registry_lock = threading.Lock()
 _from_gpu = WeakTensorKeyDictionary()  # copies, perhaps on the CPU, of tensors that the user had on a GPU
@@ -32,13 +33,15 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}  # a
 
 
 def _load_script(data: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+    return jit_load(io.BytesIO(data), map_location="cpu")
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name, which explanations cite
             return marshal.loads, (marshal.dumps(value),)
+        if _poses_as_a_library_function(value):
+            return self._dynamic_function_reduce(value)
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             return _load_script, (value.save_to_buffer(_extra_files={}),)
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
@@ -48,6 +51,13 @@ class _Pickler(cloudpickle.Pickler):
         if _has_lost_its_slots(value):
             return copyreg.__newobj__, (type(value),), (None, vars(value))  # type: ignore[attr-defined]
         return super().reducer_override(value)
+
+
+def _poses_as_a_library_function(value: Any) -> bool:
+    """A patch made with `functools.wraps` has the original's name, by which a worker would find the original."""
+    if type(value) is not types.FunctionType or not hasattr(value, "__wrapped__"):
+        return False
+    return is_user_module(value.__globals__.get("__name__")) and not is_user_module(value.__module__)
 
 
 def _has_lost_its_slots(value: Any) -> bool:
@@ -140,6 +150,8 @@ class Parcel:
         try:
             with _user_code_by_value() as to_import:
                 parcel.libraries = write(value, parcel.path, to_import)
+        except OSError as error:
+            raise WorkbenchError(f"Cannot write to {parcel.path.parent.parent}: {error.strerror}.") from error
         except Exception:  # the code refers to something like an open file, which an import makes anew
             parcel.holds_code = False
             try:
@@ -191,7 +203,8 @@ def write(value: Any, path: Path, to_import: Sequence[str] = ()) -> set[str]:
 
     pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
     imports = [_Call(importlib.import_module, name) for name in to_import]
-    torch.save((imports, value, Afterwards()), path, pickle_module=pickler, pickle_protocol=4)
+    with files.for_torch(path) as file:
+        torch.save((imports, value, Afterwards()), file, pickle_module=pickler, pickle_protocol=4)
     return {cls.__module__ for cls in classes}
 
 

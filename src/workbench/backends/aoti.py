@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench import cache, trees
-from workbench.backends import cuda_graph, export
+from workbench.backends import cuda_graph, export, file_formats
 from workbench.backends.compile import InductorBackend, inductor_settings
 from workbench.backends.engine import Engine, FlatEngine, Runner
 from workbench.backends.plan import Plan
@@ -37,6 +37,7 @@ class AotiEngine(FlatEngine):
         self._path = Path(shutil.copyfile(file.path, self._folder.path / ("model.so" if file.bare else "model.pt2")))
         self._runner = _open(self._path, file.bare, torch.empty(0, device=plan.device).device)
         self._foreign = file.signature is None
+        self._format = file_formats.AOTI_LIBRARY if file.bare else file_formats.AOTI
         super().__init__(plan, file.signature or _call_signature(self._runner))
         self._call: Runner = self._first_call
 

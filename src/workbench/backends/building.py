@@ -101,15 +101,15 @@ def _build_here(backend: Backend, plan: Plan) -> Engine:
 @contextlib.contextmanager
 def _undisturbed(plan: Plan) -> Iterator[Any]:
     """Keep the runtimes' chatter out of the notebook, and the user's random state as it is."""
-    states = random.getstate(), np.random.get_state()
     devices = [] if plan.device == "cpu" else [plan.device]
-    try:
-        with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices), plain_torch(plan.device):
+    with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices), plain_torch(plan.device):
+        states = random.getstate(), np.random.get_state()
+        try:
             yield log
-    except WorkbenchError:
-        raise
-    except Exception as error:
-        raise WorkbenchError(f"{plan.model.name} could not be built: {one_line(error)}") from error
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            raise WorkbenchError(f"{plan.model.name} could not be built: {one_line(error)}") from error
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench import trees
-from workbench.backends import export
+from workbench.backends import export, file_formats
 from workbench.backends.base import EXPORT_IMPORTS, TorchBackend
 from workbench.backends.engine import Engine, form_of
 from workbench.backends.plan import Plan
@@ -85,6 +85,7 @@ class ModuleEngine(CallableEngine):
     """A torch module, observed on a fresh copy so that its state is left alone."""
 
     _fused = False
+    _format = file_formats.EXPORTED
 
     def _unload(self) -> None:
         del self._function
@@ -98,13 +99,14 @@ class ModuleEngine(CallableEngine):
         if not self._plan.inputs:
             path.write_bytes(self._plan.model.data)  # type: ignore[attr-defined]
             return
-        with path.open("wb") as file:
-            program, signature = export.program(self._plan)
-            torch.export.save(program, file, extra_files={METADATA_KEY: signature.to_json()})
+        program, signature = export.program(self._plan)
+        export.save(program, path, {METADATA_KEY: signature.to_json()})
 
 
 class ScriptEngine(CallableEngine):
     """A TorchScript file or IR, as it is."""
+
+    _format = file_formats.TORCHSCRIPT
 
     def __init__(self, plan: Plan, *, optimise: bool) -> None:
         super().__init__(plan, self._script(plan), "torchscript" if optimise else "eager")

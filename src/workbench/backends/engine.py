@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from workbench import files, progress, trees
+from workbench.backends.file_formats import FileFormat
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import RanAs
 from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
@@ -24,6 +25,7 @@ class Engine(abc.ABC):
     """
 
     _adapts = False  # the runtime rewrites itself during the first few calls
+    _format: FileFormat | None = None  # that it is saved in
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -80,6 +82,8 @@ class Engine(abc.ABC):
 
     def save(self, path: files.PathLike) -> Path:
         """Write the runtime's own format; `wb.load_engine` reads it back."""
+        if self._format:
+            self._format.check_name(Path(path))
         with files.writing(path) as draft, progress.captured(), plain_torch(self.device):
             self._save(draft)
         return files.existing(path)

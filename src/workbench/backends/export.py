@@ -2,18 +2,22 @@
 
 import importlib
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from workbench import trees
+from workbench import files, trees
 from workbench.backends.plan import Plan
+from workbench.backends.stack_traces import without_folders
 from workbench.backends.torch_module import prepare
 from workbench.errors import Unsupported, WorkbenchError, one_line, root_cause
+from workbench.fingerprint import PACKAGE
 from workbench.loaders.exported import input_specs
 from workbench.signature import Signature, Spec
 
@@ -83,6 +87,14 @@ def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
     return exported, signature
 
 
+def save(exported: torch.export.ExportedProgram, path: Path, extra_files: dict[str, str] | None = None) -> None:
+    for graph in (x.graph for x in exported.graph_module.modules() if isinstance(x, torch.fx.GraphModule)):
+        for node in (node for node in graph.nodes if node.meta.get("stack_trace")):
+            node.meta["stack_trace"] = without_folders(node.meta["stack_trace"])
+    with files.for_torch(path) as file:
+        torch.export.save(exported, file, extra_files=extra_files)
+
+
 @contextmanager
 def declining(tool: str) -> Iterator[None]:
     """A converter's error means that it cannot take the model. Name the operator or the line, not its advice."""
@@ -92,7 +104,7 @@ def declining(tool: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = root_cause(error)
-        if "can't allocate memory" in str(cause):
+        if "can't allocate memory" in str(cause) or isinstance(cause, OSError) or _is_our_bug(cause):
             raise
         reason = one_line(cause)
         if "data-dependent" in str(cause).lower():
@@ -102,6 +114,13 @@ def declining(tool: str) -> Iterator[None]:
         elif operator := re.search(r"target=torch\.ops\.([\w.]+)", str(error.__cause__)):
             reason = f"at {operator[1]}: {reason}"
         raise Unsupported(f"{tool} cannot take this model: {reason}") from error
+
+
+def _is_our_bug(error: BaseException) -> bool:
+    """Raised by the workbench's own code. A torch operator has no Python frame, and raises a RuntimeError."""
+    frames = traceback.extract_tb(error.__traceback__)
+    in_our_code = bool(frames) and Path(frames[-1].filename).is_relative_to(PACKAGE)
+    return in_our_code and not isinstance(error, RuntimeError | WorkbenchError)
 
 
 def output_specs(exported: torch.export.ExportedProgram) -> list[Spec]:

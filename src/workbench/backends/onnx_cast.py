@@ -74,6 +74,8 @@ def _convertible(node: onnx.NodeProto, model: onnx.ModelProto, target: int) -> t
     """The input slots that can take the target type, and the output slots that then have it."""
     if node.domain not in ("", "ai.onnx") or any(attribute.HasField("g") for attribute in node.attribute):
         return [], []
+    if not onnx.defs.has(node.op_type, opset_of(model)):  # the runtime will name the operator
+        return [], []
     schema = onnx.defs.get_schema(node.op_type, opset_of(model))
     name = f"tensor({TensorProto.DataType.Name(target).lower()})"
     free = {constraint.type_param_str for constraint in schema.type_constraints if name in constraint.allowed_type_strs}

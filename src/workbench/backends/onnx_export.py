@@ -57,14 +57,13 @@ def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depe
 
 def _upgrade(plan: Plan, path: Path) -> None:
     assert isinstance(plan.model, OnnxModel)
-    with export.declining(f"The upgrade from opset {plan.model.opset}"):
-        onnx_graph.write(onnx_graph.read(plan.model.path, opset=_OLDEST_OPSET, typed=False), path)
+    onnx_graph.write(onnx_graph.read(plan.model.path, opset=_OLDEST_OPSET, typed=False), path)
 
 
 def _export(plan: Plan, path: Path) -> None:
     try:
         signature = _export_program(plan, path)
-    except Unsupported as first:
+    except Exception as first:
         if plan.model.kind != "torchscript" or plan.precision != "fp32":
             raise
         try:

@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 from onnx import external_data_helper
 
-from workbench.backends.export import module_path
+from workbench.backends.export import declining, module_path
+from workbench.backends.stack_traces import without_folders
 from workbench.loaders.onnx_file import opset_of
 from workbench.signature import METADATA_KEY, Signature
 
@@ -19,12 +20,14 @@ def read(path: Path, *, opset: int = 0, typed: bool = True) -> onnx.ModelProto:
     """The model with its weights, at least at `opset`, with a type for each tensor and a name for each node."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if opset_of(model) < opset:
-        model = onnx.version_converter.convert_version(model, opset)
+        with declining(f"ONNX's upgrade from opset {opset_of(model)} to {opset}"):
+            model = onnx.version_converter.convert_version(model, opset)
         model.ir_version = max(model.ir_version, 7)
         weights = {tensor.name for tensor in model.graph.initializer}
         replace(model.graph.input, [value for value in model.graph.input if value.name not in weights])
     if typed:  # before the weights are in, because inference serialises the model
-        model = onnx.shape_inference.infer_shapes(model)
+        with declining("ONNX's shape inference"):
+            model = onnx.shape_inference.infer_shapes(model)
         taken: set[str] = set()
         for node in model.graph.node:
             if not node.name or node.name in taken:
@@ -70,6 +73,12 @@ def replace(field: Any, items: list[Any]) -> None:
 def set_signature(model: onnx.ModelProto, signature: Signature) -> None:
     others = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, others | {METADATA_KEY: signature.to_json()})
+
+
+def shorten_stack_traces(model: onnx.ModelProto) -> None:
+    outermost = (node for holder in (model.graph, *model.functions) for node in holder.node)
+    for entry in (entry for node in outermost for inner in nested(node) for entry in inner.metadata_props):
+        entry.value = without_folders(entry.value)
 
 
 def values(graph: onnx.GraphProto) -> dict[str, onnx.ValueInfoProto]:

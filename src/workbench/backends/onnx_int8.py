@@ -8,8 +8,8 @@ convolutions alone, because they run several times slower that way.
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ import torch
 from onnx import numpy_helper
 
 from workbench import cache, trees
-from workbench.backends import calibration, onnx_export, onnx_graph
+from workbench.backends import calibration, export, onnx_export, onnx_graph
 from workbench.backends.plan import Plan
 from workbench.loaders.onnx_file import OnnxModel
 
@@ -106,7 +106,8 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
     onnx_graph.expose(model, names)
     with cache.Scratch() as folder:
         path = onnx_graph.write(model, folder / "exposed.onnx")
-        session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
+        with export.declining("ONNX Runtime"):
+            session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
         signature, wanted = OnnxModel(path).signature, [value.name for value in session.get_inputs()]
 
         def run(report: Callable[..., None]) -> None:
@@ -136,7 +137,7 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
     names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
     narrow = not symmetric and saturates()
     _own_weights(model.graph, nodes)
-    quantiser: Any
+    biases = []
     if static:
         ranges, places = calibration.ranges_for(plan, TABLE, measure), _places(model.graph)
         data = {}
@@ -154,18 +155,22 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
         activation = q.QuantType.QInt8 if symmetric else q.QuantType.QUInt8
         biases = [] if symmetric else _own_biases(model.graph, nodes)
         tensors = TensorsData(q.CalibrationMethod.MinMax, data)
-        quantiser = q.QDQQuantizer(model, True, narrow, q.QuantType.QInt8, activation, tensors, names, [], kinds, extra)
-        for product, bias in biases:
-            quantiser.quantize_bias_tensor(product.name, bias, *product.input)
+        make = partial(
+            q.QDQQuantizer, model, True, narrow, q.QuantType.QInt8, activation, tensors, names, [], kinds, extra
+        )
     else:  # it rewrites each Gemm as a MatMul first
         names += [f"{name}_MatMul" for name in names]
         # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
         # With a zero point, signed ones have the same levels, so the error does not depend on the processor.
         types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8
         mode, extra = q.QuantizationMode.IntegerOps, {"WeightSymmetric": False}
-        quantiser = ONNXQuantizer(model, True, False, mode, False, *types, None, names, [], ["MatMul"], extra)
-    quantiser.quantize_model()
-    quantiser.model.topological_sort()
+        make = partial(ONNXQuantizer, model, True, False, mode, False, *types, None, names, [], ["MatMul"], extra)
+    with export.declining("ONNX Runtime's quantiser"):
+        quantiser = make()
+        for product, bias in biases:
+            quantiser.quantize_bias_tensor(product.name, bias, *product.input)
+        quantiser.quantize_model()
+        quantiser.model.topological_sort()
     onnx_graph.write(quantiser.model.model, path)
 
 

@@ -1,8 +1,9 @@
 """The ONNX file for a plan, at any precision."""
 
+import functools
 from pathlib import Path
 
-from workbench.backends import export, onnx_cast, onnx_export, onnx_graph, onnx_int8
+from workbench.backends import onnx_cast, onnx_export, onnx_graph, onnx_int8
 from workbench.backends.base import EXPORT_IMPORTS
 from workbench.backends.plan import Plan
 from workbench.loaders.model import Model
@@ -16,11 +17,8 @@ def imports(model: Model, precision: str) -> tuple[str, ...]:
 
 
 def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
-    def quantise(plan: Plan, path: Path) -> None:
-        with export.declining("ONNX Runtime's quantiser"):
-            onnx_int8.quantise(plan, path, symmetric=symmetric)
-
     if plan.precision in INT8:
+        quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric)
         path = onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.saturates())
     elif plan.precision in ("fp32", "tf32"):
         path = onnx_export.exported(plan.at("fp32"))
@@ -32,7 +30,6 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
 
 
 def _cast(plan: Plan, path: Path) -> None:
-    with export.declining(f"The cast to {plan.precision}"):
-        model = onnx_graph.read(onnx_export.exported(plan.at("fp32")), opset=22 if plan.precision == "bf16" else 0)
-        onnx_cast.cast(model, float_type(plan.precision), plan.keep)
+    model = onnx_graph.read(onnx_export.exported(plan.at("fp32")), opset=22 if plan.precision == "bf16" else 0)
+    onnx_cast.cast(model, float_type(plan.precision), plan.keep)
     onnx_graph.write(model, path)

@@ -1,11 +1,10 @@
 """ONNX Runtime, on the CPU or with its CUDA provider."""
 
 import ctypes
-import functools
 import json
-import math
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,34 +13,33 @@ import onnx
 import torch
 
 from workbench import cache, progress
-from workbench.backends import cuda_graph, onnx_capture, onnx_export, onnx_graph, onnx_source
+from workbench.backends import cuda_graph, file_formats, onnx_capture, onnx_export, onnx_graph, onnx_source
 from workbench.backends.base import Backend, Switch
 from workbench.backends.engine import Engine, FlatEngine, Runner, still_cached
+from workbench.backends.onnx_profile import CPU, CUDA, Profile
 from workbench.backends.plan import Plan
-from workbench.backends.ran_as import Kernels, RanAs
+from workbench.backends.ran_as import RanAs
 from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
 from workbench.precisions import INT8
 from workbench.signature import Inputs
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FORMATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64", "int8": "int8", "uint8": "int8"}
-_HEAVY = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN|Einsum")
-_MOVES = re.compile(
-    "Cast|Reshape|^Transpose$|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Tile|Identity|Flatten"
-    "|Memcpy|Constant|Reorder"
-)
+# The two wheels share their files, so removing only one leaves the other broken.
+GPU_WHEEL = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
 _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
 
 
 class OrtEngine(FlatEngine):
+    _format = file_formats.ONNX
+    _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take
+
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
         super().__init__(plan, file.signature)
         self._file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
-        paths = list(self._specs)
+        paths, self._threads = list(self._specs), torch.get_num_threads()
         self._feeds = {name: paths.index(name) for name in file.input_names}
         self._graph: Runner | None = None
         progress.step("loading into ONNX Runtime")
@@ -58,10 +56,11 @@ class OrtEngine(FlatEngine):
 
         options = ort.SessionOptions()
         options.log_severity_level = 4  # its errors arrive as exceptions too
+        options.intra_op_num_threads = self._threads  # it would take every core, whatever torch is held to
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
         if not self._plan.options.get("runtime_optimiser", True):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        providers = [(self._provider, self._settings | extra)]
+        providers = [(self._provider, self._settings | extra), *self._behind]
         try:
             with progress.native_stderr():
                 session = ort.InferenceSession(
@@ -104,13 +103,21 @@ class OrtEngine(FlatEngine):
         binding = self._bind(session, inputs)
         for value, tensor in zip(values, outputs, strict=True):
             binding.bind_output(value.name, *_pointer(tensor))
-        launch, uncaptured = functools.partial(_run_bound, session, binding, self._place), ort.RunOptions()
+        uncaptured = ort.RunOptions()
         uncaptured.add_run_config_entry("gpu_graph_id", "-1")
+        # It captures a graph for each thread that calls it, and a capture breaks other threads' CUDA calls.
+        launcher, place = ThreadPoolExecutor(1, "workbench-cuda-graph"), self._place
+
+        def launch(options: Any = None) -> None:
+            torch.cuda.current_stream(place).synchronize()
+            launcher.submit(session.run_with_iobinding, binding, options).result()
+
         try:
             launch(uncaptured)  # a file may declare the wrong shape for an output, as an exported LSTM does
         except RuntimeError:
             return "it does not run on buffers of the shapes that its file declares"
-        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
+        launch()
+        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, place)
         return ""
 
     def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
@@ -129,7 +136,9 @@ class OrtEngine(FlatEngine):
         binding = self._bind(session, tensors)
         for name in self._file.output_names:
             binding.bind_output(name, self._place.type, self._place.index or 0)
-        _run_bound(session, binding, self._place)
+        if self._place.type == "cuda":
+            torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
+        session.run_with_iobinding(binding)
         return [self._tensor(value) for value in binding.get_outputs()]
 
     def _tensor(self, value: Any) -> torch.Tensor:
@@ -150,44 +159,21 @@ class OrtEngine(FlatEngine):
         self._graph = self._session = None
 
     def _observe(self, inputs: Inputs) -> RanAs:
+        profile = self._profile(inputs)
+        seen = profile.kernels().summary(self._provider, self.device, self.precision)
+        return profile.placed(seen, self._provider)
+
+    def _profile(self, inputs: Inputs) -> Profile:
         with cache.Scratch() as folder:
             session = self._open(profile=f"{folder}/profile")
             self._run_on(session, self._ready((), self._resident(inputs)))
-            events = json.loads(Path(session.end_profiling()).read_bytes())
-        nodes = {x["name"]: x["args"] for x in events if x.get("cat") == "Node" and "provider" in x.get("args", ())}
-        kernels, elsewhere, bulky = Kernels(), set(), set()
-        for node in nodes.values():
-            kind = node["op_name"]
-            formats = [_FORMATS[name] for entry in node["input_type_shape"] for name in entry if name in _FORMATS]
-            if formats and not _MOVES.search(kind):
-                if _HEAVY.search(kind):  # the fused dynamic kernel takes floats, and quantises them itself
-                    kernels.heavy.append("int8" if kind.startswith("DynamicQuantize") else formats[0])
-                elif formats[0] != "int8":
-                    kernels.light.append(formats[0])
-                if node["provider"] != self._provider:
-                    elsewhere.add(kind)
-                    if any(math.prod(shape) > 4 for entry in node["input_type_shape"] for shape in entry.values()):
-                        bulky.add(kind)  # arithmetic on sizes stays on the CPU by design
-        if elsewhere and all(
-            node["provider"] != self._provider or _MOVES.search(node["op_name"]) for node in nodes.values()
-        ):
-            raise Unavailable(
-                f"{self._provider} has no {', '.join(sorted(elsewhere))}, so the model fell back to the CPU"
-            )
-        seen = kernels.summary(self._provider, self.device, self.precision)
-        fallback = f"{', '.join(sorted(bulky))} on another provider" if bulky else ""
-        return replace(seen, caveat="; ".join(filter(None, [seen.caveat, fallback])))
+            return Profile(json.loads(Path(session.end_profiling()).read_bytes()))
 
     def _save(self, path: Path) -> None:
         model = onnx_graph.read(still_cached(self._file.path), typed=False)
         onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
+        onnx_graph.shorten_stack_traces(model)
         onnx_graph.write(model, path, single_file=True)
-
-
-def _run_bound(session: Any, binding: Any, place: torch.device, options: Any = None) -> None:
-    if place.type == "cuda":
-        torch.cuda.current_stream(place).synchronize()  # ONNX Runtime has a stream of its own
-    session.run_with_iobinding(binding, options)
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -227,7 +213,7 @@ def run(*tensors):
             if precision == "bf16":
                 raise Unsupported("ONNX Runtime has no bf16 Add, Mul or MatMul on the CPU")
             return
-        require_provider(CUDA, "pip uninstall onnxruntime, then pip install onnxruntime-gpu")
+        require_provider(CUDA, GPU_WHEEL)
         if precision in INT8:
             raise Unsupported("ONNX Runtime's CUDA provider has no int8 convolution or matrix product; tensorrt has")
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from workbench import progress, trees
-from workbench.backends import onnx_export, onnx_source
+from workbench.backends import file_formats, onnx_export, onnx_source
 from workbench.backends.base import Backend
 from workbench.backends.engine import Engine, FlatEngine
 from workbench.backends.plan import Plan
@@ -59,15 +59,19 @@ def _formats(ports: list[Any]) -> list[str | None]:
 
 
 class OpenVinoEngine(FlatEngine):
+    _format = file_formats.OPENVINO
+
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
         self._ov = runtime()
         progress.step("compiling with OpenVINO")
         core = self._ov.Core()
         try:
-            self._model = core.read_model(os.fspath(file.path))
+            self._file = file.without_links()
+            self._model = core.read_model(os.fspath(self._file.path))
             super().__init__(plan, file.signature or self._own_signature())
             # Left to itself, it picks bf16 wherever the CPU has it.
             config = {"INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"), "PERFORMANCE_HINT": "LATENCY"}
+            config["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
             self._compiled = core.compile_model(self._model, "CPU", config)
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))

@@ -14,8 +14,9 @@ import torch
 from workbench import cache, progress, trees
 from workbench.fingerprint import fingerprint, own_source
 from workbench.loaders.model import Model
+from workbench.patches import library_patches
 from workbench.precisions import float_type
-from workbench.signature import Inputs, Signature, Spec
+from workbench.signature import Inputs, Signature, Spec, same_constant
 
 _LOG = "build.log"
 
@@ -90,16 +91,30 @@ class Plan:
             tensor = inputs[path]
             shape = tuple("?" if axis in axes else size for axis, size in enumerate(tensor.shape))
             inputs[path] = Spec(float_type(self.precision) if tensor.is_floating_point() else tensor.dtype, shape)
-        return Signature(self.model.positional_names(len(self.example)), inputs, precision=self.precision)
+        names = self.model.positional_names(len(self.example))
+        return Signature(names, inputs, precision=self.precision, required=self._required_constants())
+
+    def _required_constants(self) -> list[str]:
+        """A call may leave out a built-in value only if the model could not take that to mean another one."""
+        if self.model.signature:
+            return self.model.signature.required
+        defaults = trees.leaves(self.model.defaults)
+
+        def may_be_left_out(path: str, value: Any) -> bool:
+            if path in defaults:
+                return same_constant(value, defaults[path])
+            return value is None or (path in self.model.names and path not in self.model.defaults)
+
+        constants = {path: x for path, x in trees.leaves(self.example).items() if not isinstance(x, torch.Tensor)}
+        return [path for path, value in constants.items() if not may_be_left_out(path, value)]
 
     def cached(self, step: str, make: Callable[[Path], object], *depends_on: Any) -> Path:
         """The folder that `make` fills, from the cache if this exact build is there. Its warnings are given again."""
         shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
         settings = self.precision, self.device, self.options, self.keep, self.wide, self.signature().to_json(), shapes
         calibration = self.calibration or self.inputs if self.precision == "int8_calib" else None
-        key = fingerprint(
-            step, self.identity, settings, calibration, depends_on, torch.get_default_dtype(), versions(), own_source()
-        )
+        process = torch.get_default_dtype(), library_patches(), versions(), own_source()
+        key = fingerprint(step, self.identity, settings, calibration, depends_on, process)
         found = True
 
         def build(folder: Path) -> None:

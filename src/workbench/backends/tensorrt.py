@@ -1,29 +1,48 @@
-"""TensorRT, through ONNX Runtime's provider."""
+"""TensorRT, through ONNX Runtime's provider. It follows the provider's documentation, and has never been run."""
 
 import ctypes.util
+import functools
 import importlib
 import importlib.util
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
 
+import torch
+
+from workbench import cache, trees
 from workbench.backends import onnx_export, onnx_source
 from workbench.backends.base import Backend
 from workbench.backends.engine import Engine
-from workbench.backends.onnxruntime import OnnxRuntime, OrtEngine, device_index, require_provider
+from workbench.backends.onnx_profile import CUDA
+from workbench.backends.onnxruntime import GPU_WHEEL, OnnxRuntime, OrtEngine, device_index, require_provider
 from workbench.backends.plan import Plan
 from workbench.backends.ran_as import RanAs
 from workbench.errors import Unavailable
 from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import OnnxModel
 from workbench.signature import Inputs
 
 PROVIDER = "TensorrtExecutionProvider"
-_REMEDY = "pip install tensorrt onnxruntime-gpu, on a machine with an NVIDIA GPU"
+_FLAGS = {"fp16": "trt_fp16_enable", "bf16": "trt_bf16_enable", "int8_calib": "trt_int8_enable"}
 
 
 class TensorRtEngine(OrtEngine):
+    def __init__(self, plan: Plan, file: OnnxModel, settings: dict[str, Any], engines: Path) -> None:
+        """The provider keeps its compiled engines in the folder `engines`."""
+        self._behind = ((CUDA, {"device_id": settings["device_id"], "use_tf32": int(plan.precision != "fp32")}),)
+        caching = {"trt_engine_cache_enable": True, "trt_engine_cache_path": os.fspath(engines)}
+        self.keep_alive: cache.Scratch | None = None
+        super().__init__(plan, file, PROVIDER, settings | caching)
+
     def _observe(self, inputs: Inputs) -> RanAs:
         """The profile shows one opaque node: which provider ran it, but not in which format."""
-        seen = super()._observe(inputs)
-        elsewhere = [part for part in seen.caveat.split("; ") if "provider" in part]
-        return RanAs(PROVIDER, self.device, "unknown", caveat="; ".join(["precision not observed", *elsewhere]))
+        caveat = "precision not observed"
+        if self.precision == "fp32" and not _tf32_is_off():
+            caveat += "; TF32 is allowed unless NVIDIA_TF32_OVERRIDE=0"
+        return self._profile(inputs).placed(RanAs(PROVIDER, self.device, "unknown", caveat=caveat), PROVIDER)
 
 
 class TensorRt(Backend):
@@ -36,23 +55,58 @@ class TensorRt(Backend):
 
     def check(self, model: Model, precision: str, device: str) -> None:
         if not importlib.util.find_spec("tensorrt") and not ctypes.util.find_library("nvinfer"):
-            raise Unavailable(f"TensorRT is not installed: {_REMEDY}")
+            raise Unavailable(f"TensorRT is not installed: {_remedy()}")
         super().check(model, precision, device)
-        require_provider(PROVIDER, _REMEDY)
+        require_provider(PROVIDER, GPU_WHEEL)
 
     def build(self, plan: Plan) -> Engine:
-        if importlib.util.find_spec("tensorrt"):
-            importlib.import_module("tensorrt")  # loads the libraries that its wheel brings
-        if plan.precision == "fp32":
-            plan.notes.append("TensorRT may use TF32 at fp32, unless NVIDIA_TF32_OVERRIDE=0 is set before it starts.")
-        flags = {"fp16": "trt_fp16_enable", "bf16": "trt_bf16_enable", "int8_calib": "trt_int8_enable"}
-        settings = {"device_id": device_index(plan)}
-        if plan.precision in flags:
-            settings[flags[plan.precision]] = True
+        version = ctypes.util.find_library("nvinfer")
+        if importlib.util.find_spec("tensorrt"):  # importing it loads the libraries that its wheel brings
+            version = importlib.import_module("tensorrt").__version__
+        file = onnx_source.onnx_model(plan, symmetric=True)
+        settings = provider_settings(plan, file) | {"device_id": device_index(plan)}
+
+        def compile_into(folder: Path) -> None:
+            engine = TensorRtEngine(plan, file, settings, folder)
+            engine(**engine._resident(plan.example))
+
+        host = version, torch.cuda.get_device_name(plan.device), _tf32_is_off()
         try:
-            return TensorRtEngine(plan, onnx_source.onnx_model(plan, symmetric=True), PROVIDER, settings)
+            compiled = plan.cached("compiling with TensorRT", compile_into, settings, host)
+            own = cache.Scratch()  # a shape outside the profile makes the provider rewrite its files
+            engine = TensorRtEngine(plan, file, settings, shutil.copytree(compiled, own.path / "engines"))
         except Unavailable as error:
-            raise Unavailable(f"TensorRT did not start: {_REMEDY}") from error
+            raise Unavailable(f"TensorRT did not start: {_remedy()}") from error
+        engine.keep_alive = own
+        return engine
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return onnx_source.imports(model, precision)
+
+
+def provider_settings(plan: Plan, file: OnnxModel) -> dict[str, Any]:
+    """The precision, and a shape profile that spans the inputs and is tuned for the first, which is timed."""
+    settings: dict[str, Any] = {_FLAGS[plan.precision]: True} if plan.precision in _FLAGS else {}
+    specs, calls = file.signature.specs, [trees.tensors(inputs) for inputs in plan.inputs]
+    dynamic = [name for name in file.input_names if not all(isinstance(x, int) for x in specs[name].shape or ())]
+    for end, pick in (("min", min), ("opt", lambda sizes: sizes[0]), ("max", max)) if dynamic else ():
+        shapes = {name: map(pick, zip(*(call[name].shape for call in calls), strict=True)) for name in dynamic}
+        settings[f"trt_profile_{end}_shapes"] = ",".join(f"{k}:{'x'.join(map(str, v))}" for k, v in shapes.items())
+    return settings
+
+
+def _tf32_is_off() -> bool:
+    """The provider has no setting for it."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+@functools.cache
+def _remedy() -> str:
+    """The provider links to one major version of TensorRT, which need not be the newest."""
+    package = importlib.util.find_spec("onnxruntime")
+    for library in (
+        Path(package.origin).parent.glob("capi/*providers_tensorrt.so") if package and package.origin else ()
+    ):
+        if major := re.search(rb"libnvinfer\.so\.(\d+)", library.read_bytes()):
+            return f"pip install tensorrt~={major[1].decode()}.0, on a machine with an NVIDIA GPU"
+    return f"{GPU_WHEEL}, then pip install tensorrt in the major version that `workbench doctor` names"

@@ -1,14 +1,15 @@
 """TorchScript: a trace of a Python model, or a TorchScript file as it is."""
 
 import re
-import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import torch
 from torch.jit import TracerWarning
 
 from workbench import progress, snapshot, trees
+from workbench.backends import file_formats
 from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ScriptEngine
 from workbench.backends.engine import Engine, FlatEngine, still_cached
@@ -20,6 +21,7 @@ from workbench.backends.torch_module import arithmetic, prepare
 from workbench.errors import Unsupported, one_line
 from workbench.loaders.model import Model
 from workbench.signature import METADATA_KEY, Inputs, Signature
+from workbench.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
 
 _FROZEN = (
     "Python read a tensor's values or size during the trace, which now holds the example's. "
@@ -29,10 +31,11 @@ _FROZEN = (
 
 class TraceEngine(FlatEngine):
     _strided = _adapts = True
+    _format = file_formats.TORCHSCRIPT
 
     def __init__(self, plan: Plan, file: Path) -> None:
         self._file, extra = file, {METADATA_KEY: b""}
-        self._script = torch.jit.load(file, _extra_files=extra)
+        self._script = jit_load(file, _extra_files=extra)
         super().__init__(plan, Signature.from_json(extra[METADATA_KEY]))
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -44,18 +47,21 @@ class TraceEngine(FlatEngine):
         del self._script
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        fresh, tensors = torch.jit.load(still_cached(self._file)), self._ready((), self._plan.placed(inputs))
+        fresh, tensors = jit_load(still_cached(self._file)), self._ready((), self._plan.placed(inputs))
         with torch.jit.optimized_execution(False):
             return watch(lambda: fresh(*tensors))[1].summary("torchscript", self.device, self.precision)
 
     def _save(self, path: Path) -> None:
-        shutil.copyfile(still_cached(self._file), path)
+        """Without the debug records, which hold this machine's paths."""
+        with zipfile.ZipFile(still_cached(self._file)) as built, zipfile.ZipFile(path, "w") as saved:
+            for member in (x for x in built.infolist() if not x.filename.endswith(".debug_pkl")):
+                saved.writestr(member, built.read(member))
 
 
 class TorchScript(TorchBackend):
     name = "torchscript"
     quick = True
-    script = ("piece.pt", "run = torch.jit.load(FILE)")
+    script = ("piece.pt", f"{JIT_LOAD_SOURCE}\n\nrun = load(FILE)")
     precisions = ("fp32", "tf32", "fp16", "bf16")  # torchao's tensors cannot be traced
     switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)
 
@@ -82,9 +88,9 @@ def _trace(plan: Plan, folder: Path) -> None:
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("default", category=TracerWarning, module=r"(?!torch\.)")  # even if the user hides them
         try:
-            traced = torch.jit.trace(Flat(module, plan, signature), example, check_trace=False)
+            traced = jit_trace(Flat(module, plan, signature), example, check_trace=False)
         except NotImplementedError as error:
             raise Unsupported(f"torch.jit.trace cannot take this model: {one_line(str(error))}") from error
         for tensor, original in zip(state, before, strict=True):
             tensor.data = original.data
-    torch.jit.save(traced, folder / "model.pt", {METADATA_KEY: signature.to_json()})
+    (folder / "model.pt").write_bytes(traced.save_to_buffer(_extra_files={METADATA_KEY: signature.to_json()}))

@@ -80,6 +80,7 @@ class Bench:
             reference = run_reference(model, samples, self.home)
         except Exception as error:
             return Verdict(str(error), float("inf"))
+        reference.weigh_evidence()
         outputs = Failure(reference.doubt) if reference.doubt else self.outputs(model, Subject(samples), **changes)
         if isinstance(outputs, Failure):
             return Verdict(outputs.reason, float("inf"))

@@ -82,7 +82,7 @@ def _elsewhere(bench: Bench) -> str:
 
 
 def _train_mode(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
-    if bench.model.kind != "torch" or not bench.model.notes():
+    if bench.model.kind != "torch" or not bench.model.training:
         return None
     settled = TorchModel(bench.model.module().eval(), bench.model.name)
     settled.names, settled.variadic = bench.model.names, bench.model.variadic

@@ -112,8 +112,9 @@ def explain(
         judge = comparison.judge
         if result.status == "agrees":
             return Explanation(result, notes=[note for note in result.notes if "says nothing" in note])
-        if judge.reference.doubt and not judge.reference.random or comparison.model.device:
-            why = judge.reference.doubt or f"{comparison.model.description} cannot be taken apart"
+        doubt = judge.reference.doubt or judge.reference.blank * (result.status == "unchecked")
+        if doubt and not judge.reference.random or comparison.model.device:
+            why = doubt or f"{comparison.model.description} cannot be taken apart"
             return Explanation(
                 result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {why}."]
             )

@@ -22,6 +22,8 @@ Values = dict[str, Any]  # outputs of steps, by key
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent) + "/",
     str(Path(workbench.__file__).parent) + "/",
+    "torch/",  # as a saved file names them
+    "workbench/",
     "<eval_with_key>",
     contextlib.__file__,
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench import cache, trees
+from workbench import cache, files, trees
 from workbench.backends import export
 from workbench.backends.building import build_engine
 from workbench.diagnosis.bench import Bench, Failure
@@ -82,10 +82,12 @@ def files_for(bench: Bench, finding: Finding) -> dict[str, bytes]:
     ]
     with cache.Scratch() as folder:
         engine.save(folder / name)
-        torch.save(inputs, folder / "inputs.pt")
-        torch.save([[x.clone() for x in trees.tensors(want).values()] for want in piece.want], folder / "expected.pt")
+        expected = [[x.clone() for x in trees.tensors(want).values()] for want in piece.want]
+        for file_name, tensors in (("inputs.pt", inputs), ("expected.pt", expected)):
+            with files.for_torch(folder / file_name) as file:
+                torch.save(tensors, file)
         settings = {"file": name, "device": trial.device, "precision": trial.precision, "tolerance": tolerance}
         (folder / "reproduce.py").write_text(_SCRIPT.format(load=load, **settings))
         with contextlib.suppress(WorkbenchError):  # what the converter was given, for its maintainers
-            torch.export.save(export.program(replace(plan, precision="fp32", device="cpu"))[0], folder / "source.pt2")
-        return {file.name: file.read_bytes() for file in folder.iterdir()}
+            export.save(export.program(replace(plan, precision="fp32", device="cpu"))[0], folder / "source.pt2")
+        return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -132,7 +132,8 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
 def for_other_model(other: Model, given: Sample) -> Inputs:
     """The same inputs for a second model: by name if it knows the names, and otherwise in order."""
     inputs = given.inputs
-    if other.signature and (flat := trees.tensors(inputs)).keys() == other.signature.specs.keys():
+    if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
+        flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}
         return sample(other, flat, "").inputs
     by_name = inputs.keys() <= set(other.names)
     return sample(other, inputs if by_name else given.nested or tuple(inputs.values()), "").inputs

@@ -91,17 +91,34 @@ def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
 
 def _upright_rgb(source: Any) -> Image.Image:
     if isinstance(source, np.ndarray):
-        source = Image.fromarray(source)
-    elif not isinstance(source, Image.Image):
+        picture = Image.fromarray(_eight_bits(source, "An array"))
+    elif isinstance(source, Image.Image):
+        picture = ImageOps.exif_transpose(source)
+    else:
         try:
             with Image.open(files.existing(source)) as opened:
-                source = ImageOps.exif_transpose(opened)
+                picture = ImageOps.exif_transpose(opened)
         except (OSError, Image.DecompressionBombError) as error:
             raise InputError(f"Cannot read the picture {source}: {error}") from None
-    picture = ImageOps.exif_transpose(source)
-    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):  # `convert` would clip these rather than scale them
+        picture = Image.fromarray(_eight_bits(np.asarray(picture), f"The picture {source}"))
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def _eight_bits(pixels: np.ndarray, name: str) -> np.ndarray:
+    """Floats and 32-bit integers have no fixed white, so it is the end of the first usual range that holds them."""
+    if pixels.dtype.itemsize == 1 and pixels.dtype.kind != "i":
+        return pixels
+    floats, low, high = pixels.dtype.kind == "f", pixels.min(), pixels.max()
+    whites = [65535] if pixels.dtype.name == "uint16" else [1, 255] if floats else [255, 65535]
+    # Resampling overshoots 1 a little; against a white of 255, such a picture would be black.
+    white = next((x for x in whites if high <= x * (1.05 if floats else 1)), None)
+    if white is None or not low >= -0.05 * white * floats or (floats and white == 255 and high < 16):
+        raise InputError(
+            f"{name} has {8 * pixels.itemsize}-bit {'float' if floats else 'integer'} values from {low:g} to {high:g}, "
+            "so it is not clear which is white. Scale it to 0..1 or save it with 8 bits, or pass it as a tensor."
+        )
+    return (pixels.astype(np.float64) * 255 / white).round().clip(0, 255).astype(np.uint8)
 
 
 def _plain_pixels(picture: Image.Image, model: Any) -> torch.Tensor:
@@ -124,7 +141,7 @@ def text(sentences: str | Sequence[str], model: Any) -> Inputs:
     sentences = [sentences] if isinstance(sentences, str) else list(sentences)
     if not sentences:
         raise InputError("There is no text to tokenize.")
-    rows = model.tokenizer(sentences, truncation=True)
+    rows = model.tokenizer([model.prompt + sentence for sentence in sentences], truncation=True)
     # Padded here because some tokenizers, like GPT-2's, have no padding token and refuse.
     padding = {"input_ids": model.tokenizer.pad_token_id or 0}
     batch = {

@@ -83,18 +83,19 @@ def _checked_inputs(source: str) -> dict[str, Spec | None]:
 class OpenVinoModel(FileModel):
     kind = "openvino"
     description = "an OpenVINO IR file"
-    stateless = True
 
     def __init__(self, path: Path) -> None:
+        path = path if path.with_suffix(".bin").exists() else path.resolve()  # a link's weights lie with its target
         super().__init__(path)
         self.device, self.sidecars = "cpu", [path.with_suffix(".bin").name]
         if not path.with_suffix(".bin").is_file():
             raise WorkbenchError(f"{path.name} keeps its weights in {self.sidecars[0]}, which is missing.")
         try:
-            saved = ElementTree.parse(path).find(f"rt_info/{METADATA_KEY}")
+            network = ElementTree.parse(path)
         except ElementTree.ParseError as error:
             raise WorkbenchError(f"{path} is truncated or damaged: {error}.") from None
-        if saved is None:
+        self.declares_state = network.find(".//layer[@type='ReadValue']") is not None
+        if (saved := network.find(f"rt_info/{METADATA_KEY}")) is None:
             self.variadic = "input"
         else:
             self.signature = Signature.from_json(saved.attrib["value"])

@@ -1,128 +1,169 @@
 """Models on the Hugging Face hub, or in a folder of the same layout: timm, transformers and ONNX."""
 
-import json
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch import nn
 
 from workbench import forkserver, progress
-from workbench.errors import Unavailable, WorkbenchError, one_line
+from workbench.errors import WorkbenchError, one_line
+from workbench.loaders import sentence_encoder
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel
+from workbench.loaders.repository import Repository, on_the_hub
 from workbench.signature import ANY_SIZE, Spec
 
 _TEXT = Spec(torch.int64, ("batch", "sequence"))
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
-
-
-class _Repository:
-    def __init__(self, name: str | Path) -> None:
-        self.name, self.local = str(name), isinstance(name, Path)
-        self.reached = False  # one of its files has been read
-
-    def file(self, name: str) -> Path | None:
-        if self.local:
-            return path if (path := Path(self.name) / name).exists() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-        try:
-            path, self.reached = Path(hf_hub_download(self.name, name)), True
-            return path
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            if self.reached or try_to_load_from_cache(self.name, name) is not None:
-                return None  # offline, with the rest of the model in the hub's cache
-            raise Unavailable(f"hf://{self.name} cannot be downloaded: no network, or no access to it.") from error
-
-    def json(self, name: str) -> Any:
-        return json.loads(path.read_bytes()) if (path := self.file(name)) else None
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_PREPROCESSING = r"[^/]*(token|vocab|merges|piece|bpe|\.spm|chat_template|processor_config|generation_config)[^/]*"
 
 
 def load_hub(name: str) -> Model:
-    """`owner/name`, or `owner/name/path/model.onnx` for one file of it."""
-    owner, _, rest = name.strip("/").partition("/")
-    repository, _, file = rest.partition("/")
-    if not repository:
-        raise WorkbenchError(f"A hub name looks like hf://owner/name, not hf://{name}.")
-    return _load(_Repository(f"{owner}/{repository}"), file)
+    """`owner/name`, with `@revision` to pin one, and `/path/model.onnx` for one file of it."""
+    with _loading(f"hf://{name}"):
+        return _load(*on_the_hub(name))
 
 
 def load_folder(path: Path) -> Model:
-    if not (path / "config.json").exists():
+    if not any((path / name).exists() for name in ("config.json", "modules.json")):
         raise WorkbenchError(f"{path} is a folder without a Hugging Face config.json. Name a model file in it.")
-    return _load(_Repository(path), "")
+    with _loading(str(path)):
+        return _load(Repository(path), "")
 
 
-def _load(repository: _Repository, file: str) -> Model:
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
         with progress.captured(), torch.random.fork_rng(devices=[]):
-            model = _onnx(repository, [file]) if file else None
-            config = repository.json("config.json") or {}
-            if not model and any(map(repository.file, _WEIGHTS)):
-                model = _timm(repository) if "pretrained_cfg" in config else _transformers(repository, config)
-            model = model or _onnx(repository, ["onnx/model.onnx", "model.onnx"])
-            if "vocab_size" in config and any(map(repository.file, _VOCABULARIES)):
-                from transformers import AutoTokenizer
-
-                model.tokenizer = AutoTokenizer.from_pretrained(repository.name)
+            yield
     except WorkbenchError:
         raise
     except Exception as error:
-        raise WorkbenchError(f"Cannot load {repository.name}: {one_line(error)}") from error
-    model.name = repository.name
+        raise WorkbenchError(f"Cannot load {name}: {one_line(error)}") from error
+
+
+def _load(repository: Repository, file: str) -> Model:
+    config = repository.json("config.json") or {}
+    stages = [] if file or "pretrained_cfg" in config else sentence_encoder.stages_of(repository)
+    inside = f"{stages[0]['path']}/".lstrip("/") if stages else ""
+    repository.fetch(re.escape(inside) + _PREPROCESSING)
+    weights = None if file else _fetch_weights(repository, inside)
+    model: Model
+    if not weights:
+        file = file or next(filter(repository.file, ["onnx/model.onnx"]), "model.onnx")
+        model = _onnx(repository, file)
+    elif stages:
+        model = _sentence_encoder(repository, stages, inside)
+    else:
+        model = _timm(repository) if "pretrained_cfg" in config else _transformers(repository, config)
+    if not stages or not weights:
+        _add_preprocessing(model, repository, config)
+    model.name, model.origin = repository.name + f"/{file}" * bool(file), repository.origin(weights or file)
     return model
 
 
-def _onnx(repository: _Repository, candidates: list[str]) -> Model:
-    for name in candidates:
-        if path := repository.file(name):
-            for sidecar in (f"{name}_data", f"{name}.data"):
-                repository.file(sidecar)
-            return OnnxModel(path)
-    raise WorkbenchError(f"Found neither torch weights nor {candidates[0]} in {repository.name}. Check the name.")
+def _fetch_weights(repository: Repository, inside: str) -> str | None:
+    """The name of the torch checkpoint, if there is one."""
+    name = next(filter(repository.file, (inside + name for name in _WEIGHTS)), None)
+    if name and name.endswith(".json"):
+        for shard in sorted(set(repository.json(name)["weight_map"].values())):
+            repository.required(inside + shard)
+    return name
 
 
-def _timm(repository: _Repository) -> Model:
+def _onnx(repository: Repository, name: str) -> Model:
+    if not (path := repository.file(name)):
+        raise WorkbenchError(f"Found neither torch weights nor {name} in {repository.name}. Check the name.")
+    return OnnxModel(path, fetch=lambda sidecar: repository.file(str(PurePosixPath(name).parent / sidecar)))
+
+
+def _timm(repository: Repository) -> Model:
     forkserver.get_ready("timm")  # workers need it too, and it takes seconds to import
     import timm
 
-    module = timm.create_model(f"{'local-dir' if repository.local else 'hf-hub'}:{repository.name}", pretrained=True)
-    config = timm.data.resolve_model_data_config(module)
+    module = timm.create_model(f"local-dir:{repository.folder}", pretrained=True)
     model = TorchModel(module.eval())
-    model.preprocess = timm.data.create_transform(**config)
-    model.hints = {model.names[0]: Spec(torch.float32, ("batch", *config["input_size"]))}
+    model.hints = {model.names[0]: Spec(torch.float32, ("batch", *module.pretrained_cfg["input_size"]))}
     return model
 
 
-def _transformers(repository: _Repository, config: dict[str, Any]) -> Model:
+def _transformers(repository: Repository, config: dict[str, Any]) -> Model:
     forkserver.get_ready("transformers.modeling_utils")
     import transformers
 
-    stages = {stage["type"].rpartition(".")[2]: stage["path"] for stage in repository.json("modules.json") or []}
-    # A sentence encoder's config may still name the head that it was pretrained with.
-    named = [] if "Pooling" in stages else config.get("architectures")
-    architecture = getattr(transformers, (named or ["AutoModel"])[0], transformers.AutoModel)
-    module = architecture.from_pretrained(repository.name, dtype=torch.float32).eval()
+    named = (config.get("architectures") or ["AutoModel"])[0]
+    if config.get("auto_map") and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise WorkbenchError(f"{repository.name} needs its own code for {named}, which is not run. Load it yourself.")
+    module, unread = _pretrained(getattr(transformers, named, transformers.AutoModel), repository)
+    if unread and not hasattr(transformers, named):
+        raise WorkbenchError(
+            f"{repository.name} is a {named}, which transformers does not have, and a plain {type(module).__name__} "
+            f"would lose its weights {_some(unread)}. Load it yourself, and pass the module."
+        )
+    model = TorchModel(module)
+    model.hints = hints_for(module)
+    return model
+
+
+def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> tuple[Any, list[str]]:
+    """A transformers module, and the checkpoint's weights that it has no place for."""
+    settings = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
+    module, loaded = architecture.from_pretrained(repository.folder / inside, **settings)
+    missing = sorted(loaded["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):  # BERT's is optional, and often not saved
+        module.pooler, missing = None, []
+    if missing:
+        raise WorkbenchError(
+            f"The checkpoint of {repository.name} lacks weights that a {type(module).__name__} needs, which would "
+            f"be filled at random: {_some(missing)}."
+        )
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # one forward pass is checked, not generation
-    hints = hints_for(module)
-    if stages.keys() - {"Normalize"} == {"Transformer", "Pooling"}:
-        pooling = repository.json(f"{stages['Pooling']}/config.json") or {}
-        modes = [key for key, value in pooling.items() if key.startswith("pooling_mode") and value]
-        if modes in (["pooling_mode_mean_tokens"], ["pooling_mode_cls_token"]):
-            module = SentenceEncoder(module, mean="mean" in modes[0], normalise="Normalize" in stages).eval()
-    model = TorchModel(module)
-    model.hints = hints
-    if "pixel_values" in hints and repository.file("preprocessor_config.json"):
-        processor = transformers.AutoImageProcessor.from_pretrained(repository.name)
-        model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
+    return module.eval(), sorted(loaded["unexpected_keys"])
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], inside: str) -> Model:
+    repository.required(f"{inside}config.json")
+    pipeline = sentence_encoder.load(repository, stages)
+    first, *later = pipeline
+    transformer, _ = _pretrained(type(first.auto_model), repository, inside)  # again, to learn what it lacks
+    model = TorchModel(sentence_encoder.SentenceEncoder(transformer, later, pipeline.truncate_dim).eval())
+    model.hints, model.task = {"input_ids": _TEXT, "attention_mask": _TEXT}, "embedding"
+    model.tokenizer, model.prompt = pipeline.tokenizer, pipeline.prompts.get(pipeline.default_prompt_name) or ""
+    model.tokenizer.model_max_length = pipeline.max_seq_length
     return model
+
+
+def _add_preprocessing(model: Model, repository: Repository, config: dict[str, Any]) -> None:
+    """The tokenizer and the picture processor that the repository has, for a model that takes their outputs."""
+    specs = model.signature.specs if model.signature else model.hints
+    ranks = {len(spec.shape) for spec in specs.values() if spec and spec.shape}
+    if "pretrained_cfg" in config:
+        import timm
+
+        settings = timm.data.resolve_data_config(pretrained_cfg=config["pretrained_cfg"])
+        model.preprocess = timm.data.create_transform(**settings)
+    elif ("pixel_values" in specs or len(specs) == 1 and ranks == {4}) and any(map(repository.file, _PROCESSORS)):
+        from transformers import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
+        model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
+    if "vocab_size" in config | (config.get("text_config") or {}) and any(map(repository.file, _VOCABULARIES)):
+        from transformers import AutoTokenizer
+
+        repository.file("tokenizer_config.json")  # without it, the tokenizer would quietly be another one
+        model.tokenizer = AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
 
 
 def hints_for(module: Any) -> dict[str, Spec | None]:
@@ -144,20 +185,3 @@ def hints_for(module: Any) -> dict[str, Spec | None]:
     if getattr(config, "is_encoder_decoder", False) and module.can_generate():
         hints["decoder_input_ids"] = Spec(torch.int64, ("batch", ANY_SIZE))
     return hints
-
-
-class SentenceEncoder(nn.Module):
-    """A sentence-transformers model as its repository defines it: one pooled embedding for each text."""
-
-    def __init__(self, transformer: nn.Module, *, mean: bool, normalise: bool) -> None:
-        super().__init__()
-        self.transformer, self.mean, self.normalise = transformer, mean, normalise
-
-    def forward(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        extra = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        tokens = self.transformer(input_ids=input_ids, attention_mask=attention_mask, **extra).last_hidden_state
-        mask = attention_mask[..., None].to(tokens.dtype)
-        pooled = (tokens * mask).sum(1) / mask.sum(1).clamp(min=1) if self.mean else tokens[:, 0]
-        return nn.functional.normalize(pooled, dim=-1) if self.normalise else pooled

@@ -1,6 +1,8 @@
 """What every loader returns."""
 
+import copy
 import itertools
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,13 +19,16 @@ class Model:
 
     kind: ClassVar[str]
     description: ClassVar[str]
-    stateless: ClassVar[bool] = False
+    stateless = False  # its format rules state out
+    declares_state = False  # a compiled file that is known to keep state between calls
+    training = False
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.names: list[str] = []  # of the positional arguments
         self.variadic: str | None = None  # the name of `*args`
         self.by_position: int | None = None  # how many arguments must be passed by position; the rest go by name
+        self.defaults: dict[str, Any] = {}  # of the arguments that have one
         self.signature: Signature | None = None  # if the format declares one
         self.hints: dict[str, Spec | None] = {}  # otherwise, what suits each argument; None is unknown
         self.flat = False  # its module is an engine that was saved with flat tensors in and out
@@ -32,6 +37,9 @@ class Model:
         self.example: Any = None  # inputs that came with it
         self.preprocess: Callable[[Any], torch.Tensor] | None = None  # a PIL picture -> one item of a batch
         self.tokenizer: Any = None
+        self.prompt = ""  # what goes before each text
+        self.task: str | None = None  # if its repository says what it is for
+        self.origin = ""  # a sentence that names the files and revision of a hub model
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
@@ -49,7 +57,7 @@ class Model:
         return self.signature.precision if self.signature else "fp32"
 
     def notes(self) -> list[str]:
-        return []
+        return [self.origin] * bool(self.origin)
 
     def reseeded(self) -> "Model":
         """The same model, with any random seed that is built into it changed."""
@@ -104,6 +112,18 @@ class FileModel(Model):
             for name, file in self._files().items():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(state["_packed"][name])
+
+    def without_links(self) -> "FileModel":
+        """The same model with real files for sidecars, for runtimes that refuse the symbolic links of a hub cache."""
+        if not any((self.path.parent / name).is_symlink() for name in self.sidecars):
+            return self
+        copied = copy.copy(self)
+        copied.keep_alive = cache.Scratch()
+        copied.path = copied.keep_alive.path / self.path.name
+        for source, target in zip(self._files().values(), copied._files().values(), strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        return copied
 
     def portable(self) -> "FileModel":
         packed = object.__new__(type(self))

@@ -1,5 +1,6 @@
 """ONNX files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -36,7 +37,8 @@ class OnnxModel(FileModel):
     stateless = True
     signature: Signature
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` puts a sidecar, given its name, beside the file."""
         super().__init__(path)
         try:
             proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -48,7 +50,7 @@ class OnnxModel(FileModel):
             raise WorkbenchError(
                 f"{path} is an incomplete ONNX file, probably truncated: it has no outputs or no opset."
             )
-        self.sidecars = _sidecars(proto, path)
+        self.sidecars = _sidecars(proto, path, fetch)
         self.opset = opset_of(proto)
         self.seeded = bool(_seeds(proto))
         graph = proto.graph
@@ -113,7 +115,7 @@ def spec_of(value: onnx.ValueInfoProto) -> Spec:
     return Spec(TORCH_TYPES.get(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
 
 
-def _sidecars(proto: onnx.ModelProto, path: Path) -> list[str]:
+def _sidecars(proto: onnx.ModelProto, path: Path, fetch: Callable[[str], object] | None) -> list[str]:
     needed: dict[str, int] = {}
     for tensor in external_data_helper._get_all_tensors(proto):
         if external_data_helper.uses_external_data(tensor):
@@ -125,6 +127,8 @@ def _sidecars(proto: onnx.ModelProto, path: Path) -> list[str]:
             raise WorkbenchError(
                 f"{path.name} keeps its weights in {name}, outside its own folder, which ONNX forbids."
             )
+        if fetch:
+            fetch(name)
         if not file.is_file():
             raise WorkbenchError(f"{path.name} keeps its weights in {name}, which is missing. Put it in {path.parent}.")
         if existing(file).stat().st_size < size:

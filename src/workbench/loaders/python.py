@@ -35,6 +35,8 @@ class TorchModel(Model):
             self.variadic = "input"
             return
         for parameter in parameters.values():
+            if parameter.default is not parameter.empty:
+                self.defaults[parameter.name] = parameter.default
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 self.names.append(parameter.name)
             elif parameter.kind == parameter.VAR_POSITIONAL:
@@ -49,10 +51,13 @@ class TorchModel(Model):
     def size(self) -> int:
         return sum(parameter.numel() * parameter.itemsize for parameter in _as_module(self.source).parameters())
 
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return any(module.training for module in _as_module(self.source).modules())
+
     def notes(self) -> list[str]:
-        if any(module.training for module in _as_module(self.source).modules()):
-            return ["The model is in train mode, and was left so. Call model.eval() if it is meant for inference."]
-        return []
+        mode = "The model is in train mode, and was left so. Call model.eval() if it is meant for inference."
+        return super().notes() + [mode] * self.training
 
 
 def _as_module(source: Callable[..., Any]) -> nn.Module:

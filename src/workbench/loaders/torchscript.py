@@ -11,6 +11,7 @@ from workbench.errors import WorkbenchError, one_line
 from workbench.loaders.interpreter import Interpreter
 from workbench.loaders.model import Model
 from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+from workbench.torch_compat import jit_load
 
 
 class ScriptModel(Model):
@@ -22,7 +23,7 @@ class ScriptModel(Model):
         self.data = data
         extra = {METADATA_KEY: b""}
         try:
-            script = torch.jit.load(io.BytesIO(data), map_location="cpu", _extra_files=extra)
+            script = jit_load(io.BytesIO(data), map_location="cpu", _extra_files=extra)
         except (RuntimeError, ValueError) as error:
             raise WorkbenchError(
                 f"torch {torch.__version__} cannot load the TorchScript file {name}: {one_line(error).rstrip('.')}. "
@@ -35,6 +36,7 @@ class ScriptModel(Model):
             self.signature = Signature.from_json(extra[METADATA_KEY])
         self.flat = self.signature is not None
         self.names = self.signature.names if self.signature else [x.name for x in script.forward.schema.arguments[1:]]
+        self.defaults = {x.name: x.default_value for x in script.forward.schema.arguments if x.has_default_value()}
 
     @classmethod
     def of(cls, script: Any) -> "ScriptModel":
@@ -45,7 +47,7 @@ class ScriptModel(Model):
 
     def script(self, device: str = "cpu") -> Any:
         """A fresh copy for TorchScript's own interpreter."""
-        return torch.jit.load(io.BytesIO(self.data), map_location=device)
+        return jit_load(io.BytesIO(self.data), map_location=device)
 
     def module(self, device: str = "cpu") -> torch.nn.Module:
         script = self.script()

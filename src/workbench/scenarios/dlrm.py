@@ -14,6 +14,7 @@ from workbench import files, progress
 from workbench.backends.building import build
 from workbench.errors import Unavailable, Unsupported
 from workbench.inputs import bags, random_bags
+from workbench.torch_compat import jit_script
 from workbench.trials import timing
 from workbench.views import style
 
@@ -85,7 +86,7 @@ def realistic() -> DLRM:
 
 def save_torchscript(model: DLRM, path: files.PathLike) -> Path:
     with files.writing(path) as draft, progress.captured():
-        torch.jit.save(torch.jit.script(model), draft)
+        draft.write_bytes(jit_script(model).save_to_buffer())
     return files.existing(path)
 
 

@@ -26,7 +26,7 @@ from workbench.loaders.model import Model
 from workbench.snapshot import Parcel
 from workbench.trials import timing, worker
 from workbench.trials.job import classify
-from workbench.trials.reference import Reference, run_reference
+from workbench.trials.reference import UNCHECKED_STATE, Reference, keeps_state, run_reference
 from workbench.trials.report import Report
 from workbench.trials.result import Judge, Result, without_outputs
 from workbench.trials.trial import Subject, Trial, run_playoff, run_trial
@@ -139,16 +139,10 @@ class Comparison:
     def judge(self) -> Judge:
         model = self.other or self.model
         outcome = self._run_reference(model)
-        reference = outcome.value or Reference(
-            "none", doubt=f"the reference could not run: {outcome.reason}", stateful=True
-        )
-        self.notes += reference.notes
+        reference = outcome.value or Reference("none", doubt=f"the reference could not run: {outcome.reason}")
         if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
             self.runtime_refuses = model.kind == "onnx" and outcome.status == "failed" and not outcome.crashed
-            doubt = reference.doubt if reference.random else ""
-            stateful = reference.stateful or not reference.outputs and not model.stateless
-            noise = [] if reference.rejected else reference.noise
-            reference = Reference("the expected outputs", self.expected, noise, doubt, reference.random, stateful)
+            reference = reference.with_outputs(self.expected)
         elif outcome.crashed or "out of memory" in outcome.reason:
             self.failure = outcome
         elif outcome.status == "failed":
@@ -157,11 +151,27 @@ class Comparison:
             raise error
         if self.other:
             reference.name = f"{model.name} ({reference.name})"
-            reference.stateful = reference.stateful or not self.model.stateless and self.model.kind == "torch"
+        if not self.is_own_reference and not reference.stateful and self._keeps_state():
+            reference.stateful = True
+            reference.notes += [UNCHECKED_STATE] * (len(self.samples) == 1)
+        reference.weigh_evidence()
+        self.notes += reference.notes
         for label, why in reference.rejected.items():
             self.notes.append(f"Skipped {label}, which the reference rejects: {why}")
         self.samples = [sample for sample in self.samples if sample.label not in reference.rejected]
-        return Judge(self.samples, reference, self.limits, loose=not self.is_own_reference)
+        embeddings = "embedding" in (self.model.task, model.task)
+        return Judge(self.samples, reference, self.limits, not self.is_own_reference, embeddings)
+
+    def _keeps_state(self) -> bool:
+        """Of a model that is judged against something else. One without state is checked again once warm."""
+        if self.model.stateless or self.model.device:  # a compiled file could differ from itself through a fault
+            return self.model.declares_state
+        if not self.other or self.failure:
+            return False
+        parcel, identity = self.frozen
+        imports = registry.native(self.model).imports(self.model, "fp32")
+        task = self.task("the model", keeps_state, parcel, self.samples[:1], self.device, identity, imports=imports)
+        return bool(worker.run(task, self.executor).value)
 
     @property
     def is_own_reference(self) -> bool:

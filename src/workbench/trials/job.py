@@ -13,14 +13,14 @@ from pathlib import Path
 
 import torch
 
-from workbench import cache, progress, snapshot
+from workbench import cache, patches, progress, snapshot
 from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
 
 
 @dataclass
 class Job:
     folder: Path  # the worker leaves `step`, `log` and `outcome` here
-    parcels: list[Path]  # a function, and then its arguments
+    parcels: list[Path]  # the owner's patches to libraries, a function, and then its arguments
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     directory: str = field(default_factory=os.getcwd)
     threads: int = field(default_factory=torch.get_num_threads)
@@ -29,7 +29,8 @@ class Job:
         self._settle_in()
         try:
             with progress.watching(progress.Watcher(self._show)):
-                function, *arguments = map(snapshot.read, self.parcels)
+                changes, function, *arguments = map(snapshot.read, self.parcels)
+                patches.apply(changes)
                 snapshot.write(("", function(*arguments)), self.folder / "draft")
         except BaseException as error:
             traceback.print_exc()

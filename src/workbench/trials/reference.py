@@ -4,7 +4,7 @@ import contextlib
 import copy
 import pickle
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from workbench.backends.plan import Plan
 from workbench.errors import InputError, Unavailable, Unsupported, one_line
 from workbench.inputs.arguments import Sample, describe
 from workbench.loaders.model import Model
-from workbench.trials import verdict
+from workbench.trials import masks, verdict
 
 _LARGEST_IN_FP64 = 200e6  # bytes of weights; the copy is twice that
+UNCHECKED_STATE = "The model keeps state, which an engine may lose. Pass more_inputs to check a later call."
 
 
 @dataclass
@@ -29,10 +30,49 @@ class Reference:
     outputs: list[Any] = field(default_factory=list)  # for each input that it accepted
     noise: list[dict[str, float]] = field(default_factory=list)  # likewise, by output; empty if unknown
     doubt: str = ""  # why it cannot be judged against
+    blank: str = ""  # why agreeing with it proves nothing, although differing from it does
     random: bool = False
     stateful: bool = False
     rejected: dict[str, str] = field(default_factory=dict)  # the label of an edge case -> the error
     notes: list[str] = field(default_factory=list)  # on what a verdict will not cover
+
+    def with_outputs(self, expected: list[Any]) -> "Reference":
+        """The user's own outputs in place of these, with what running the model showed about it."""
+        doubt, noise = self.doubt if self.random else "", [] if self.rejected else self.noise
+        return replace(self, name="the expected outputs", outputs=expected, noise=noise, doubt=doubt, rejected={})
+
+    def weigh_evidence(self) -> None:
+        """Set `doubt` or `blank` if the outputs hold nothing that a wrong backend would get wrong."""
+        if self.doubt:
+            return
+        leaves = trees.leaves(self.outputs).values()
+        numbers = [x for leaf in leaves if (x := verdict.as_numbers(leaf)) is not None]
+        floats = [x for x in numbers if x.is_floating_point()]
+        empty = any(not x.numel() for x in numbers)
+        if floats:  # beside these, integers may be only a count, a size or padding
+            numbers = floats + [x for x in numbers if not (empty or x.is_floating_point()) and x.min() != x.max()]
+        advice = "so any backend would agree with it. Pass real inputs, on which the model finds something"
+        if not numbers:
+            self.doubt = "the reference has no tensors or numbers to compare"
+        elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
+            self.doubt = "every output of the reference is NaN, which says nothing about a backend. Pass real inputs"
+        elif not any(map(_holds_a_value, numbers)):
+            self.blank = f"the reference is {'empty or ' * empty}all zero, {advice}"
+        elif silent := self._silent_outputs():
+            self.notes.append(f"The reference's {silent} is empty or all zero, so little was checked there.")
+
+    def _silent_outputs(self) -> str:
+        heard: dict[str, bool] = {}
+        for outputs in self.outputs:
+            for path, tensor in trees.tensors(outputs, "output").items():
+                if tensor.is_floating_point():
+                    heard[path] = heard.get(path) or _holds_a_value(verdict.as_numbers(tensor))
+        return one_line(", ".join(path for path, any_value in heard.items() if not any_value), 120)
+
+
+def _holds_a_value(numbers: Any) -> bool:
+    """One that is finite and not zero. The first few settle it for nearly every output."""
+    return any(part.nan_to_num(0, 0, 0).any() for part in numbers.flatten().split(1 << 16))
 
 
 def seed(value: int) -> None:
@@ -83,11 +123,7 @@ def run_reference(
         return any(verdict.judge(a, b, "fp32").reason for a, b in zip(outputs, reference.outputs, strict=False))
 
     progress.step("checking that the model is repeatable")
-    if not model.stateless:  # on the CPU any change counts, since a slow drift would add up during the timing
-        limits = verdict.Limits(tolerance=0.0 if device == "cpu" else None)
-        reference.stateful = bool(
-            verdict.judge(run(engine, 0, samples[:1])[0], reference.outputs[0], "fp32", limits).reason
-        )
+    reference.stateful = not model.stateless and _has_moved(engine, samples[0], reference.outputs[0])
     # A model that draws random numbers may only rarely show it, so it gets more chances to.
     for other_seed in range(1, 33 if draws else 2):
         if not model.stateless:
@@ -101,18 +137,26 @@ def run_reference(
             return reference
     del engine
     if reference.stateful and len(samples) == 1:
-        reference.notes += ["The model keeps state, which an engine may lose. Pass more_inputs to check a later call."]
-
-    numbers = [x for leaf in trees.leaves(reference.outputs).values() if (x := verdict.as_numbers(leaf)) is not None]
-    if not numbers:
-        reference.doubt = "the model returns no tensors or numbers to compare"
-    elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
-        reference.doubt = "every output of the reference is NaN, which says nothing about a backend"
+        reference.notes += [UNCHECKED_STATE]
     if model.size() < _LARGEST_IN_FP64:
         progress.step("measuring the model's rounding noise in fp64")
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
     return reference
+
+
+def keeps_state(model: Model, samples: list[Sample], device: str, identity: str) -> bool:
+    engine = reference_engine(model, samples, device, identity=identity)
+    seed(0)
+    return _has_moved(engine, samples[0], trees.to_host(engine(**engine._resident(samples[0].inputs))))
+
+
+def _has_moved(engine: Engine, sample: Sample, first: Any) -> bool:
+    """On the CPU any change counts, since a slow drift would add up during the timing."""
+    seed(0)
+    again = trees.to_host(engine(**engine._resident(sample.inputs)))
+    limits = verdict.Limits(tolerance=0.0 if engine.device == "cpu" else None)
+    return bool(verdict.judge(again, first, "fp32", limits).reason)
 
 
 def _first_calls(engine: Engine, model: Model, samples: list[Sample], reference: Reference) -> None:
@@ -157,7 +201,8 @@ def _noise(precise: Any, outputs: Any) -> dict[str, float]:
     for path, pair in (verdict.pairs(precise, outputs) or {}).items():
         a, b = map(verdict.as_numbers, pair)
         if a is not None and b is not None and a.shape == b.shape and b.numel() and b.is_floating_point():
-            noise[path] = float((a - b).abs().nan_to_num(0, 0, 0).where(~verdict.masks(b), 0).max())
+            error, masked = (a - b).abs().nan_to_num(0, 0, 0), masks.find(b)
+            noise[path] = float((error if masked is None else error[~masked]).max())
     return noise
 
 

@@ -111,10 +111,12 @@ class Judge:
     reference: Reference
     limits: Limits
     loose: bool = False
+    embeddings: bool = False  # the outputs are known to hold no classes
 
     def one(self, outputs: Any, precision: str, index: int) -> Verdict:
         noise = self.reference.noise[index] if self.reference.noise else None
         found = judge(outputs, self.reference.outputs[index], precision, self.limits, noise, loose=self.loose)
+        found.top1_changed = None if self.embeddings else found.top1_changed
         return replace(found, index=index, reason=found.reason and f"on {self.samples[index].label}, {found.reason}")
 
     def verdict(self, outputs: list[Any], precision: str) -> Verdict:
@@ -148,6 +150,7 @@ class Judge:
         if not found.reason and run.warm_outputs and (warm := self.verdict(run.warm_outputs, trial.precision)).reason:
             found = replace(warm, reason=f"once warmed up, {warm.reason}")
             result.all_outputs = run.warm_outputs + run.outputs[len(run.warm_outputs) :]
-        result.status, result.reason = "differs" if found.reason else "agrees", found.reason
+        result.status = "differs" if found.reason else "unchecked" if self.reference.blank else "agrees"
+        result.reason = found.reason or self.reference.blank
         figures = {name: getattr(found, name) for name in (*FIGURES, "top1_changed")}
         return replace(result, worst_input=found.index, worst_output=found.output, **figures)

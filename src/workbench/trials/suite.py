@@ -112,6 +112,7 @@ def compare_suite(
             if outcome.status == "failed" and not outcome.crashed:
                 raise InputError(f"{case.name}: {outcome.reason}")
             reference = outcome.value or Reference("none", doubt=f"the reference could not run: {outcome.reason}")
+            reference.weigh_evidence()
             limits = Limits(named[case.name].tolerance, named[case.name].atol) if precision == "fp32" else Limits()
             judges[case.name] = Judge([x for x in case.samples if x.label not in reference.rejected], reference, limits)
             case.samples = judges[case.name].samples

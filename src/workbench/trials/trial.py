@@ -109,7 +109,7 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     if trial.timing:
         progress.step("timing")
         [samples_ms] = timing.measure([_timed_call(engine, subject)], trial.device)
-    warm = [] if trial.stateful else _once_warm(engine, model, subject, trial)
+    warm = [] if trial.stateful else _once_warm(engine, subject, trial)
     peak = _memory_in_use(trial.device, peak=True) - before
     progress.step("observing what ran")
     engine._unload()
@@ -125,11 +125,11 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     return Run(outputs, ran_as, *where, plan.notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
 
 
-def _once_warm(engine: Engine, model: Model, subject: Subject, trial: Trial) -> list[Any]:
+def _once_warm(engine: Engine, subject: Subject, trial: Trial) -> list[Any]:
     """What was timed must be what was checked, and runtimes optimise or capture a CUDA graph as they warm up."""
     if engine._adapts:
         return [outputs_of(engine, subject.samples) for _ in range(3)][-1]
-    if trial.backend.is_reference(model) or (trial.device == "cpu" and not trial.timing):
+    if trial.device == "cpu" and not trial.timing:
         return []
     return outputs_of(engine, subject.samples[:1])
 

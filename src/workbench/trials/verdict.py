@@ -5,16 +5,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench import trees
 from workbench.errors import WorkbenchError, one_line
-from workbench.precisions import INT8, NAMES, dtype_name
+from workbench.precisions import INT8, NAMES, dtype_name, float_type
+from workbench.trials import answers, masks, slices
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}  # of the output's scale
 INT8_SQNR_DB = 25.0
 _NOISE_FACTOR, _MOST_NOISE = 10, 1e-5
-_SMALLEST_MASK, _MOST_MASK_LEVELS, _ROUND = 950, 4, ((1, 10), (2, 10), (3, 10), (5, 10), (1, 2))
+# The share of a slice's signal that its error may be, and the share of a value that rounding it may cost.
+_SLICES = {"fp32": (0.01, 2**-22), "tf32": (0.1, 2**-10), "fp16": (0.1, 2**-10), "bf16": (0.5, 2**-8)}
+_SLICES |= dict.fromkeys(INT8, (0.7, 2**-8))
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """The limits on one float output."""
+
+    tolerance: float | None  # relative to the scale
+    atol: float
+    least_db: float | None
+    slices: slices.Allowance | None
 
 
 @dataclass(frozen=True)
@@ -36,18 +50,23 @@ class Limits:
         if self.accept is not None and not callable(self.accept):
             raise WorkbenchError("accept must be a function of (outputs, reference outputs).")
 
-    def resolve(self, precision: str, dtype: torch.dtype, noise: float) -> tuple[float | None, float, float | None]:
-        """The relative tolerance, the absolute allowance and the least SQNR for one output."""
+    def resolve(self, precision: str, dtype: torch.dtype, noise: float) -> _Bounds:
         floor = min(_NOISE_FACTOR * noise, _MOST_NOISE)
-        if self.atol is not None:
-            return self.tolerance or 0.0, self.atol, self.min_sqnr_db
-        if self.tolerance is not None or self.min_sqnr_db is not None:
-            strict = self.tolerance is not None and self.tolerance < TOLERANCES["fp32"]
-            return self.tolerance, 0.0 if strict else floor, self.min_sqnr_db
-        if precision in INT8:
-            return None, floor, INT8_SQNR_DB
         # An output that the model itself stores in a coarser format cannot be held to a finer one.
-        return max(TOLERANCES[precision], TOLERANCES.get(NAMES.get(dtype, ""), 0.0)), floor, None
+        coarsest = max(precision, NAMES.get(dtype, ""), key=lambda name: _SLICES.get(name, (0, 0)))
+        tolerance, least_db = (None, INT8_SQNR_DB) if precision in INT8 else (TOLERANCES[coarsest], None)
+        by_slice = slices.Allowance(*_SLICES[coarsest], floor)
+        if self.atol is not None:
+            return _Bounds(self.tolerance or 0.0, self.atol, self.min_sqnr_db, None)
+        if self.tolerance is None and self.min_sqnr_db is None:
+            return _Bounds(tolerance, floor, least_db, by_slice)
+        # Tightening a limit must never turn "differs" into "agrees", so only a looser one lifts the test of slices.
+        if least_db is None:
+            tight = self.tolerance is not None and self.tolerance <= TOLERANCES[coarsest]
+        else:
+            tight = self.min_sqnr_db is not None and self.min_sqnr_db >= least_db
+        exact = self.tolerance is not None and self.tolerance < TOLERANCES["fp32"]
+        return _Bounds(self.tolerance, 0.0 if exact else floor, self.min_sqnr_db, by_slice if tight else None)
 
 
 @dataclass
@@ -109,27 +128,40 @@ def judge(
     if matched is None:
         ours, theirs = (", ".join(trees.leaves(side, "output")) or "nothing" for side in (got, want))
         return Verdict(f"the structure differs: it returns {ours}, and the reference returns {theirs}", math.inf)
-    verdicts = []
+    verdicts, scores = [], answers.score_outputs({path: pair[1] for path, pair in matched.items()})
     for path, (ours, theirs) in matched.items():
-        verdicts.append(_judge_leaf(ours, theirs, precision, limits, (noise or {}).get(path, 0.0)))
-        verdicts[-1].output, verdicts[-1].reason = path, verdicts[-1].reason and f"{path} {verdicts[-1].reason}"
+        found = _judge_leaf(ours, theirs, precision, limits, (noise or {}).get(path, 0.0))
+        if path in scores and found.sqnr_db is not None:
+            found.top1_changed = answers.changed(_numbers(ours), _numbers(theirs))
+        verdicts.append(replace(found, output=path, reason=found.reason and f"{path} {found.reason}"))
     verdict = worst(verdicts)
     if limits.accept and not verdict.reason:
-        try:
-            accepted = bool(limits.accept(trees.to_host(got), trees.to_host(want)))
-        except Exception as error:
-            raise WorkbenchError(f"accept raised {one_line(error)}") from error
+        accepted = _accepts(limits.accept, got, want)
         verdict.reason = "" if accepted else "accept returned False"
         verdict.severity = min(verdict.severity, 1.0) if accepted else 1.0 + (verdict.relative_error or 0.0)
     return verdict
+
+
+def _accepts(accept: Callable[[Any, Any], Any], got: Any, want: Any) -> bool:
+    try:
+        answer = accept(trees.to_host(got), trees.to_host(want))
+    except Exception as error:
+        raise WorkbenchError(f"accept raised {one_line(error)}") from error
+    if isinstance(answer, np.ndarray | np.generic | torch.Tensor) and math.prod(answer.shape) == 1:
+        answer = answer.item()
+    if not isinstance(answer, bool):
+        raise WorkbenchError(one_line(f"accept must return True or False, and it returned {answer!r:.80}."))
+    return answer
 
 
 def as_numbers(leaf: Any) -> torch.Tensor | None:
     """A dense tensor, in a type that torch can compute with; None for a leaf that is not numeric."""
     if isinstance(leaf, bool | int | float | complex):
         leaf = torch.tensor(leaf, dtype={float: torch.float64, complex: torch.complex128}.get(type(leaf)))
-    if not isinstance(leaf, torch.Tensor):
-        return None
+    return _numbers(leaf) if isinstance(leaf, torch.Tensor) else None
+
+
+def _numbers(leaf: torch.Tensor) -> torch.Tensor:
     leaf = leaf.detach().cpu()
     leaf = leaf.dequantize() if leaf.is_quantized else leaf.to_dense()
     if leaf.is_complex():
@@ -157,39 +189,44 @@ def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: floa
         return Verdict(f"has the shape {list(ours.shape)}, and the reference's has {list(theirs.shape)}", math.inf)
     if not ours.numel():
         return Verdict(max_error=0.0)
-    if not ours.is_floating_point():
-        wrong = ours != theirs
-        verdict = Verdict(max_error=float((ours.double() - theirs.double()).abs().max()), allowance=0.0)
-        if wrong.any() and not limits.accept:
-            verdict.reason = f"must match exactly, but {_mismatch(ours, theirs, wrong, wrong)}"
-            verdict.severity = math.inf
-        return verdict
-    return _judge_floats(
-        ours, theirs, *limits.resolve(precision, getattr(want, "dtype", torch.float32), noise), not limits.accept
-    )
+    if ours.is_floating_point():
+        stored = getattr(got, "dtype", ours.dtype)
+        ours = masks.at_the_same_limit(ours, theirs, stored if stored.itemsize == 2 else float_type(precision))
+        bounds = limits.resolve(precision, getattr(want, "dtype", torch.float32), noise)
+        return _judge_floats(ours, theirs, bounds, decide=not limits.accept)
+    return _judge_integers(ours, theirs, 0 if _kind(want)[0] else limits.atol or 0, decide=not limits.accept)
 
 
-def _judge_floats(
-    got: torch.Tensor, want: torch.Tensor, tolerance: float | None, atol: float, least_db: float | None, decide: bool
-) -> Verdict:
-    finite = got.isfinite() & want.isfinite()
-    misplaced = ~(finite | (got == want) | (got.isnan() & want.isnan()))
-    masked = masks(want)
-    plain = finite & ~masked
-    ours, theirs = got.where(plain, 0), want.where(plain, 0)
-    error = (ours - theirs).abs()
-    largest, scale = float(error.max()), float(theirs.abs().max())
+def _judge_integers(got: torch.Tensor, want: torch.Tensor, atol: float, *, decide: bool) -> Verdict:
+    # A difference can overflow in int64, and a small one between huge values is lost in fp64.
+    error = (got.double() - want.double()).abs()
+    error = error.where(error > 2**53, (got - want).abs().double())
+    verdict = Verdict(max_error=float(error.max()), allowance=float(atol))
+    if decide and (wrong := error > atol).any():
+        rule = f"must be within {atol:g}" if atol >= 1 else "must match exactly"
+        verdict.reason, verdict.severity = f"{rule}, but {_mismatch(got, want, wrong, error)}", math.inf
+    return verdict
+
+
+def _judge_floats(got: torch.Tensor, want: torch.Tensor, bounds: _Bounds, *, decide: bool) -> Verdict:
+    ours, theirs, masked, misplaced, count = got, want, masks.find(want), None, want.numel()
+    if masked is not None or not math.isfinite(got.sum() + want.sum()):
+        finite = got.isfinite() & want.isfinite()
+        misplaced = ~(finite | (got == want) | (got.isnan() & want.isnan()))
+        plain = finite if masked is None else finite & ~masked
+        ours, theirs, count = got.where(plain, 0), want.where(plain, 0), max(1, int(plain.count_nonzero()))
+    error = ours - theirs
+    largest, scale = (float(torch.stack(x.aminmax()).abs().max()) for x in (error, theirs))
     signal, noise, length = (_norm(x) for x in (theirs, error, ours))
     sqnr = math.inf if not noise else 20 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
-    cosine = float((ours / length * (theirs / signal)).sum(dtype=torch.float64)) if signal and length else None
     relative = largest / scale if scale else math.inf if largest else 0.0
-    allowance = None if tolerance is None else tolerance * scale + atol
-    verdict = Verdict("", 0.0, "", allowance, largest, relative, sqnr, cosine and max(-1.0, min(1.0, cosine)))
-    if least_db is not None:
-        verdict.rms_allowance = signal / math.sqrt(max(1, int(plain.sum()))) * 10 ** min(300, -least_db / 20)
-    if want.ndim and want.shape[-1] > 1:
-        verdict.top1_changed = int((got.argmax(-1) != want.argmax(-1)).sum())
-    if misplaced.any():
+    allowance = None if bounds.tolerance is None else bounds.tolerance * scale + bounds.atol
+    verdict = Verdict("", 0.0, "", allowance, largest, relative, sqnr)
+    if signal and length:
+        verdict.cosine = max(-1.0, min(1.0, float((ours / length).mul_(theirs / signal).sum(dtype=torch.float64))))
+    if bounds.least_db is not None:
+        verdict.rms_allowance = signal / math.sqrt(count) * 10 ** min(300, -bounds.least_db / 20)
+    if misplaced is not None and misplaced.any():
         verdict.reason = f"has NaN or infinity in other places: {_mismatch(got, want, misplaced, misplaced)}"
         verdict.severity = verdict.max_error = verdict.relative_error = math.inf
         verdict.sqnr_db = -math.inf
@@ -198,50 +235,37 @@ def _judge_floats(
     if allowance is not None:
         verdict.severity = largest / allowance if allowance else math.inf if largest else 0.0
         if not largest <= allowance:
-            where = _mismatch(got, want, error > allowance, error)
+            where = _mismatch(got, want, error.abs() > allowance, error.abs())
             failures += [f"is off by {largest:.3g} where {allowance:.3g} is allowed: {where}"]
-    if least_db is not None and largest > atol:
-        verdict.severity = max(verdict.severity, 10 ** min(300, (least_db - sqnr) / 20))
-        if not sqnr >= least_db:
-            failures += [
-                f"has an SQNR of {sqnr:.1f} dB where {least_db:g} dB is needed: {_mismatch(got, want, None, error)}"
-            ]
-    if masked.any():  # each mask value is held to its own magnitude
-        by_sqnr = None if least_db is None else min(TOLERANCES["bf16"], 10 ** min(300, -least_db / 20))
-        share = min(limit for limit in (tolerance, by_sqnr) if limit is not None)
-        excess = ((got - want).abs() - share * want.abs() - atol).where(masked & finite, 0)
-        if (excess > 0).any():
-            where = _mismatch(got, want, excess > 0, excess)
-            failures += [f"has very large values off by more than {share:g} of their size: {where}"]
-            verdict.severity = max(verdict.severity, 2.0)
-            verdict.max_error = max(largest, float((got - want).abs().where(finite, 0).max()))
-    verdict.reason = failures[0] if failures and decide else ""
+    if bounds.least_db is not None and largest > bounds.atol:
+        verdict.severity = max(verdict.severity, 10 ** min(300, (bounds.least_db - sqnr) / 20))
+        if not sqnr >= bounds.least_db:
+            where = _mismatch(got, want, None, error.abs())
+            failures += [f"has an SQNR of {sqnr:.1f} dB where {bounds.least_db:g} dB is needed: {where}"]
+    if masked is not None and (wrong_mask := _judge_masks(got, want, masked, bounds)):
+        failures += [wrong_mask]
+        verdict.severity = max(verdict.severity, 2.0)
+        verdict.max_error = max(largest, float((got - want).abs().nan_to_num(0, 0).max()))
+    if bounds.slices and decide and 0 < largest < math.inf:
+        fault = slices.worst_fault(theirs, error, bounds.slices)
+        verdict.severity = max(verdict.severity, fault.severity)
+        failures += [fault.reason] * (fault.severity > 1)
+    verdict.reason = "; it ".join(failures[:1] + failures[1:][-1:]) if decide else ""
     return verdict
+
+
+def _judge_masks(got: torch.Tensor, want: torch.Tensor, masked: torch.Tensor, bounds: _Bounds) -> str:
+    """Each mask value is held to its own magnitude."""
+    by_sqnr = None if bounds.least_db is None else min(TOLERANCES["bf16"], 10 ** min(300, -bounds.least_db / 20))
+    share = min(limit for limit in (bounds.tolerance, by_sqnr) if limit is not None)
+    excess = ((got - want).abs() - share * want.abs() - bounds.atol).where(masked, 0)
+    if not (excess > 0).any():
+        return ""
+    return f"has very large values off by more than {share:g} of their size: {_mismatch(got, want, excess > 0, excess)}"
 
 
 def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
-
-
-def masks(reference: torch.Tensor) -> torch.Tensor:
-    """Values like -1e9 that stand far apart from the rest, and so must not set the scale."""
-    size = reference.abs().nan_to_num(0, 0, 0)
-    top, cut, typical = float(size.max()) if size.numel() else 0.0, math.inf, True
-    for _ in range(_MOST_MASK_LEVELS):  # peel one level of values off the top, and look at the gap below it
-        if top < _SMALLEST_MASK:
-            break
-        below = float(size.where(size < 0.95 * top, 0).max())
-        # People pick round numbers, or a format's limit, which is nearly a power of two.
-        typical &= any(abs(math.remainder(math.log(top / k, base), 1)) < 0.012 for k, base in _ROUND)
-        if top > below * (10 if typical else 1e3) and (typical or below):
-            cut = 0.95 * top
-        top = below
-    if top >= 1e6 and (rest := size.where(size < 1e-4 * top, 0)).count_nonzero() > size.numel() / 4:
-        gap = float(size.where(size >= 1e-4 * top, math.inf).min())  # huge values of many sizes, above a real signal
-        cut = gap if gap > 1e3 * float(rest.max()) else cut
-    if cut < math.inf and not (found := size >= cut).all():  # with no rest, they are the signal
-        return found
-    return torch.zeros_like(reference, dtype=torch.bool)
 
 
 def _mismatch(got: torch.Tensor, want: torch.Tensor, wrong: torch.Tensor | None, badness: torch.Tensor) -> str:

@@ -20,6 +20,7 @@ from filelock import FileLock
 from workbench import cache, forkserver, progress
 from workbench.errors import one_line
 from workbench.inputs import memory
+from workbench.patches import library_patches
 from workbench.snapshot import Parcel
 from workbench.trials.job import Job
 
@@ -45,7 +46,8 @@ class Task:
 
     @classmethod
     def of(cls, function: Callable[..., Any], *arguments: Any, **settings: Any) -> "Task":
-        return cls([x if isinstance(x, Parcel) else Parcel.of(x) for x in (function, *arguments)], **settings)
+        parts = library_patches(), function, *arguments
+        return cls([x if isinstance(x, Parcel) else Parcel.of(x) for x in parts], **settings)
 
 
 @dataclass

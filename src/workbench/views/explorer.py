@@ -18,6 +18,7 @@ from workbench.errors import Unavailable, WorkbenchError
 from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import as_list
 from workbench.loaders import load
+from workbench.patches import library_patches
 from workbench.precisions import PRECISIONS, REPAIRABLE, precision_name
 from workbench.trials.compare import backend_list, precision_list, trials_for
 from workbench.trials.comparison import Comparison, check_settings
@@ -129,7 +130,7 @@ class Explorer(panel.Panel):
         given = [self._inputs, *settings["more_inputs"], *settings.values()]
         paths = [os.path.expanduser(x) for x in given if isinstance(x, str | os.PathLike)]
         changed = [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
-        return fingerprint(self._model, self._inputs, settings, changed)
+        return fingerprint(self._model, self._inputs, settings, changed, library_patches())
 
     def _forget_if_edited(self) -> None:
         """What cannot be fingerprinted never matches even itself, and keeps its results."""
