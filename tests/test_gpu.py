@@ -208,8 +208,7 @@ def test_an_overflow_is_explained_and_repaired(backend):
 
 
 def test_a_graph_with_no_node_on_cuda_says_so(tmp_path):
-    ends = ([64], TensorProto.INT64)
-    nodes = [helper.make_node("BitwiseXor", ["x", "mask"], ["y"])]
-    path = onnx_file(tmp_path / "xor.onnx", nodes, {"x": ends}, {"y": ends}, {"mask": torch.arange(64)}, opset=18)
-    result = one(path, torch.arange(64).flip(0), device="cuda")
+    ends, ones = ([64], TensorProto.UINT64), torch.ones(64, dtype=torch.uint64)
+    nodes = [helper.make_node("BitShift", ["x", "by"], ["y"], direction="LEFT")]
+    result = one(onnx_file(tmp_path / "shift.onnx", nodes, {"x": ends}, {"y": ends}, {"by": ones}), ones, device="cuda")
     assert (result.label, result.ran_as.device) == ("agrees (no node ran on CUDA)", "cpu"), result

@@ -1,9 +1,12 @@
 """ONNX Runtime, on the CPU or with its CUDA provider."""
 
 import ctypes
+import functools
 import json
 import os
 import re
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -105,19 +108,13 @@ class OrtEngine(FlatEngine):
             binding.bind_output(value.name, *_pointer(tensor))
         uncaptured = ort.RunOptions()
         uncaptured.add_run_config_entry("gpu_graph_id", "-1")
-        # It captures a graph for each thread that calls it, and a capture breaks other threads' CUDA calls.
-        launcher, place = ThreadPoolExecutor(1, "workbench-cuda-graph"), self._place
-
-        def launch(options: Any = None) -> None:
-            torch.cuda.current_stream(place).synchronize()
-            launcher.submit(session.run_with_iobinding, binding, options).result()
-
+        launch = _GraphLauncher(functools.partial(session.run_with_iobinding, binding), self._place)
         try:
             launch(uncaptured)  # a file may declare the wrong shape for an output, as an exported LSTM does
         except RuntimeError:
             return "it does not run on buffers of the shapes that its file declares"
-        launch()
-        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, place)
+        launch.capture()
+        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
         return ""
 
     def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
@@ -174,6 +171,29 @@ class OrtEngine(FlatEngine):
         onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
         onnx_graph.shorten_stack_traces(model)
         onnx_graph.write(model, path, single_file=True)
+
+
+class _GraphLauncher:
+    """ONNX Runtime captures a graph for each thread that calls it, and a capture breaks other threads' CUDA calls.
+
+    So all threads launch through one. Only the builder's own goes direct, since a hand-over takes 0.2 ms.
+    """
+
+    def __init__(self, run: Callable[[Any], object], place: torch.device) -> None:
+        self._run, self._place = run, place
+        self._shared, self._this_thread = ThreadPoolExecutor(1, "workbench-cuda-graph"), threading.local()
+        self._this_thread.is_builder = True
+
+    def capture(self) -> None:
+        self()
+        self._shared.submit(self._run, None).result()
+
+    def __call__(self, options: Any = None) -> None:
+        torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
+        if hasattr(self._this_thread, "is_builder"):
+            self._run(options)
+        else:
+            self._shared.submit(self._run, options).result()
 
 
 def _dtype(name: str) -> torch.dtype:

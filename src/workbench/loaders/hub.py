@@ -87,7 +87,7 @@ def _timm(repository: Repository) -> Model:
     forkserver.get_ready("timm")  # workers need it too, and it takes seconds to import
     import timm
 
-    module = timm.create_model(f"local-dir:{repository.folder}", pretrained=True)
+    module = timm.create_model(f"{repository.timm_prefix}:{repository.name}", pretrained=True)
     model = TorchModel(module.eval())
     model.hints = {model.names[0]: Spec(torch.float32, ("batch", *module.pretrained_cfg["input_size"]))}
     return model
@@ -126,6 +126,8 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # one forward pass is checked, not generation
+        if hasattr(part, "name_or_path"):  # or the fingerprint would depend on where the hub's cache is
+            part.name_or_path = part.config.name_or_path = repository.name
     return module.eval(), sorted(loaded["unexpected_keys"])
 
 

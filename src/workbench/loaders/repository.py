@@ -16,6 +16,8 @@ _NAME = re.compile(r"(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|conver
 class Repository:
     """A local folder. Its files are all there is."""
 
+    timm_prefix = "local-dir"
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, str(folder)
 
@@ -43,6 +45,8 @@ class Repository:
 
 class HubRepository(Repository):
     """One commit of a repository on the hub. Its files are downloaded into `folder` as they are asked for."""
+
+    timm_prefix = "hf-hub"
 
     def __init__(self, repository: str, revision: str | None) -> None:
         import huggingface_hub as hub
