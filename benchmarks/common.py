@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from workbench.trials.timing import hardware
+from workbench.core.devices import hardware
 
 SENTENCES = Path(__file__).parent.parent / "data/sentences.txt"
 MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"

@@ -12,7 +12,8 @@ import torch
 from common import SCRATCH
 
 from workbench.backends.openvino import runtime
-from workbench.trials.timing import measure, rivals
+from workbench.reports.latency import rivals
+from workbench.trials.timing import measure
 
 
 def main() -> None:

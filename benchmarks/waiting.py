@@ -17,8 +17,8 @@ import torch
 from common import SCRATCH, line, run, start
 
 import workbench as wb
+from workbench.judging import verdict
 from workbench.scenarios import onnx_precision, operator_conformance
-from workbench.trials import verdict
 
 COLD = """
 import sys, time, torch, workbench as wb

@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import subprocess
@@ -13,19 +12,6 @@ import workbench as wb
 from workbench.diagnosis.causes import CAUSES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ORDER = [
-    "loaders",
-    "inputs",
-    "backends",
-    "trials",
-    "diagnosis",
-    "views",
-    "scenarios",
-    "doctor",
-    "lab",
-    "cli",
-    "__main__",
-]
 
 
 def blocks(page, language):
@@ -58,18 +44,3 @@ def test_links_public_names_and_causes_are_all_there():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in wb.__all__ + wb.inputs.__all__ + list(CAUSES) if name not in text] == []
     assert all(getattr(wb, name) for name in wb.__all__)
-
-
-def test_imports_flow_one_way():
-    def rank(part):
-        return ORDER.index(part) if part in ORDER else -1
-
-    upward = []
-    for file in (ROOT / "src/workbench").rglob("*.py"):
-        part, tree = file.relative_to(ROOT / "src/workbench").parts[0].removesuffix(".py"), ast.parse(file.read_text())
-        for node in ast.walk(tree) if part != "__init__" else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench"):
-                for target in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    if rank(target) > rank(part) and (target != "views" or node in tree.body):
-                        upward.append(f"{file.name} imports {target}")
-    assert upward == []

@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import Unavailable, Unsupported, WorkbenchError
+from workbench.core.errors import Unavailable, Unsupported, WorkbenchError
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from workbench import inputs
     from workbench.backends.base import Backend, Switch
     from workbench.backends.building import build, calibrate, load_engine
-    from workbench.backends.calibration import Calibration
     from workbench.backends.registry import register_backend
+    from workbench.convert.calibration import Calibration
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders import load
+    from workbench.reports.report import load_report
     from workbench.trials.compare import compare
-    from workbench.trials.report import load_report
     from workbench.trials.suite import Check, compare_suite
     from workbench.views.explorer import Explorer
     from workbench.views.suite_explorer import SuiteExplorer
@@ -34,10 +34,10 @@ _HOMES = {
     "register_backend": "backends.registry",
     "Backend": "backends.base",
     "Switch": "backends.base",
-    "Calibration": "backends.calibration",
+    "Calibration": "convert.calibration",
     "calibrate": "backends.building",
     "compare": "trials.compare",
-    "load_report": "trials.report",
+    "load_report": "reports.report",
     "Check": "trials.suite",
     "compare_suite": "trials.suite",
     "explain": "diagnosis.explain",

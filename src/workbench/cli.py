@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--precision", metavar="P", action="append", help="repeatable (default: those that suit the device)"
     )
-    compare.add_argument("--no-timing", action="store_true", help="only check")
+    compare.add_argument("--no-timing", dest="timing", action="store_false", help="only check")
     compare.add_argument(
         "--out", metavar="FILE", action="append", default=[], help="save the report as .json, .csv or .html; repeatable"
     )
@@ -68,26 +68,27 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("more_inputs", "reference", "calibration", "device", "tolerance", "atol", "min_sqnr_db", "timeout")
-    return {name: getattr(arguments, name) for name in names}
+    from workbench.trials.settings import settings_among
+
+    return settings_among(vars(arguments))
 
 
 def _get_ready() -> None:
     """Before this process imports torch, so that the fork server can do the same on another core."""
-    from workbench import forkserver
+    from workbench.workers import forkserver
 
-    forkserver.get_ready()
+    forkserver.get_ready("workbench.trials.trial")
 
 
 def _compare(arguments: argparse.Namespace) -> int:
     """Check and time a model on backends and precisions."""
     _get_ready()
-    from workbench.trials.report import file_type
+    from workbench.reports.report import file_type
     from workbench.views.tables import printable
 
     for path in arguments.out:
         file_type(path)
-    choices = {"backends": arguments.backend, "precisions": arguments.precision, "timing": not arguments.no_timing}
+    choices = {"backends": arguments.backend, "precisions": arguments.precision}
     report = wb.compare(arguments.model, arguments.inputs, **choices, **_settings(arguments))
     print(report)
     for path in arguments.out:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from workbench import cache
 from workbench.backends import registry
-from workbench.backends.plan import versions
-from workbench.trials import timing
+from workbench.convert.plan import versions
+from workbench.core import cache
+from workbench.core.devices import hardware
 from workbench.trials.compare import compare
 
 
@@ -18,7 +18,7 @@ def examine() -> Iterator[str]:
     model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()).eval(), torch.randn(2, 4)
     for device in ("cpu", "cuda"):
         present = device == "cpu" or torch.cuda.is_available()
-        yield f"\n{device}: {timing.hardware(device) if present else 'none'}"
+        yield f"\n{device}: {hardware(device) if present else 'none'}"
         for name in registry.BACKENDS:
             [result] = compare(model, inputs, backends=name, precisions="fp32", device=device, timing=False)
             yield f"  {name:<12} {'works' if result.status == 'agrees' else f'{result.status}: {result.reason}'}"

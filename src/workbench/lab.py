@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError
 
 _PACKAGE = Path(__file__).parent
 

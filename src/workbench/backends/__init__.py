@@ -1,1 +1,1 @@
-"""Model -> Engine: one file for each backend, and the conversions that they share."""
+"""One file for each backend, and the registry that finds them by name."""

@@ -12,20 +12,21 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils import _pytree as pytree
 
-from workbench import cache, trees
-from workbench.backends import cuda_graph, export, file_formats
 from workbench.backends.compile import InductorBackend, inductor_settings
-from workbench.backends.engine import Engine, FlatEngine, Runner
-from workbench.backends.plan import Plan
-from workbench.backends.probe import probe
-from workbench.backends.ran_as import Kernels, RanAs
-from workbench.backends.torch_module import arithmetic
-from workbench.errors import InputError, one_line
+from workbench.convert import export
+from workbench.convert.plan import Plan
+from workbench.core import cache, trees
+from workbench.core.arithmetic import arithmetic, plain_torch
+from workbench.core.errors import InputError, one_line
+from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.core.torch_compat import pytree
+from workbench.engines import cuda_graph, file_formats
+from workbench.engines.engine import Engine, FlatEngine, Runner
+from workbench.engines.kernels import Kernels
+from workbench.engines.probe import probe
 from workbench.loaders.compiled import TRAILER, AotiModel
-from workbench.precisions import plain_torch
-from workbench.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.reports.ran_as import RanAs
 
 
 class AotiEngine(FlatEngine):
@@ -66,16 +67,16 @@ class AotiEngine(FlatEngine):
                         self._call = cuda_graph.capture(self._launch, [x.clone() for x in tensors])
                 except RuntimeError as error:
                     obstacle = f"capture failed ({one_line(error, 120)})"
-            self.notes.append(cuda_graph.not_captured(obstacle) if obstacle else "It runs as a CUDA graph.")
+            self.notes.append(cuda_graph.note(obstacle))
         return outputs
 
-    def _explain(self, error: Exception, tensors: list[torch.Tensor]) -> None:
+    def _raise_clearer(self, error: Exception, tensors: list[torch.Tensor]) -> None:
         if found := re.search(r"input_handles\[(\d+)]: (.*)", str(error)):
             path, tensor = list(self._specs)[int(found[1])], tensors[int(found[1])]
             raise InputError(
                 f"Input {path!r} is {Spec.of(tensor)}, which the compiled code refuses: {found[2]}"
             ) from None
-        super()._explain(error, tensors)
+        super()._raise_clearer(error, tensors)
 
     def _observe(self, inputs: Inputs) -> RanAs:
         if self._foreign:
@@ -141,7 +142,7 @@ def _compile(plan: Plan, folder: Path) -> None:
     }
     settings = inductor_settings(plan, mutates=seen.mutates) | {"aot_inductor.metadata": metadata}
     settings["aot_inductor.embed_kernel_binary"] = plan.device != "cpu"  # so that the bare library stands alone
-    with export.declining("AOTInductor"), torch.no_grad(), arithmetic(plan.device, plan.precision):
+    with export.as_unsupported("AOTInductor"), torch.no_grad(), arithmetic(plan.device, plan.precision):
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(folder / "model.pt2"), inductor_configs=settings
         )

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from workbench.backends.engine import Engine
-from workbench.backends.plan import Plan
-from workbench.backends.torch_module import prepare
-from workbench.errors import Unavailable, Unsupported
+from workbench.convert.onnx_export import OPTIMISER
+from workbench.convert.plan import Plan
+from workbench.convert.torch_module import prepare
+from workbench.core.devices import require_device
+from workbench.core.errors import Unavailable, Unsupported
+from workbench.core.precisions import PRECISIONS, precision_of
+from workbench.core.torch_compat import DISPATCH_IMPORTS
+from workbench.engines.engine import Engine
 from workbench.loaders.model import Model
-from workbench.precisions import INT8, PRECISIONS, REPAIRABLE, require_device
-
-EXPORT_IMPORTS = ("torch._dynamo", "torch.export._trace", "torch._inductor.config")
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,16 @@ class Switch:
     remedy: str
 
 
+EXPORT_OPTIMISER = Switch(OPTIMISER, "exporter optimiser", "Export with torch.onnx.export(..., optimize=False)")
+
+
 class Backend:
     """Subclass this, give it a `name` and a `build`, and pass it to `wb.register_backend`."""
 
     name = ""
     quick = False  # builds in seconds, so `compare` includes it by default
-    precisions: tuple[str, ...] = PRECISIONS
-    mixed: tuple[str, ...] = REPAIRABLE  # the precisions at which it can keep chosen layers in fp32
+    precisions: tuple[str, ...] = ("fp32", "tf32", "fp16", "bf16", "int8", "int8_calib")  # a later one is opt-in
+    mixed: tuple[str, ...] = ("fp16", "bf16", "int8", "int8_calib")  # at which it can keep chosen layers in fp32
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
     requires: tuple[str, ...] = ()  # modules
@@ -46,7 +50,7 @@ class Backend:
 
     def module(self, plan: Plan) -> torch.nn.Module:
         """A fresh torch module at the plan's precision, on its device."""
-        return prepare(plan)
+        return prepare(plan if plan.target.reduced or not plan.model.is_engine else plan.unconverted())
 
     def check(self, model: Model, precision: str, device: str) -> None:
         """Raise `Unavailable` or `Unsupported` if that is known without building."""
@@ -56,14 +60,15 @@ class Backend:
         if device.partition(":")[0] not in self.devices:
             raise Unsupported(f"{self.name} runs on {' and '.join(self.devices)} only")
         if precision not in self.precisions:
-            raise Unsupported(f"{self.name} has no {precision}; it has {', '.join(self.precisions)}")
-        if precision == "tf32" and device == "cpu":
+            choices = [name for name in self.precisions if name in PRECISIONS]
+            raise Unsupported(f"{self.name} has no {precision}; it has {', '.join(choices)}")
+        if precision_of(precision).tf32 and device == "cpu":
             raise Unsupported("tf32 exists only on NVIDIA GPUs")
         if model.obstacle:
             raise Unsupported(model.obstacle)
         if model.kind not in self.formats:
             raise Unsupported(f"{self.name} cannot take {model.description}")
-        if model.device and precision != "fp32":
+        if model.device and precision_of(precision).reduced:
             raise Unsupported(f"{model.description} is compiled already, so its precision cannot change")
 
     def is_reference(self, model: Model) -> bool:
@@ -72,15 +77,17 @@ class Backend:
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         """What workers should have imported already: modules, or `module:function` to call."""
-        return ("torch._dynamo",)  # watching torch's kernels imports it
+        return DISPATCH_IMPORTS
 
 
 class TorchBackend(Backend):
     """A backend whose int8 comes from torchao."""
 
+    precisions: tuple[str, ...] = (*Backend.precisions, "as_is")
+
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
-        if precision in INT8:
+        if precision_of(precision).quantised:
             require("torchao")
             if model.kind != "torch":
                 raise Unsupported(f"torchao quantises the nn.Linear layers of a Python model, not {model.description}")

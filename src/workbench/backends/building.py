@@ -3,24 +3,28 @@
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from workbench import files, progress
-from workbench.backends import onnx_int8, registry, torch_int8
+from workbench.backends import registry
 from workbench.backends.base import Backend
-from workbench.backends.calibration import Calibration, method_name, resolve
-from workbench.backends.eager import CallableEngine
-from workbench.backends.engine import Engine, FlatEngine
-from workbench.backends.plan import Plan
-from workbench.backends.probe import probe
-from workbench.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.convert import onnx_int8, torch_int8
+from workbench.convert.calibration import Calibration, method_name, resolve
+from workbench.convert.plan import Plan
+from workbench.core import files, progress
+from workbench.core.arithmetic import plain_torch
+from workbench.core.devices import device_name
+from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.core.precisions import precision_name
+from workbench.engines.callable import CallableEngine
+from workbench.engines.engine import Engine, FlatEngine
+from workbench.engines.probe import probe
 from workbench.inputs.arguments import samples
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.precisions import device_name, plain_torch, precision_name
 
 
 def build(
@@ -59,7 +63,7 @@ def calibrate(model: Any, batches: Sequence[Any], *, method: str = "minmax") -> 
     if not isinstance(named, list):
         raise InputError("calibrate needs a list of batches, each like the model's inputs.")
     plan, tables = Plan(model, named), {}
-    with _undisturbed(plan):
+    with _preserving_user_state(plan):
         if model.kind == "torch":
             tables[torch_int8.TABLE] = torch_int8.measure(plan, method)
         try:
@@ -79,27 +83,28 @@ def device_for(model: Model, given: str | torch.device | None) -> str:
 
 def build_engine(backend: Backend, plan: Plan) -> Engine:
     """Build with no care for this process's state; workers call this."""
-    registry.require(backend, plan.model, plan.precision.replace("fp64", "fp32"), plan.device)
+    registry.require(backend, plan.model, plan.precision, plan.device)
     plan.precision = registry.conversion(backend, plan.model, plan.precision)
     known = {switch.name for switch in backend.switches}
     plan.options = {name: on for name, on in plan.options.items() if name in known and not on}
-    built = backend.build(plan)
+    declared = plan.target.converts or plan.precision in backend.precisions
+    built = backend.build(plan if declared else replace(plan, precision=registry.as_declared(backend, plan.precision)))
     engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
     engine.backend = backend.name
-    if isinstance(engine, FlatEngine) and engine._signature.stand_ins and plan.model.kind == "torch":
-        engine._signature.adopt_classes(probe(plan.at("fp32")).outputs)
+    if isinstance(engine, FlatEngine) and engine._signature.generic_classes and plan.model.kind == "torch":
+        engine._signature.adopt_classes(probe(plan.unconverted()).outputs)
     return engine
 
 
 def _build_here(backend: Backend, plan: Plan) -> Engine:
-    with _undisturbed(plan) as log:
+    with _preserving_user_state(plan) as log:
         engine = build_engine(backend, plan)
     engine.log = log.getvalue()
     return engine
 
 
 @contextlib.contextmanager
-def _undisturbed(plan: Plan) -> Iterator[Any]:
+def _preserving_user_state(plan: Plan) -> Iterator[Any]:
     """Keep the runtimes' chatter out of the notebook, and the user's random state as it is."""
     devices = [] if plan.device == "cpu" else [plan.device]
     with progress.bar(), progress.captured() as log, torch.random.fork_rng(devices), plain_torch(plan.device):

@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 
-from workbench import progress, trees
-from workbench.backends import export
-from workbench.backends.base import EXPORT_IMPORTS, Switch, TorchBackend
+from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ModuleEngine
-from workbench.backends.engine import Engine
-from workbench.backends.plan import Plan
-from workbench.backends.probe import probe
-from workbench.backends.ran_as import RanAs
-from workbench.backends.torch_module import prepare
-from workbench.errors import Unavailable, Unsupported
+from workbench.convert import export
+from workbench.convert.plan import Plan
+from workbench.convert.torch_module import prepare
+from workbench.core import progress, trees
+from workbench.core.codes import Code, Note
+from workbench.core.errors import Unavailable, Unsupported
+from workbench.core.signature import Inputs, Signature
+from workbench.core.torch_compat import EXPORT_IMPORTS
+from workbench.engines.engine import Engine
+from workbench.engines.probe import probe
 from workbench.loaders.model import Model
-from workbench.signature import Inputs, Signature
+from workbench.reports.ran_as import RanAs
 
 
 def inductor_settings(plan: Plan, *, mutates: bool) -> dict[str, Any]:
@@ -62,7 +64,7 @@ class CompiledEngine(ModuleEngine):
         from torch._inductor.compile_fx import compile_fx
 
         progress.step("compiling with Inductor")
-        with export.declining("Inductor"):
+        with export.as_unsupported("Inductor"):
             compiled = compile_fx(graph, example, config_patches=self._settings)
         self._graphs += 1
         return compiled
@@ -95,7 +97,8 @@ class CompiledEngine(ModuleEngine):
         if not self._graphs:
             raise Unsupported("torch.compile found nothing that it could compile, so the model ran in eager")
         if self._graphs > len(self._shapes):
-            self.notes.append(f"The model compiled as {self._graphs} graphs, with eager Python between them.")
+            broken = f"The model compiled as {self._graphs} graphs, with eager Python between them."
+            self.notes.append(Note(broken, Code.GRAPH_BREAKS))
         return super()._observe(inputs)
 
     def _observe_first_call(self, inputs: Inputs) -> RanAs:

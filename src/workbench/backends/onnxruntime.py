@@ -15,18 +15,20 @@ from typing import Any
 import onnx
 import torch
 
-from workbench import cache, progress
-from workbench.backends import cuda_graph, file_formats, onnx_capture, onnx_export, onnx_graph, onnx_source
-from workbench.backends.base import Backend, Switch
-from workbench.backends.engine import Engine, FlatEngine, Runner, still_cached
-from workbench.backends.onnx_profile import CPU, CUDA, Profile
-from workbench.backends.plan import Plan
-from workbench.backends.ran_as import RanAs
-from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.backends.base import EXPORT_OPTIMISER, Backend, Switch
+from workbench.convert import onnx_graph, onnx_source
+from workbench.convert.plan import Plan
+from workbench.core import cache, progress
+from workbench.core.codes import Code
+from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.core.precisions import precision_of
+from workbench.core.signature import METADATA_KEY, Inputs
+from workbench.engines import cuda_graph, file_formats, onnx_capture
+from workbench.engines.engine import Engine, FlatEngine, Runner, still_cached
+from workbench.engines.onnx_profile import CPU, CUDA, Profile
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
-from workbench.precisions import INT8
-from workbench.signature import Inputs
+from workbench.reports.ran_as import RanAs
 
 # The two wheels share their files, so removing only one leaves the other broken.
 GPU_WHEEL = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
@@ -39,6 +41,7 @@ class OrtEngine(FlatEngine):
 
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
         super().__init__(plan, file.signature)
+        file = file if file.path.is_symlink() else file.without_links()  # it follows links only as the hub lays them
         self._file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
@@ -48,7 +51,7 @@ class OrtEngine(FlatEngine):
         progress.step("loading into ONNX Runtime")
         if provider == CUDA:
             obstacle = self._capture()
-            self.notes.append(cuda_graph.not_captured(obstacle) if obstacle else "It runs as a CUDA graph.")
+            self.notes.append(cuda_graph.note(obstacle))
         if not self._graph:
             self._session = self._open()
         types = [value.type for value in (*self._session.get_inputs(), *self._session.get_outputs())]
@@ -72,14 +75,7 @@ class OrtEngine(FlatEngine):
         except (MemoryError, WorkbenchError):
             raise
         except Exception as error:
-            message = re.sub(
-                r"\[ONNXRuntimeError] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ ", "", str(error)
-            )
-            if re.search("Unknown Provider|Failed to load (shared )?library|CUDA failure (35|100)", message):
-                raise Unavailable(f"{self._provider} did not start ({one_line(message, 200)}): {_REMEDY}") from error
-            if unplaced := re.search(r"Provider type for (\w+) node", message):
-                message = f"no provider has a {unplaced[1]} for its types"
-            raise Unsupported(f"ONNX Runtime cannot take this model: {one_line(message)}") from error
+            raise _refusal(error, self._provider) from error
         if (active := session.get_providers()[0]) != self._provider:  # it falls back with only a warning
             raise Unavailable(f"{self._provider} did not start, and ONNX Runtime fell back to {active}: {_REMEDY}")
         session.disable_fallback()
@@ -147,10 +143,10 @@ class OrtEngine(FlatEngine):
         memory = (ctypes.c_char * (shape.numel() * dtype.itemsize)).from_address(value.data_ptr())
         return torch.frombuffer(memory, dtype=dtype).reshape(shape).clone()
 
-    def _explain(self, error: Exception, tensors: list[torch.Tensor]) -> None:
-        if "NOT_IMPLEMENTED" in str(error):
-            raise Unsupported(f"ONNX Runtime cannot run this model: {one_line(str(error))}") from error
-        super()._explain(error, tensors)
+    def _raise_clearer(self, error: Exception, tensors: list[torch.Tensor]) -> None:
+        if (refusal := _refusal(error, self._provider)).code == Code.NO_KERNEL:
+            raise refusal from error
+        super()._raise_clearer(error, tensors)
 
     def _unload(self) -> None:
         self._graph = self._session = None
@@ -163,14 +159,27 @@ class OrtEngine(FlatEngine):
     def _profile(self, inputs: Inputs) -> Profile:
         with cache.Scratch() as folder:
             session = self._open(profile=f"{folder}/profile")
-            self._run_on(session, self._ready((), self._resident(inputs)))
+            self._run_on(session, self._ready((), self._as_engine_inputs(inputs)))
             return Profile(json.loads(Path(session.end_profiling()).read_bytes()))
 
     def _save(self, path: Path) -> None:
-        model = onnx_graph.read(still_cached(self._file.path), typed=False)
-        onnx_graph.set_signature(model, replace(self._signature, precision=self.precision))
-        onnx_graph.shorten_stack_traces(model)
-        onnx_graph.write(model, path, single_file=True)
+        still_cached(self._file.path)
+        model = onnx_graph.read(self._file, typed=False)
+        model.metadata_props[METADATA_KEY] = replace(self._signature, precision=self.precision).to_json()
+        onnx_graph.write_to_ship(model, path)
+
+
+def _refusal(error: Exception, provider: str) -> WorkbenchError:
+    """The one place where ONNX Runtime's error messages are read."""
+    message = re.sub(r"\[ONNXRuntimeError] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ ", "", str(error))
+    if re.search("Unknown Provider|Failed to load (shared )?library|CUDA failure (35|100)", message):
+        return Unavailable(f"{provider} did not start ({one_line(message, 200)}): {_REMEDY}")
+    code = Code.NO_KERNEL if "NOT_IMPLEMENTED" in str(error) else Code.UNSUPPORTED
+    if unplaced := re.search(r"Provider type for (\w+) node", message):
+        message, code = f"no provider has a {unplaced[1]} for its types", Code.NO_KERNEL
+    elif "allocate memory" in message:
+        code = Code.OUT_OF_MEMORY
+    return Unsupported(f"ONNX Runtime cannot take this model: {one_line(message)}", code=code)
 
 
 class _GraphLauncher:
@@ -208,11 +217,12 @@ def _pointer(tensor: torch.Tensor) -> tuple[Any, ...]:
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     quick = True
+    precisions = (*Backend.precisions, "as_is")
     formats = (*Backend.formats, "onnx")
     requires = ("onnxruntime",)
     switches = (
         Switch("runtime_optimiser", "runtime fusion", "Set the session's graph_optimization_level to ORT_DISABLE_ALL"),
-        onnx_export.OPTIMISER,
+        EXPORT_OPTIMISER,
     )
     script = (
         "piece.onnx",
@@ -234,7 +244,7 @@ def run(*tensors):
                 raise Unsupported("ONNX Runtime has no bf16 Add, Mul or MatMul on the CPU")
             return
         require_provider(CUDA, GPU_WHEEL)
-        if precision in INT8:
+        if precision_of(precision).quantised:
             raise Unsupported("ONNX Runtime's CUDA provider has no int8 convolution or matrix product; tensorrt has")
 
     def build(self, plan: Plan) -> Engine:
@@ -242,7 +252,7 @@ def run(*tensors):
         if plan.device == "cpu":
             return OrtEngine(plan, file, CPU, {})
         # Tensor cores want channels last. Plain fp32 does not, and bf16 has no such kernels.
-        nhwc = (file.signature.precision if plan.precision == "fp32" else plan.precision) in ("tf32", "fp16")
+        nhwc = plan.runs_at in ("tf32", "fp16")
         return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(nhwc)})
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import progress, trees
-from workbench.backends import file_formats, onnx_export, onnx_source
-from workbench.backends.base import Backend
-from workbench.backends.engine import Engine, FlatEngine
-from workbench.backends.plan import Plan
-from workbench.backends.ran_as import Kernels, RanAs
-from workbench.errors import Unsupported, one_line
+from workbench.backends.base import EXPORT_OPTIMISER, Backend
+from workbench.convert import onnx_source
+from workbench.convert.plan import Plan
+from workbench.core import progress, trees
+from workbench.core.errors import Unsupported, one_line
+from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.engines import file_formats
+from workbench.engines.engine import Engine, FlatEngine
+from workbench.engines.kernels import Kernels
 from workbench.loaders.compiled import OpenVinoModel
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.precisions import HALF
-from workbench.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.reports.ran_as import RanAs
 
 _HINTS = {"fp16": "f16", "bf16": "bf16"}
 _FORMATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
@@ -118,11 +119,11 @@ class OpenVinoEngine(FlatEngine):
             if kind == "Subgraph" and inside:
                 # Attention and small layers are fused into one kernel, which reports only the types at its edge.
                 integers = [name for name in _formats(node.inputs()) if name == "int8"]
-                kernels.heavy += (integers + [granted] * len(inside))[: len(inside)]
+                kernels.products += (integers + [granted] * len(inside))[: len(inside)]
             elif name and kind in _HEAVY:
-                kernels.heavy.append(name)
+                kernels.products.append(name)
             elif name and name != "int8" and kind not in _MOVES:
-                kernels.light.append(granted if granted in HALF and granted in _formats(node.outputs()) else name)
+                kernels.others.append(granted if granted in _HINTS and granted in _formats(node.outputs()) else name)
         return kernels.summary("openvino", "cpu", self.precision)
 
     def _save(self, path: Path) -> None:
@@ -135,12 +136,12 @@ class OpenVinoEngine(FlatEngine):
 class OpenVino(Backend):
     name = "openvino"
     quick = True
-    precisions = ("fp32", "fp16", "bf16", "int8_calib")  # it would only simulate dynamic int8, in floats
+    precisions = ("fp32", "fp16", "bf16", "int8_calib", "as_is")  # it would only simulate dynamic int8, in floats
     mixed = ("int8_calib",)
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)
-    switches = (onnx_export.OPTIMISER,)
+    switches = (EXPORT_OPTIMISER,)
     script = (
         "piece.xml",
         """sys.modules["openvino_telemetry"] = None
@@ -157,11 +158,11 @@ def run(*tensors):
     def build(self, plan: Plan) -> Engine:
         if isinstance(plan.model, OpenVinoModel):
             return OpenVinoEngine(plan, plan.model)
-        if plan.precision not in HALF:
+        if not plan.target.half:
             return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
         if plan.keep:
             raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
-        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.at("fp32")))  # it converts the weights itself
+        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # it converts the weights itself
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return (f"{__name__}:runtime", *onnx_source.imports(model, precision))

@@ -10,7 +10,8 @@ from workbench.backends.onnxruntime import OnnxRuntime
 from workbench.backends.openvino import OpenVino
 from workbench.backends.tensorrt import TensorRt
 from workbench.backends.torchscript import TorchScript
-from workbench.errors import Unavailable, Unsupported, WorkbenchError, unknown
+from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, unknown
+from workbench.core.precisions import AS_IS, FP32, FP64, precision_of
 from workbench.loaders.model import Model
 
 BUILT_IN = {x.name: x for x in (Eager(), TorchScript(), Compile(), Aoti(), OnnxRuntime(), OpenVino(), TensorRt())}
@@ -55,13 +56,18 @@ def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bo
 
 
 def conversion(backend: Backend, model: Model, precision: str) -> str:
-    """The precision to build at. "fp32" converts nothing, which suits an engine that was saved at this precision."""
+    """The precision to build at: as_is for a file that is asked for at fp32, or at the one it was saved at."""
     as_saved = precision == model.stored_at and (model.kind == "onnx" or backend.name == native(model).name)
-    return "fp32" if as_saved else precision
+    return AS_IS.name if model.is_engine and (as_saved or precision_of(precision) is FP32) else precision
+
+
+def as_declared(backend: Backend, precision: str) -> str:
+    """To a backend that does not list as_is, such as a user's own, fp32 stands for it. So it does for fp64."""
+    return FP32.name if precision_of(precision) in (AS_IS, FP64) and precision not in backend.precisions else precision
 
 
 def require(backend: Backend, model: Model, precision: str, device: str) -> None:
-    backend.check(model, conversion(backend, model, precision), device)
+    backend.check(model, as_declared(backend, conversion(backend, model, precision)), device)
 
 
 def obstacle(backend: Backend, model: Model, precision: str, device: str) -> Unavailable | Unsupported | None:

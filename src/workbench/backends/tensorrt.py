@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 
-from workbench import cache, trees
-from workbench.backends import onnx_export, onnx_source
-from workbench.backends.base import Backend
-from workbench.backends.engine import Engine
-from workbench.backends.onnx_profile import CUDA
+from workbench.backends.base import EXPORT_OPTIMISER, Backend
 from workbench.backends.onnxruntime import GPU_WHEEL, OnnxRuntime, OrtEngine, device_index, require_provider
-from workbench.backends.plan import Plan
-from workbench.backends.ran_as import RanAs
-from workbench.errors import Unavailable
+from workbench.convert import onnx_source
+from workbench.convert.plan import Plan
+from workbench.core import cache, trees
+from workbench.core.errors import Unavailable
+from workbench.core.signature import Inputs
+from workbench.engines.engine import Engine
+from workbench.engines.onnx_profile import CUDA
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.signature import Inputs
+from workbench.reports.ran_as import RanAs
 
 PROVIDER = "TensorrtExecutionProvider"
 _FLAGS = {"fp16": "trt_fp16_enable", "bf16": "trt_bf16_enable", "int8_calib": "trt_int8_enable"}
@@ -32,7 +32,7 @@ _FLAGS = {"fp16": "trt_fp16_enable", "bf16": "trt_bf16_enable", "int8_calib": "t
 class TensorRtEngine(OrtEngine):
     def __init__(self, plan: Plan, file: OnnxModel, settings: dict[str, Any], engines: Path) -> None:
         """The provider keeps its compiled engines in the folder `engines`."""
-        self._behind = ((CUDA, {"device_id": settings["device_id"], "use_tf32": int(plan.precision != "fp32")}),)
+        self._behind = ((CUDA, {"device_id": settings["device_id"], "use_tf32": int(plan.runs_at != "fp32")}),)
         caching = {"trt_engine_cache_enable": True, "trt_engine_cache_path": os.fspath(engines)}
         self.keep_alive: cache.Scratch | None = None
         super().__init__(plan, file, PROVIDER, settings | caching)
@@ -47,11 +47,11 @@ class TensorRtEngine(OrtEngine):
 
 class TensorRt(Backend):
     name = "tensorrt"
-    precisions = ("fp32", "tf32", "fp16", "bf16", "int8_calib")
+    precisions = ("fp32", "tf32", "fp16", "bf16", "int8_calib", "as_is")
     devices = ("cuda",)
     formats = OnnxRuntime.formats
     requires = ("onnxruntime",)
-    switches = (onnx_export.OPTIMISER,)
+    switches = (EXPORT_OPTIMISER,)
 
     def check(self, model: Model, precision: str, device: str) -> None:
         if not importlib.util.find_spec("tensorrt") and not ctypes.util.find_library("nvinfer"):
@@ -68,7 +68,7 @@ class TensorRt(Backend):
 
         def compile_into(folder: Path) -> None:
             engine = TensorRtEngine(plan, file, settings, folder)
-            engine(**engine._resident(plan.example))
+            engine(**engine._as_engine_inputs(plan.example))
 
         host = version, torch.cuda.get_device_name(plan.device), _tf32_is_off()
         try:
@@ -86,7 +86,7 @@ class TensorRt(Backend):
 
 def provider_settings(plan: Plan, file: OnnxModel) -> dict[str, Any]:
     """The precision, and a shape profile that spans the inputs and is tuned for the first, which is timed."""
-    settings: dict[str, Any] = {_FLAGS[plan.precision]: True} if plan.precision in _FLAGS else {}
+    settings: dict[str, Any] = {_FLAGS[plan.runs_at]: True} if plan.runs_at in _FLAGS else {}
     specs, calls = file.signature.specs, [trees.tensors(inputs) for inputs in plan.inputs]
     dynamic = [name for name in file.input_names if not all(isinstance(x, int) for x in specs[name].shape or ())]
     for end, pick in (("min", min), ("opt", lambda sizes: sizes[0]), ("max", max)) if dynamic else ():

@@ -8,20 +8,22 @@ from pathlib import Path
 import torch
 from torch.jit import TracerWarning
 
-from workbench import progress, snapshot, trees
-from workbench.backends import file_formats
 from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ScriptEngine
-from workbench.backends.engine import Engine, FlatEngine, still_cached
-from workbench.backends.export import Flat, as_list
-from workbench.backends.plan import Plan
-from workbench.backends.probe import watch
-from workbench.backends.ran_as import RanAs
-from workbench.backends.torch_module import arithmetic, prepare
-from workbench.errors import Unsupported, one_line
+from workbench.convert.export import Flat, as_list
+from workbench.convert.plan import Plan
+from workbench.convert.torch_module import prepare
+from workbench.core import progress, snapshot, trees
+from workbench.core.arithmetic import arithmetic
+from workbench.core.codes import Code, Note
+from workbench.core.errors import Unsupported, one_line
+from workbench.core.signature import METADATA_KEY, Inputs, Signature
+from workbench.core.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
+from workbench.engines import file_formats
+from workbench.engines.engine import Engine, FlatEngine, still_cached
+from workbench.engines.probe import watch
 from workbench.loaders.model import Model
-from workbench.signature import METADATA_KEY, Inputs, Signature
-from workbench.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
+from workbench.reports.ran_as import RanAs
 
 _FROZEN = (
     "Python read a tensor's values or size during the trace, which now holds the example's. "
@@ -30,7 +32,7 @@ _FROZEN = (
 
 
 class TraceEngine(FlatEngine):
-    _strided = _adapts = True
+    _strided = _optimises_itself = True
     _format = file_formats.TORCHSCRIPT
 
     def __init__(self, plan: Plan, file: Path) -> None:
@@ -62,7 +64,7 @@ class TorchScript(TorchBackend):
     name = "torchscript"
     quick = True
     script = ("piece.pt", f"{JIT_LOAD_SOURCE}\n\nrun = load(FILE)")
-    precisions = ("fp32", "tf32", "fp16", "bf16")  # torchao's tensors cannot be traced
+    precisions = ("fp32", "tf32", "fp16", "bf16", "as_is")  # torchao's tensors cannot be traced
     switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)
 
     def build(self, plan: Plan) -> Engine:
@@ -72,7 +74,7 @@ class TorchScript(TorchBackend):
         with progress.captured(echo=True) as log:
             folder = plan.cached("tracing", lambda folder: _trace(plan, folder), plan.example)
         if re.search("TracerWarning: (Converting|Iterating|Using len)", log.getvalue()):
-            plan.notes.append(_FROZEN)
+            plan.notes.append(Note(_FROZEN, Code.FROZEN_VALUE))
         return TraceEngine(plan, folder / "model.pt")
 
     def is_reference(self, model: Model) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench import progress, trees
 from workbench.backends import registry
-from workbench.diagnosis.bench import Bench, Failure
-from workbench.diagnosis.level import ROOT
+from workbench.core import progress, trees
+from workbench.core.codes import Code
+from workbench.core.errors import InputError
+from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
-from workbench.errors import InputError
+from workbench.diagnosis.steps import ROOT
+from workbench.judging import verdict
 from workbench.loaders.python import TorchModel
-from workbench.precisions import HALF, INT8
-from workbench.trials import verdict
 from workbench.trials.reference import run_reference
 from workbench.trials.trial import Subject
 
@@ -44,15 +44,15 @@ CAUSES = {
 }
 NO_REMEDY = "No remedy that was tried makes it agree."
 _ORDERS = re.compile("topk|sort|argm|max|min|median|kthvalue|mode|unique", re.IGNORECASE)
-Diagnosis = tuple[str, str]  # a cause and a remedy
+Diagnosis = tuple[str, str | None]  # a cause, and a remedy if one worked
 
 
-def diagnose(bench: Bench, finding: Finding, failing: int, *, built: bool) -> Diagnosis:
-    experiments: list[Callable[[Bench, Finding, int], Diagnosis | None]]
-    if bench.judge.reference.random:
-        experiments = [_train_mode, _random]
+def diagnose(experiments: Experiments, finding: Finding, failing: int, *, built: bool) -> Diagnosis:
+    tests: list[Callable[[Experiments, Finding, int], Diagnosis | None]]
+    if experiments.judge.reference.random:
+        tests = [_train_mode, _random]
     elif built:
-        experiments = [
+        tests = [
             _train_mode,
             _precision,
             _state,
@@ -64,32 +64,32 @@ def diagnose(bench: Bench, finding: Finding, failing: int, *, built: bool) -> Di
             _translation,
         ]
     else:
-        experiments = [_switches, _tracing, _refusal]
-    for experiment in experiments:
+        tests = [_switches, _tracing, _refusal]
+    for experiment in tests:
         progress.task(f"testing for a cause: {experiment.__name__.strip('_').replace('_', ' ')}")
-        if found := experiment(bench, finding, failing):
+        if found := experiment(experiments, finding, failing):
             return found
-    return "unknown", _elsewhere(bench)
+    return "unknown", _other_backend(experiments)
 
 
-def _elsewhere(bench: Bench) -> str:
+def _other_backend(experiments: Experiments) -> str | None:
     """Another quick backend that agrees; the reference itself comes last."""
-    others = [x for x in registry.BUILT_IN.values() if x.quick and x.name != bench.trial.backend.name]
-    for backend in sorted(others, key=lambda x: x.is_reference(bench.model)):
-        if bench.agrees(backend=backend):
-            return f"Run it on {backend.name}, where it agrees at {bench.trial.precision}."
-    return NO_REMEDY
+    others = [x for x in registry.BUILT_IN.values() if x.quick and x.name != experiments.trial.backend.name]
+    for backend in sorted(others, key=lambda x: x.is_reference(experiments.model)):
+        if experiments.agrees(backend=backend):
+            return f"Run it on {backend.name}, where it agrees at {experiments.trial.precision}."
+    return None
 
 
-def _train_mode(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
-    if bench.model.kind != "torch" or not bench.model.training:
+def _train_mode(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+    if experiments.model.kind != "torch" or not experiments.model.training:
         return None
-    settled = TorchModel(bench.model.module().eval(), bench.model.name)
-    settled.names, settled.variadic = bench.model.names, bench.model.variadic
-    if bench.judge.reference.random:
-        fixed = not run_reference(settled, bench.judge.samples, bench.home).random
+    settled = TorchModel(experiments.model.module().eval(), experiments.model.name)
+    settled.names, settled.variadic = experiments.model.names, experiments.model.variadic
+    if experiments.judge.reference.random:
+        fixed = not run_reference(settled, experiments.judge.samples, experiments.reference_device).random
         return ("train mode", "Call model.eval(): the model is then repeatable.") if fixed else None
-    fixed = not bench.afresh(settled, bench.judge.samples).reason
+    fixed = not experiments.judge_against_own_reference(settled, experiments.judge.samples).reason
     return ("train mode", "Call model.eval() before exporting: it then agrees.") if fixed else None
 
 
@@ -98,44 +98,58 @@ class _NoDropout(TorchFunctionMode):
         return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **kwargs or {})
 
 
-def _random(bench: Bench, finding: Finding, failing: int) -> Diagnosis:
+def _random(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis:
     with _NoDropout():
-        repeatable = not run_reference(bench.model, bench.judge.samples, bench.home).random
+        repeatable = not run_reference(
+            experiments.model, experiments.judge.samples, experiments.reference_device
+        ).random
     remedy = "Pass training=self.training to its dropout: with dropout off, the model is repeatable."
-    return "random layer", remedy if repeatable else NO_REMEDY
+    return "random layer", remedy if repeatable else None
 
 
-def _precision(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
-    precision = bench.trial.precision
-    if precision == "fp32" or not bench.agrees(precision="fp32"):
+def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+    target = experiments.trial.target
+    if not target.reduced or not experiments.agrees(precision="fp32"):
         return None
-    if precision == "int8_calib" and bench.subject.calibration is not None and bench.agrees(calibration=None):
+    if target.calibrated and experiments.subject.calibration is not None and experiments.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
-    cause = _outlier(bench, finding) if precision in INT8 else _range(bench, finding, precision)
-    remedy = _keeping(bench, finding)
-    on_eager = bench.trial.backend.is_reference(bench.model)  # others may agree only by computing bf16 in fp32
-    if not remedy and (cause, precision) == ("overflow", "fp16") and on_eager and bench.agrees(precision="bf16"):
+    cause = _outlier(experiments, finding) if target.quantised else _range(experiments, finding)
+    remedy = _keeping(experiments, finding)
+    on_eager = experiments.trial.backend.is_reference(
+        experiments.model
+    )  # others may agree only by computing bf16 in fp32
+    if (
+        not remedy
+        and cause == "overflow"
+        and target.dtype == torch.float16
+        and on_eager
+        and experiments.agrees(precision="bf16")
+    ):
         remedy = "Use bf16, at which it agrees."
-    fewer = " wb.repair looks for fewer layers to keep in fp32." if _can_keep(bench) else ""
+    fewer = " wb.repair looks for fewer layers to keep in fp32." if _can_keep(experiments) else ""
     return cause or "lost precision", remedy or f"Use fp32, at which it agrees.{fewer}"
 
 
-def _can_keep(bench: Bench) -> bool:
-    return bench.trial.precision in bench.trial.backend.mixed and bench.model.kind in ("torch", "onnx")
+def _can_keep(experiments: Experiments) -> bool:
+    return experiments.trial.precision in experiments.trial.backend.mixed and experiments.model.kind in (
+        "torch",
+        "onnx",
+    )
 
 
-def _keeping(bench: Bench, finding: Finding) -> str | None:
+def _keeping(experiments: Experiments, finding: Finding) -> str | None:
     layer = finding.step.layer
-    if layer != ROOT and _can_keep(bench) and bench.agrees(keep=(layer,)):
+    if layer != ROOT and _can_keep(experiments) and experiments.agrees(keep=(layer,)):
         return f"Keep {layer} in fp32, as wb.repair does: it then agrees."
     return None
 
 
-def _range(bench: Bench, finding: Finding, precision: str) -> str | None:
+def _range(experiments: Experiments, finding: Finding) -> str | None:
     """Give the culprit the format's range with all of fp32's digits, and see whether the fault is still there."""
-    if finding.level is None or precision not in HALF:
+    if finding.level is None or not experiments.trial.target.half:
         return None
-    level, dtype, limits = finding.level, HALF[precision], torch.finfo(HALF[precision])
+    level, dtype = finding.level, experiments.trial.target.dtype
+    limits = torch.finfo(dtype)
     squeezes = {
         "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
         "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
@@ -146,7 +160,7 @@ def _range(bench: Bench, finding: Finding, precision: str) -> str | None:
             return trees.map_tensors(lambda x: squeeze(x) if x.is_floating_point() else x, tree)  # noqa: B023
 
         inputs = [replace(x, inputs=squeezed(x.inputs)) for x in finding.piece.samples]
-        outputs = finding.piece.keyed(run_reference(finding.piece.model, inputs, bench.home).outputs)
+        outputs = finding.piece.keyed(run_reference(finding.piece.model, inputs, experiments.reference_device).outputs)
         if level.effect(squeezed(outputs)).reason or any(
             squeeze(x).isinf().sum() > x.isinf().sum() for x in finding.step.weights
         ):
@@ -154,7 +168,7 @@ def _range(bench: Bench, finding: Finding, precision: str) -> str | None:
     return None
 
 
-def _outlier(bench: Bench, finding: Finding) -> str | None:
+def _outlier(experiments: Experiments, finding: Finding) -> str | None:
     def clipped(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point() or not tensor.any():
             return tensor
@@ -163,79 +177,84 @@ def _outlier(bench: Bench, finding: Finding) -> str | None:
 
     piece = finding.piece
     tamed = [replace(x, inputs=trees.map_tensors(clipped, x.inputs)) for x in piece.samples]
-    before, after = (bench.afresh(piece.model, samples).sqnr_db for samples in (piece.samples, tamed))
+    before, after = (
+        experiments.judge_against_own_reference(piece.model, samples).sqnr_db for samples in (piece.samples, tamed)
+    )
     return "outlier" if before is not None and after is not None and after > before + 6 else None
 
 
-def _state(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+def _state(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
     """State is lost if earlier calls change the reference's answer, and the engine is right when there are none."""
-    if not failing or bench.model.stateless:
+    if not failing or experiments.model.stateless:
         return None
-    alone = [bench.judge.samples[failing]]
-    forgetful = run_reference(bench.model, alone, bench.home).outputs[0]
-    if not bench.judge.one(forgetful, "fp32", failing).reason or bench.afresh(bench.model, alone).reason:
+    alone = [experiments.judge.samples[failing]]
+    forgetful = run_reference(experiments.model, alone, experiments.reference_device).outputs[0]
+    if (
+        not experiments.judge.one(forgetful, "fp32", failing).reason
+        or experiments.judge_against_own_reference(experiments.model, alone).reason
+    ):
         return None
-    return "lost state", _elsewhere(bench)
+    return "lost state", _other_backend(experiments)
 
 
-def _conditioning(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+def _conditioning(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
     """Does a change in the inputs' last bit move the reference about as far as the backend is from it?"""
-    if bench.trial.precision != "fp32" or bench.judge.loose or _ORDERS.search(finding.step.operator):
+    if experiments.trial.target.reduced or experiments.judge.external or _ORDERS.search(finding.step.operator):
         return None
 
     def nudged(x: torch.Tensor) -> torch.Tensor:
         return x.nextafter(2 * x) if x.is_floating_point() else x
 
-    samples = [replace(x, inputs=trees.map_tensors(nudged, x.inputs)) for x in bench.judge.samples]
+    samples = [replace(x, inputs=trees.map_tensors(nudged, x.inputs)) for x in experiments.judge.samples]
     try:
-        moved = run_reference(bench.model, samples, bench.home, thorough=False).outputs[failing]
+        moved = run_reference(experiments.model, samples, experiments.reference_device, thorough=False).outputs[failing]
     except InputError:
         return None
-    own = bench.judge.one(moved, "fp32", failing)
+    own = experiments.judge.one(moved, "fp32", failing)
     if not own.reason or math.isinf(own.severity):
         return None
-    if isinstance(got := bench.outputs(bench.model, bench.subject), Failure):
+    if isinstance(got := experiments.outputs(experiments.model, experiments.subject), Failure):
         return None
-    alike = own.severity / 10 < bench.judge.one(got[failing], "fp32", failing).severity < own.severity * 10
-    return ("ill-conditioned", _elsewhere(bench)) if alike else None
+    alike = own.severity / 10 < experiments.judge.one(got[failing], "fp32", failing).severity < own.severity * 10
+    return ("ill-conditioned", _other_backend(experiments)) if alike else None
 
 
-def _switches(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
-    for switch in bench.trial.backend.switches:
-        options = bench.trial.options | {switch.name: False}
-        if options != bench.trial.options and bench.agrees(options=options):
+def _switches(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+    for switch in experiments.trial.backend.switches:
+        options = experiments.trial.options | {switch.name: False}
+        if options != experiments.trial.options and experiments.agrees(options=options):
             return switch.cause, f"{switch.remedy}, or pass options={{{switch.name!r}: False}} here: it then agrees."
     return None
 
 
-def _tracing(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+def _tracing(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
     """Something was frozen if the failing input is right in a build of its own."""
-    if len(bench.judge.samples) == 1 or bench.model.kind == "onnx":
+    if len(experiments.judge.samples) == 1 or experiments.model.kind == "onnx":
         return None
-    for index, sample in enumerate(bench.judge.samples) if failing < 0 else [(failing, bench.judge.samples[failing])]:
-        outputs = bench.outputs(bench.model, Subject([sample], bench.subject.calibration))
-        if isinstance(outputs, Failure) or bench.judge.one(outputs[0], bench.trial.precision, index).reason:
+    for index, sample in (
+        enumerate(experiments.judge.samples) if failing < 0 else [(failing, experiments.judge.samples[failing])]
+    ):
+        outputs = experiments.outputs(experiments.model, Subject([sample], experiments.subject.calibration))
+        if isinstance(outputs, Failure) or experiments.judge.one(outputs[0], experiments.trial.precision, index).reason:
             return None
-    elsewhere = _elsewhere(bench)
-    return (
-        "frozen by tracing",
-        "Build one engine for each such input: built on it, it agrees." if elsewhere == NO_REMEDY else elsewhere,
-    )
+    return "frozen by tracing", _other_backend(
+        experiments
+    ) or "Build one engine for each such input: built on it, it agrees."
 
 
-def _export_path(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
-    return ("export path", _elsewhere(bench)) if finding.in_export else None
+def _export_path(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+    return ("export path", _other_backend(experiments)) if finding.in_export else None
 
 
-def _refusal(bench: Bench, finding: Finding, failing: int) -> Diagnosis:
+def _refusal(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis:
     """A layer may be refused at half precision alone: for a constant such as -1e9, or for want of a kernel."""
-    if bench.trial.precision in HALF and (remedy := _keeping(bench, finding)):
-        refused = bench.run(finding.piece)
-        return "overflow" if isinstance(refused, Failure) and "overflow" in refused.reason else "cannot run", remedy
-    return "cannot run", _elsewhere(bench)
+    if experiments.trial.target.half and (remedy := _keeping(experiments, finding)):
+        refused = experiments.run(finding.piece)
+        return "overflow" if isinstance(refused, Failure) and refused.code == Code.OVERFLOW else "cannot run", remedy
+    return "cannot run", _other_backend(experiments)
 
 
-def _ties(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+def _ties(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
     if not _ORDERS.search(finding.step.operator):
         return None
 
@@ -248,18 +267,18 @@ def _ties(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
         return tensor * tensor.numel() + rank.to(tensor.dtype)
 
     piece = finding.piece
-    if bench.afresh(
+    if experiments.judge_against_own_reference(
         piece.model, [replace(x, inputs=trees.map_tensors(untied, x.inputs)) for x in piece.samples]
     ).reason:
         return None
     return "ties", f"Break the ties, by adding a small multiple of each position: {finding.step.operator} then agrees."
 
 
-def _translation(bench: Bench, finding: Finding, failing: int) -> Diagnosis | None:
+def _translation(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
     if not finding.single:
         return None
-    piece, options = finding.piece, {switch.name: False for switch in bench.trial.backend.switches}
-    outputs = bench.outputs(piece.model, Subject(piece.samples), options=options, precision="fp32")
+    piece, options = finding.piece, {switch.name: False for switch in experiments.trial.backend.switches}
+    outputs = experiments.outputs(piece.model, Subject(piece.samples), options=options, precision="fp32")
     if isinstance(outputs, Failure) or not verdict.judge(piece.keyed(outputs), piece.want, "fp32").reason:
         return None
-    return "wrong translation", _elsewhere(bench)
+    return "wrong translation", _other_backend(experiments)

@@ -9,21 +9,25 @@ from typing import Any
 
 import torch
 
-from workbench import files, progress
 from workbench.backends import registry
-from workbench.backends.base import EXPORT_IMPORTS
-from workbench.diagnosis import causes, reproducer, search, twins
-from workbench.diagnosis.bench import Bench
-from workbench.diagnosis.level import Layer
-from workbench.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.core import files, progress
+from workbench.core.codes import Code, code_of
+from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.core.precisions import precision_name
+from workbench.core.torch_compat import EXPORT_IMPORTS
+from workbench.diagnosis import causes, match_reference, reproducer, search
+from workbench.diagnosis.experiments import Experiments
+from workbench.diagnosis.steps import Layer
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
-from workbench.precisions import precision_name
-from workbench.trials import worker
-from workbench.trials.comparison import Comparison, check_settings
+from workbench.reports.result import Result
+from workbench.trials.comparison import Comparison
+from workbench.trials.judge import Judge
 from workbench.trials.reference import run_reference
-from workbench.trials.result import Judge, Result
+from workbench.trials.settings import Settings
 from workbench.trials.trial import Subject, Trial
+from workbench.workers import supervisor
+from workbench.workers.worker import Outcome
 
 _TRIALS_IN_A_SEARCH = 5  # the whole search gets this many times the time-out of one trial
 
@@ -91,9 +95,8 @@ def first_trial(
     model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
 ) -> tuple[Comparison, Trial, Result]:
     """The untimed verdict that `explain` and `repair` start from."""
-    check_settings(settings)
     chosen, precision = registry.find(backend), precision_name(precision)
-    comparison = Comparison(model, inputs, **settings)
+    comparison = Comparison(model, inputs, Settings.of(settings))
     if not comparison.executor:
         registry.require(chosen, comparison.model, precision, comparison.device)
     trial = replace(comparison.trial(chosen, precision), timing=False)
@@ -111,10 +114,10 @@ def explain(
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
         judge = comparison.judge
         if result.status == "agrees":
-            return Explanation(result, notes=[note for note in result.notes if "says nothing" in note])
-        doubt = judge.reference.doubt or judge.reference.blank * (result.status == "unchecked")
-        if doubt and not judge.reference.random or comparison.model.device:
-            why = doubt or f"{comparison.model.description} cannot be taken apart"
+            return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
+        unusable = judge.reference.unusable or judge.reference.blank * (result.status == "unchecked")
+        if unusable and not judge.reference.random or comparison.model.device:
+            why = unusable or f"{comparison.model.description} cannot be taken apart"
             return Explanation(
                 result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {why}."]
             )
@@ -124,13 +127,13 @@ def explain(
         )
         built = bool(result.all_outputs)
         found = judge.verdict(result.all_outputs, trial.precision) if result.status == "differs" else None
-        failing, severity = (found.index, found.severity) if found else (_named_input(result, judge), float("inf"))
+        failing, severity = (found.index, found.severity) if found else (result.worst_input, float("inf"))
         arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built
         imports = search_imports(comparison, trial)
 
-        def attempt(isolate: float) -> worker.Outcome:
+        def attempt(isolate: float) -> Outcome:
             task = comparison.task("explaining", _investigate, *arguments, isolate, imports=imports)
-            return worker.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+            return supervisor.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
 
         outcome = run_search(attempt, comparison, result)
     if outcome.status:
@@ -139,22 +142,18 @@ def explain(
     return replace(outcome.value, result=result)
 
 
-def run_search(attempt: Callable[[float], worker.Outcome], comparison: Comparison, result: Result) -> worker.Outcome:
-    """`attempt` takes `Bench.isolate`. A runtime that takes the whole model may still crash on a piece of it."""
+def run_search(attempt: Callable[[float], Outcome], comparison: Comparison, result: Result) -> Outcome:
+    """`attempt` takes `Experiments.isolate`. A runtime that takes the whole model may still crash on a piece of it."""
     if not result._crashed:
         outcome = attempt(0)
-        if not outcome.crashed or "timed out" in outcome.reason:
+        if not outcome.crashed or outcome.code == Code.TIMED_OUT:
             return outcome
     return attempt(comparison.timeout)
 
 
 def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
     exporter = () if comparison.model.kind == "onnx" else EXPORT_IMPORTS
-    return [__name__, *exporter, *trial.backend.imports(comparison.model, trial.precision)]
-
-
-def _named_input(result: Result, judge: Judge) -> int:
-    return next((index for index, x in enumerate(judge.samples) if index and x.label in result.reason), 0)
+    return [*exporter, *trial.backend.imports(comparison.model, trial.precision)]
 
 
 def _investigate(
@@ -170,33 +169,37 @@ def _investigate(
 ) -> Explanation:
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
-    bench = Bench(model, subject, trial, judge, isolate)
-    if judge.loose and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
+    experiments = Experiments(model, subject, trial, judge, isolate)
+    if judge.external and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
         own = run_reference(model, judge.samples, "cpu", subject.identity, thorough=False)
         itself = judge.verdict(own.outputs, trial.precision)
         if itself.reason and other:
-            finding, cause, confirmed = twins.locate(bench, other[0], other[1][itself.index], itself.index)
+            finding, cause, confirmed = match_reference.locate(
+                experiments, other[0], other[1][itself.index], itself.index
+            )
             remedy = f"Make {finding.step.layer} compute what the reference does: given its value, the model agrees."
-            return _explanation(bench, finding, cause, remedy if confirmed else causes.NO_REMEDY)
+            return _explanation(experiments, finding, cause, remedy if confirmed else None)
         if itself.reason:
             note = "The model itself does not give the expected outputs, on any backend. Pass reference= to find where."
             return Explanation(
                 None, search.ROOT, "unknown", causes.NO_REMEDY, notes=[note], _files="no layer was found at fault"
             )
     try:
-        finding = search.locate(bench, failing, severity, built=built)
+        finding = search.locate(experiments, failing, severity, built=built)
     except Unsupported as error:
         raise WorkbenchError(f"the model cannot be taken apart: {error}") from error
-    return _explanation(bench, finding, *causes.diagnose(bench, finding, failing, built=built), built=built)
+    return _explanation(experiments, finding, *causes.diagnose(experiments, finding, failing, built=built), built=built)
 
 
-def _explanation(bench: Bench, finding: search.Finding, cause: str, remedy: str, *, built: bool = True) -> Explanation:
-    step = finding.step
+def _explanation(
+    experiments: Experiments, finding: search.Finding, cause: str, remedy: str | None, *, built: bool = True
+) -> Explanation:
+    step, remedy = finding.step, remedy or causes.NO_REMEDY
     why = Explanation(None, step.layer, cause, remedy, step.operator, step.source, finding.involved, finding.layers)
-    why.builds = bench.builds
+    why.builds = experiments.builds
     progress.task("writing the reproducer")
     try:
-        why._files = reproducer.files_for(bench, finding) if built else "the piece at fault cannot be built"
+        why._files = reproducer.files_for(experiments, finding) if built else "the piece at fault cannot be built"
     except Exception as error:  # the finding stands without one
         why._files = one_line(error)
     return why

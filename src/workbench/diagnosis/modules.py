@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench import trees
-from workbench.backends.torch_module import arithmetic
-from workbench.diagnosis.bench import Bench
-from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, in_place_of, users_line
+from workbench.core import trees
+from workbench.core.arithmetic import arithmetic
+from workbench.diagnosis.experiments import Experiments
+from workbench.diagnosis.steps import ROOT, Piece, Step, Steps, Values, in_place_of, users_line
 from workbench.inputs.arguments import Sample
+from workbench.judging import verdict
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.trials import verdict
 from workbench.trials.reference import seed
 
 
@@ -75,9 +75,14 @@ class _Taps(nn.Module):
 class ModuleTree:
     """Runs the reference with hooks. A module's children are those that it calls, wherever they are stored."""
 
-    def __init__(self, bench: Bench, failing: int) -> None:
-        self.model, self.judge, self.precision, self.failing = bench.model, bench.judge, bench.trial.precision, failing
-        self.pristine, self._device = self.model.module().float(), bench.home
+    def __init__(self, experiments: Experiments, failing: int) -> None:
+        self.model, self.judge, self.precision, self.failing = (
+            experiments.model,
+            experiments.judge,
+            experiments.trial.precision,
+            failing,
+        )
+        self.pristine, self._device = self.model.module().float(), experiments.reference_device
         self._reusable = None if self.judge.reference.stateful else self._fresh()
         self.children: dict[str, list[str]] = defaultdict(list)
         self.sources: dict[str, str] = {}  # where each module is called
@@ -162,7 +167,7 @@ def definition(function: Any) -> str:
     return users_line([(code.co_filename, code.co_firstlineno)]) if code else ""
 
 
-class ModuleLevel(Level):
+class ModuleSteps(Steps):
     def __init__(self, tree: ModuleTree, paths: list[str]) -> None:
         self.tree = tree
         self.calls: list[Values] = [defaultdict(list) for _ in tree.judge.samples]

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from workbench import trees
-from workbench.backends import export
-from workbench.backends.plan import Plan
-from workbench.diagnosis.level import ROOT, Level, Piece, Step, Values, in_place_of, line_in
+from workbench.convert import export
+from workbench.convert.plan import Plan
+from workbench.core import trees
+from workbench.core.torch_compat import is_dtype_assertion
+from workbench.diagnosis.steps import ROOT, Piece, Step, Steps, Values, in_place_of, line_in
 from workbench.inputs.arguments import Sample
+from workbench.judging.verdict import Verdict
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
 from workbench.trials.reference import seed
-from workbench.trials.verdict import Verdict
 
 
 class _Run(fx.Interpreter):
@@ -31,16 +32,16 @@ class _Run(fx.Interpreter):
         return trees.with_tensors(value, [in_place_of(old, new) for new, old in pairs])
 
 
-class OperatorLevel(Level):
+class OperatorSteps(Steps):
     def __init__(self, model: Model, sample: Sample, judge: Callable[[Any], Verdict]) -> None:
-        program, self.signature = export.program(Plan(model, [sample.inputs]))
+        program, self.signature = export.program(Plan(model, [sample.inputs]).unconverted())
         # Functional, so that no recorded value is changed in place afterwards.
         self.module: Any = program.run_decompositions({}).module(check_guards=False)
         self.judge, self.label = judge, sample.label
         self.inputs = [x.contiguous() for x in trees.tensors(trees.cast(sample.inputs, torch.float32)).values()]
         graph = self.module.graph
         for node in reversed(graph.nodes):
-            if node.target in (torch.ops.aten.copy_.default, torch.ops.aten._assert_tensor_metadata.default):
+            if node.target == torch.ops.aten.copy_.default or is_dtype_assertion(node.target):
                 node.replace_all_uses_with(node.args[1] if node.users else node)
                 graph.erase_node(node)
         recorded = self._run({})[1]
@@ -77,7 +78,7 @@ class OperatorLevel(Level):
 
         def feed(tensor: torch.Tensor) -> fx.Node:
             inputs[name := f"input_{len(inputs)}"] = tensor.contiguous()
-            with graph.inserting_before(next((x for x in graph.nodes if x.op != "placeholder"), graph._root)):
+            with graph.inserting_before(next((x for x in graph.nodes if x.op != "placeholder"), None)):
                 return graph.placeholder(name)
 
         def outside(node: fx.Node) -> Any:

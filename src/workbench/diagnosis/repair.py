@@ -9,18 +9,21 @@ from typing import Any
 
 import torch
 
-from workbench import files, progress
 from workbench.backends.building import build_engine
-from workbench.diagnosis import keeping
-from workbench.diagnosis.bench import Failure
+from workbench.core import files, progress
+from workbench.core.codes import Code
+from workbench.core.errors import WorkbenchError
+from workbench.core.precisions import REPAIRABLE, precision_name, precision_of
+from workbench.diagnosis import repair_search
+from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.explain import first_trial, run_search, search_imports
-from workbench.errors import WorkbenchError
 from workbench.loaders.model import Model
-from workbench.precisions import HALF, REPAIRABLE, precision_name
-from workbench.trials import timing, worker
+from workbench.reports import latency
+from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
-from workbench.trials.result import Result
 from workbench.trials.trial import Subject, Trial
+from workbench.workers import supervisor
+from workbench.workers.worker import Outcome
 
 _GRACE_S = 10  # for a build that is under way when the time is up
 
@@ -62,7 +65,7 @@ def repair(
     """Search for `time_limit` seconds; the final check and timing come on top. Takes `compare`'s other arguments."""
     if not isinstance(time_limit, int | float) or not time_limit > 0:
         raise WorkbenchError(f"time_limit is a positive number of seconds, not {time_limit!r}.")
-    if precision_name(precision) not in REPAIRABLE:
+    if not precision_of(precision_name(precision)).repairable:
         raise WorkbenchError(f"repair keeps layers in fp32, so it is for {', '.join(REPAIRABLE)}. Try wb.explain.")
     deadline = time.monotonic() + time_limit
     with progress.bar():
@@ -70,8 +73,8 @@ def repair(
         if result.status == "agrees":
             return _finish(comparison, trial, [], "It agrees as it is, with no layer kept in fp32.")
         # One layer may be all that stops a half build: it has no such kernel, or a constant that does not fit.
-        refused = trial.precision in HALF and not (result.all_outputs or result._crashed)
-        if result.status != "differs" and (not refused or comparison.judge.reference.doubt):
+        refused = trial.target.half and not (result.all_outputs or result._crashed)
+        if result.status != "differs" and (not refused or comparison.judge.reference.unusable):
             return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
         if comparison.model.kind not in ("torch", "onnx"):
             raise WorkbenchError(
@@ -81,17 +84,19 @@ def repair(
         spare = [index for index in range(len(comparison.samples)) if index != result.worst_input]
         held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
         arguments = comparison.frozen[0], comparison.subject, trial, comparison.judge, result.worst_input, held_out
-        imports = [__name__, *search_imports(comparison, trial)]
+        imports = search_imports(comparison, trial)
 
-        def attempt(isolate: float) -> worker.Outcome:
+        def attempt(isolate: float) -> Outcome:
             left = deadline - time.monotonic()
             if left <= 0:
-                return worker.Outcome("failed", "timed out")
-            task = comparison.task("repairing", keeping.search, *arguments, left, not refused, isolate, imports=imports)
-            return worker.run(replace(task, timeout=left + _GRACE_S), comparison.executor)
+                return Outcome("failed", "timed out", Code.TIMED_OUT)
+            task = comparison.task(
+                "repairing", repair_search.search, *arguments, left, not refused, isolate, imports=imports
+            )
+            return supervisor.run(replace(task, timeout=left + _GRACE_S), comparison.executor)
 
         outcome = run_search(attempt, comparison, result)
-        if "timed out" in outcome.reason:
+        if outcome.code == Code.TIMED_OUT:
             return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
         if outcome.status or isinstance(outcome.value, Failure):
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
@@ -112,20 +117,26 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     elif trial.keep:
         fix.summary += " The search used every input: pass more_inputs to check it on others."
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
-        comparison.play_off(list(zip(trials, (result, fix.baseline), strict=True)))
-        ours, plain = result.latency_ms or 0, fix.baseline.latency_ms or 0
-        faster = not timing.tied(result.samples_ms, fix.baseline.samples_ms)
-        verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
-        doubt = ", which the timing cannot tell apart" if not faster and ours < plain else ""
-        fix.summary += f" It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
+        comparison.time_in_turns(list(zip(trials, (result, fix.baseline), strict=True)))
+        fix.summary += f" {speed_sentence(result, fix.baseline)}"
 
     def save(path: Path) -> None:
-        outcome = worker.run(comparison.task("saving", _save, comparison.frozen[0], comparison.subject, trial, path))
+        outcome = supervisor.run(
+            comparison.task("saving", _save, comparison.frozen[0], comparison.subject, trial, path)
+        )
         if outcome.status:
             raise WorkbenchError(outcome.reason)
 
     fix._save = save
     return fix
+
+
+def speed_sentence(result: Result, baseline: Result) -> str:
+    ours, plain = result.latency_ms or 0, baseline.latency_ms or 0
+    faster = not latency.tied(result.samples_ms, baseline.samples_ms)
+    verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
+    doubt = ", which the timing cannot tell apart" if not faster and ours < plain else ""
+    return f"It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
 
 
 def _save(model: Model, subject: Subject, trial: Trial, path: Path) -> None:

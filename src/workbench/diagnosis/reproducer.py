@@ -1,19 +1,19 @@
 """The smallest failing piece as files to attach to a bug report."""
 
 import contextlib
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from workbench import cache, files, trees
-from workbench.backends import export
 from workbench.backends.building import build_engine
-from workbench.diagnosis.bench import Bench, Failure
-from workbench.diagnosis.level import Piece, size_of
+from workbench.convert import export
+from workbench.core import cache, files, trees
+from workbench.core.errors import WorkbenchError
+from workbench.core.precisions import FP32
+from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
-from workbench.errors import WorkbenchError
-from workbench.trials import verdict
+from workbench.diagnosis.steps import Piece, size_of
+from workbench.judging import verdict
 from workbench.trials.trial import Subject
 
 _SCRIPT = '''"""Runs one piece of a model, and exits with 1 if its outputs are not the reference's."""
@@ -27,7 +27,7 @@ import torch
 
 HERE = Path(__file__).parent
 FILE, DEVICE, PRECISION, TOLERANCE = str(HERE / {file!r}), {device!r}, {precision!r}, {tolerance!r}
-torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = PRECISION == "tf32"
+torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {tf32}
 torch.set_grad_enabled(False)
 
 {load}
@@ -49,35 +49,39 @@ sys.exit(wrong)
 '''
 
 
-def _visibly_wrong(bench: Bench, finding: Finding) -> tuple[Piece, float]:
+def _visibly_wrong(experiments: Experiments, finding: Finding) -> tuple[Piece, float]:
     """The smallest piece whose own outputs show the fault, and a tolerance that they exceed.
 
     An error may only grow large further on: a lost `+ 1e-8` does not show before the logarithm.
     """
     for piece in (finding.piece, *reversed(finding.around)):
-        outputs = bench.outputs(piece.model, Subject(piece.samples, _calibration(bench)))
-        error = 0.0 if isinstance(outputs, Failure) else size_of(verdict.judge(outputs, piece.want, "fp32", loose=True))
-        if error > verdict.TOLERANCES["fp32"]:
+        outputs = experiments.outputs(piece.model, Subject(piece.samples, _calibration(experiments)))
+        error = (
+            0.0
+            if isinstance(outputs, Failure)
+            else size_of(verdict.judge(outputs, piece.want, "fp32", pair_in_order=True))
+        )
+        if error > (FP32.tolerance or 0):
             break
-    usual = verdict.TOLERANCES.get(bench.trial.precision, 5e-2)
+    usual = experiments.trial.target.tolerance or 5e-2
     return piece, min(usual, float(f"{error / 2:.1g}")) if error else usual
 
 
-def _calibration(bench: Bench) -> Any:
-    return bench.calibration if bench.model.kind == "onnx" else None
+def _calibration(experiments: Experiments) -> Any:
+    return experiments.calibration if experiments.model.kind == "onnx" else None
 
 
-def files_for(bench: Bench, finding: Finding) -> dict[str, bytes]:
-    trial, (piece, tolerance) = bench.trial, _visibly_wrong(bench, finding)
+def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
+    trial, (piece, tolerance) = experiments.trial, _visibly_wrong(experiments, finding)
     if trial.backend.script is None:
         raise WorkbenchError(f"the backend {trial.backend.name} declares no script to load its engines with")
     if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
         raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
     name, load = trial.backend.script
-    plan = Subject(piece.samples, _calibration(bench)).plan(piece.model, trial)
+    plan = Subject(piece.samples, _calibration(experiments)).plan(piece.model, trial)
     engine = build_engine(trial.backend, plan)
     inputs = [
-        [x.cpu().contiguous() for x in trees.tensors(engine._resident(sample.inputs)).values()]
+        [x.cpu().contiguous() for x in trees.tensors(engine._as_engine_inputs(sample.inputs)).values()]
         for sample in piece.samples
     ]
     with cache.Scratch() as folder:
@@ -87,7 +91,7 @@ def files_for(bench: Bench, finding: Finding) -> dict[str, bytes]:
             with files.for_torch(folder / file_name) as file:
                 torch.save(tensors, file)
         settings = {"file": name, "device": trial.device, "precision": trial.precision, "tolerance": tolerance}
-        (folder / "reproduce.py").write_text(_SCRIPT.format(load=load, **settings))
+        (folder / "reproduce.py").write_text(_SCRIPT.format(load=load, tf32=trial.target.tf32, **settings))
         with contextlib.suppress(WorkbenchError):  # what the converter was given, for its maintainers
-            export.save(export.program(replace(plan, precision="fp32", device="cpu"))[0], folder / "source.pt2")
+            export.save(export.program(plan.unconverted(device="cpu"))[0], folder / "source.pt2")
         return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -2,10 +2,10 @@
 
 from workbench.inputs.edge import edge_cases
 from workbench.inputs.graph import radius_graph
+from workbench.inputs.layouts import columns, strided
 from workbench.inputs.ragged import bags, random_bags
 from workbench.inputs.reading import from_file, pictures, text
 from workbench.inputs.seeded import random
-from workbench.inputs.views import columns, strided
 
 __all__ = [
     "bags",

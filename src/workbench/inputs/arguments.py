@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import trees
-from workbench.errors import InputError
-from workbench.inputs import memory
+from workbench.core import memory, trees
+from workbench.core.arithmetic import FLOAT_FORMATS
+from workbench.core.codes import Code, Note
+from workbench.core.errors import InputError
+from workbench.core.precisions import dtype_name
+from workbench.core.signature import Inputs, Spec, bind
 from workbench.inputs.edge import EdgeCase
 from workbench.inputs.reading import from_file, text
 from workbench.inputs.seeded import random
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.precisions import NAMES
-from workbench.signature import Inputs, Spec, bind
 
 
 @dataclass
@@ -42,7 +43,7 @@ def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tup
         except InputError as error:
             if not isinstance(given, EdgeCase):
                 raise InputError(f"{label}: {error}") from None
-            notes.append(f"Skipped {label}, which the model does not take: {error}")
+            notes.append(Note(f"Skipped {label}, which the model does not take: {error}", Code.SKIPPED_INPUT))
     return found, list(dict.fromkeys([note for item in found for note in item.notes] + notes))
 
 
@@ -58,7 +59,8 @@ def sample(model: Model, given: Any, label: str) -> Sample:
         given = model.example
     if given is None:
         given = random(model)
-        result.notes.append("The inputs are random. Random data says little about int8: pass real inputs to judge it.")
+        advice = "The inputs are random. Random data says little about int8: pass real inputs to judge it."
+        result.notes.append(Note(advice, Code.RANDOM_INPUTS))
     if isinstance(given, str | os.PathLike):
         given = from_file(given, model)
     if model.tokenizer and isinstance(given, list) and given and all(isinstance(item, str) for item in given):
@@ -77,18 +79,19 @@ def sample(model: Model, given: Any, label: str) -> Sample:
     def convert(path: str, leaf: Any) -> Any:
         spec = declared.get(path)
         if spec and isinstance(leaf, bool | int | float):
-            return torch.tensor(leaf, dtype=spec.dtype if type(leaf) is int or spec.dtype in NAMES else None)
+            return torch.tensor(leaf, dtype=spec.dtype if type(leaf) is int or spec.dtype in FLOAT_FORMATS else None)
         if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             return leaf
         tensor = leaf.detach() if isinstance(leaf, torch.Tensor) else trees.as_tensor(leaf)
         wanted = spec.dtype if spec else torch.float32
         if tensor.dtype == torch.float32 and wanted in (torch.float16, torch.bfloat16):
             return tensor.to(wanted)
-        if tensor.dtype != torch.float64 or wanted not in NAMES or wanted == torch.float64:
+        if tensor.dtype != torch.float64 or wanted not in FLOAT_FORMATS or wanted == torch.float64:
             return tensor
         if isinstance(leaf, torch.Tensor) and model.kind == "aoti":
             return tensor
-        result.notes.append(f"Input {path!r} was float64, and was converted to {str(wanted).removeprefix('torch.')}.")
+        converted = f"Input {path!r} was float64, and was converted to {dtype_name(wanted)}."
+        result.notes.append(Note(converted, Code.CONVERTED_INPUT))
         return tensor.to(wanted)
 
     result.inputs = trees.map_leaves(convert, inputs)
@@ -131,7 +134,8 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
 
 def for_other_model(other: Model, given: Sample) -> Inputs:
     """The same inputs for a second model: by name if it knows the names, and otherwise in order."""
-    inputs = given.inputs
+    # A half-precision file's inputs, for its fp32 original.
+    inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
     if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
         flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}
         return sample(other, flat, "").inputs
@@ -139,9 +143,10 @@ def for_other_model(other: Model, given: Sample) -> Inputs:
     return sample(other, inputs if by_name else given.nested or tuple(inputs.values()), "").inputs
 
 
-def describe(inputs: Inputs) -> str:
-    parts = []
+def described(inputs: Inputs) -> dict[str, str]:
+    """Each tensor's type and shape, by its path. An argument that holds no tensor gives its class."""
+    parts: dict[str, str] = {}
     for name, value in inputs.items():
-        tensors = [f"{path}: {Spec.of(tensor)}" for path, tensor in trees.tensors(value, name).items()]
-        parts += tensors or [f"{name}: {type(value).__name__}"]
-    return ", ".join(parts)
+        tensors = {path: str(Spec.of(tensor)) for path, tensor in trees.tensors(value, name).items()}
+        parts |= tensors or {name: type(value).__name__}
+    return parts

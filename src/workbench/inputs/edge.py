@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from workbench import trees
-from workbench.errors import InputError
-from workbench.inputs import memory
+from workbench.core import memory, trees
+from workbench.core.errors import InputError
 from workbench.inputs.reading import from_file
 
 

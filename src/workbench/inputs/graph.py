@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 
 def radius_graph(positions: Any, radius: float, batch: Any = None) -> torch.Tensor:

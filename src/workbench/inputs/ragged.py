@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from workbench.errors import InputError
-from workbench.inputs import memory
+from workbench.core import memory
+from workbench.core.errors import InputError
 
 
 def bags(lists: Iterable[Iterable[int]]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from workbench import files, trees
-from workbench.errors import InputError, WorkbenchError, one_line
-from workbench.inputs import memory
+from workbench.core import files, memory, trees
+from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.signature import Inputs
 from workbench.loaders import load
-from workbench.signature import Inputs
 
 _PICTURES = ("PNG", "JPEG", "MPO", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
 

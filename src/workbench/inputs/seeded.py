@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench import trees
-from workbench.errors import InputError
-from workbench.inputs import memory
+from workbench.core import memory, trees
+from workbench.core.errors import InputError
+from workbench.core.signature import Inputs, Spec
 from workbench.loaders import hub, load
 from workbench.loaders.model import Model
-from workbench.signature import Inputs, Spec
 
 
 def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None, seed: int = 0) -> Inputs:

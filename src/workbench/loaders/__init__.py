@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from workbench import files
-from workbench.errors import WorkbenchError
+from workbench.core import files
+from workbench.core.errors import WorkbenchError
+from workbench.core.progress import captured
 from workbench.loaders import hub
 from workbench.loaders.compiled import AotiModel, OpenVinoModel
 from workbench.loaders.exported import ExportedModel
@@ -16,7 +17,6 @@ from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel, from_source_file
 from workbench.loaders.torchscript import IrModel, ScriptModel
-from workbench.progress import captured
 
 
 def load(source: Any) -> Model:

@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 
 import torch
 
-from workbench.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError
+from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.loaders.model import FileModel
-from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 
 TRAILER = b"\0" + METADATA_KEY.encode() + b"\0"  # precedes the signature at the end of a bare library
 

@@ -4,12 +4,12 @@ import io
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from workbench import trees
-from workbench.errors import WorkbenchError, one_line, root_cause
+from workbench.core import trees
+from workbench.core.errors import WorkbenchError, one_line, root_cause
+from workbench.core.signature import METADATA_KEY, Signature, Spec
+from workbench.core.torch_compat import is_dtype_assertion, pytree
 from workbench.loaders.model import Model
-from workbench.signature import METADATA_KEY, Signature, Spec
 
 
 class ExportedModel(Model):
@@ -54,7 +54,7 @@ class ExportedModel(Model):
 
         program = move_to_device_pass(torch.export.load(io.BytesIO(self.data)), device)
         for node in list(program.graph.nodes):  # these pin the dtypes, and would forbid any other precision
-            if node.target == torch.ops.aten._assert_tensor_metadata.default:
+            if is_dtype_assertion(node.target):
                 program.graph.erase_node(node)
         return program.module()
 

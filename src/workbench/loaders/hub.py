@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from workbench import forkserver, progress
-from workbench.errors import WorkbenchError, one_line
+from workbench.core import progress
+from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.signature import ANY_SIZE, Spec
 from workbench.loaders import sentence_encoder
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel
 from workbench.loaders.repository import Repository, on_the_hub
-from workbench.signature import ANY_SIZE, Spec
+from workbench.workers import forkserver
 
 _TEXT = Spec(torch.int64, ("batch", "sequence"))
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -4,8 +4,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
-from workbench.files import first_bytes
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import first_bytes
 
 _HOW = "Build the model in Python, load the weights into it, and pass the module or `file.py:function`."
 _IR = re.compile(r"\ufeff?(\s*#.*\n)*\s*graph\s*\(")

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import Unsupported
+from workbench.core.errors import Unsupported
+from workbench.core.torch_compat import pytree
 from workbench.loaders import primitives
 
 _SYMBOLS = torch.SymInt, torch.SymFloat
@@ -100,10 +101,10 @@ class Interpreter(nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         inputs += tuple((self.defaults | named)[name] for name in self.names[len(inputs) :])
-        flat = torch.utils._pytree.tree_leaves(inputs)
+        flat = pytree.tree_leaves(inputs)
         device = next((x.device for x in flat if isinstance(x, torch.Tensor)), torch.device("cpu"))
         outputs = self._run(self.program, [None] * self.has_self + list(inputs), {}, device)
-        return torch.utils._pytree.tree_map(lambda value: _tensor(value, device), outputs[0])
+        return pytree.tree_map(lambda value: _tensor(value, device), outputs[0])
 
     def _run(self, block: _Block, inputs: list[Any], values: dict[int, Any], device: torch.device) -> list[Any]:
         values.update(zip(block.inputs, inputs, strict=True))

@@ -5,13 +5,14 @@ import itertools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
-from workbench import cache
-from workbench.errors import Unsupported
-from workbench.signature import Inputs, Signature, Spec
+from workbench.core import cache
+from workbench.core.codes import Code, Note
+from workbench.core.errors import Unsupported
+from workbench.core.signature import Inputs, Signature, Spec
 
 
 class Model:
@@ -20,7 +21,7 @@ class Model:
     kind: ClassVar[str]
     description: ClassVar[str]
     stateless = False  # its format rules state out
-    declares_state = False  # a compiled file that is known to keep state between calls
+    declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
 
     def __init__(self, name: str) -> None:
@@ -56,8 +57,13 @@ class Model:
         """The precision of an engine that the workbench saved."""
         return self.signature.precision if self.signature else "fp32"
 
+    @property
+    def is_engine(self) -> bool:
+        """A file whose number formats are fixed, so that asking for fp32 converts nothing."""
+        return self.flat or isinstance(self, FileModel)
+
     def notes(self) -> list[str]:
-        return [self.origin] * bool(self.origin)
+        return [Note(self.origin, Code.ORIGIN)] if self.origin else []
 
     def reseeded(self) -> "Model":
         """The same model, with any random seed that is built into it changed."""
@@ -113,9 +119,9 @@ class FileModel(Model):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(state["_packed"][name])
 
-    def without_links(self) -> "FileModel":
-        """The same model with real files for sidecars, for runtimes that refuse the symbolic links of a hub cache."""
-        if not any((self.path.parent / name).is_symlink() for name in self.sidecars):
+    def without_links(self) -> Self:
+        """A copy if a sidecar is a link, as in the hub's cache: OpenVINO and onnx_ir refuse to follow one."""
+        if not any(x.is_symlink() or x.stat().st_nlink > 1 for x in map(self.path.parent.joinpath, self.sidecars)):
             return self
         copied = copy.copy(self)
         copied.keep_alive = cache.Scratch()

@@ -1,4 +1,4 @@
-"""ONNX files."""
+"""ONNX files. They are opened as protobuf, since onnx_ir refuses any that has a map type."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +8,11 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from workbench import cache, trees
-from workbench.errors import WorkbenchError
-from workbench.files import existing
+from workbench.core import cache, trees
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import existing
+from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.loaders.model import FileModel
-from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 
 _TORCH_NAMES = {
     "FLOAT": "float32",

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench import snapshot, trees
-from workbench.errors import WorkbenchError, one_line
-from workbench.fingerprint import closure, is_user_module, used_globals
+from workbench.core import snapshot, trees
+from workbench.core.codes import Code, Note
+from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.fingerprint import closure, is_user_module, used_globals
 from workbench.loaders.model import Model
 
 
@@ -57,7 +58,7 @@ class TorchModel(Model):
 
     def notes(self) -> list[str]:
         mode = "The model is in train mode, and was left so. Call model.eval() if it is meant for inference."
-        return super().notes() + [mode] * self.training
+        return super().notes() + [Note(mode, Code.TRAIN_MODE)] * self.training
 
 
 def _as_module(source: Callable[..., Any]) -> nn.Module:

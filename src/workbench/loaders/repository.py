@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from workbench.errors import Unavailable, WorkbenchError, one_line
+from workbench.core.errors import Unavailable, WorkbenchError, one_line
 
 _NAME = re.compile(r"(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>[^@]+))?")
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench import forkserver
-from workbench.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError
 from workbench.loaders.repository import Repository
+from workbench.workers import forkserver
 
 
 class SentenceEncoder(nn.Module):

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from workbench.errors import WorkbenchError, one_line
+from workbench.core import torch_compat
+from workbench.core.codes import Code, Note
+from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+from workbench.core.torch_compat import jit_load
 from workbench.loaders.interpreter import Interpreter
 from workbench.loaders.model import Model
-from workbench.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
-from workbench.torch_compat import jit_load
 
 
 class ScriptModel(Model):
@@ -54,7 +56,7 @@ class ScriptModel(Model):
         return Interpreter(script.inlined_graph, script)
 
     def notes(self) -> list[str]:
-        return ["The model was saved in train mode, and was left so."] if self.training else []
+        return [Note("The model was saved in train mode, and was left so.", Code.TRAIN_MODE)] if self.training else []
 
 
 class IrModel(ScriptModel):
@@ -76,7 +78,7 @@ class IrModel(ScriptModel):
 
     def graph(self) -> Any:
         try:
-            graph = torch._C.parse_ir(self.text, True)
+            graph = torch_compat.parse_ir(self.text, True)
         except (RuntimeError, IndexError, ValueError) as error:
             raise WorkbenchError(f"Bad IR{self._line_of(str(error))}: {str(error).strip()}") from None
         if len(list(graph.outputs())) > 1:
@@ -98,14 +100,14 @@ class IrModel(ScriptModel):
                 alike = [other.schema() == node.schema() for other in graph.findAllNodes(node.kind())]
                 number = uses[min(alike.index(True), len(uses) - 1)]
                 types = ", ".join(str(value.type()) for value in node.inputs())
-                known = [f"\n  {schema}" for schema in torch._C._jit_get_schemas_for_operator(node.kind())]
+                known = [f"\n  {schema}" for schema in torch_compat.operator_schemas(node.kind())]
                 hint = f" It takes:{''.join(known)}" if known else ""
                 raise WorkbenchError(f"Bad IR at line {number}: there is no operator {node.kind()}({types}).{hint}")
             for inner in node.blocks():
                 self._require_operators(graph, inner)
 
     def script(self, device: str = "cpu") -> Any:
-        return torch._C._create_function_from_graph("forward", self.graph())
+        return torch_compat.function_from_graph("forward", self.graph())
 
     def module(self, device: str = "cpu") -> torch.nn.Module:
         return Interpreter(self.graph())

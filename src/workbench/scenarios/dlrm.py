@@ -10,11 +10,11 @@ import plotly.graph_objects as go
 import torch
 from torch import nn
 
-from workbench import files, progress
 from workbench.backends.building import build
-from workbench.errors import Unavailable, Unsupported
+from workbench.core import files, progress
+from workbench.core.errors import Unavailable, Unsupported
+from workbench.core.torch_compat import jit_script
 from workbench.inputs import bags, random_bags
-from workbench.torch_compat import jit_script
 from workbench.trials import timing
 from workbench.views import style
 

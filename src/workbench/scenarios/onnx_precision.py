@@ -10,7 +10,7 @@ import torch
 from onnx import helper
 from PIL import Image
 
-from workbench import files
+from workbench.core import files
 from workbench.inputs import pictures
 from workbench.views import style
 

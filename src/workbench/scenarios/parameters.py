@@ -2,7 +2,7 @@
 
 import ast
 
-from workbench.errors import unknown
+from workbench.core.errors import unknown
 
 __all__ = ["check_parameters"]
 

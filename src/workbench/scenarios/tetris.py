@@ -12,8 +12,8 @@ from torch import nn
 
 from workbench.backends import registry
 from workbench.backends.building import build
+from workbench.core.precisions import PRECISIONS
 from workbench.inputs import radius_graph
-from workbench.precisions import PRECISIONS
 from workbench.views import panel, style
 
 __all__ = ["LABELS", "RADIUS", "Turntable", "graph", "logits_figure", "moved", "pieces", "pieces_figure", "train"]

@@ -1,1 +1,1 @@
-"""Run one backend at one precision in a worker: the verdict, the timing and the report."""
+"""Run a model on backends in workers, check it against its reference, and time it."""

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from workbench import progress
 from workbench.backends import registry
 from workbench.backends.base import Backend
-from workbench.errors import WorkbenchError
-from workbench.precisions import precision_name
+from workbench.core import progress
+from workbench.core.errors import WorkbenchError
+from workbench.core.precisions import precision_name, precision_of, usual_precisions
+from workbench.core.torch_compat import cpu_has_bf16
+from workbench.reports.report import Report
 from workbench.trials.comparison import Comparison
-from workbench.trials.report import Report
+from workbench.trials.settings import Settings, settings_among
 from workbench.trials.trial import Trial
 
 
@@ -47,28 +49,13 @@ def compare(
     timeout: seconds for each trial.
     options: optimisers to switch off, as `explain` suggests them.
     """
+    settings = Settings(**settings_among(locals()))
     chosen, named = backend_list(backends), precision_list(precisions)
     with progress.bar():
-        comparison = Comparison(
-            model,
-            inputs,
-            device=device,
-            more_inputs=more_inputs,
-            calibration=calibration,
-            reference=reference,
-            expected=expected,
-            tolerance=tolerance,
-            atol=atol,
-            min_sqnr_db=min_sqnr_db,
-            accept=accept,
-            timing=timing,
-            timeout=timeout,
-            executor=executor,
-            options=options,
-        )
+        comparison = Comparison(model, inputs, settings)
         results = list(comparison.run(trials_for(comparison, chosen, named)))
         report = comparison.report(results, [backend.name for backend in chosen], named)
-        comparison.settle(report)
+        comparison.retime_leaders(report)
     return report
 
 
@@ -89,13 +76,6 @@ def precision_list(given: Any) -> list[str]:
     return list(dict.fromkeys(map(precision_name, _as_list(given, "precisions"))))
 
 
-def usual_precisions(device: str, *, calibrated: bool) -> list[str]:
-    """Those that the device has arithmetic for."""
-    if device != "cpu":
-        return ["fp32", "tf32", "fp16", "bf16"]
-    return ["fp32"] + ["bf16"] * torch.cpu._is_avx512_bf16_supported() + ["int8"] + ["int8_calib"] * calibrated
-
-
 def trials_for(comparison: Comparison, backends: list[Backend], precisions: list[str]) -> list[Trial]:
     """Every pair that was named. What was left to the defaults is included only where it can work."""
     model, device = comparison.model, comparison.device
@@ -106,8 +86,8 @@ def trials_for(comparison: Comparison, backends: list[Backend], precisions: list
     if not backends:
         quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats]
         backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
-    usual = usual_precisions(device, calibrated=comparison.calibration is not None)
-    usual = usual if model.stored_at == "fp32" else [model.stored_at]
+    usual = usual_precisions(gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=comparison.calibration is not None)
+    usual = [model.stored_at] if precision_of(model.stored_at).reduced else usual
     return [
         comparison.trial(backend, precision)
         for backend in backends

@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import progress, trees
 from workbench.backends import registry
 from workbench.backends.building import build_engine
-from workbench.backends.engine import Engine
-from workbench.backends.plan import Plan
-from workbench.errors import InputError, Unavailable, Unsupported, one_line
-from workbench.inputs.arguments import Sample, describe
+from workbench.convert.plan import Plan
+from workbench.core import progress, trees
+from workbench.core.codes import Code, Note
+from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
+from workbench.core.torch_compat import writes_to
+from workbench.engines.engine import Engine
+from workbench.inputs.arguments import Sample, described
+from workbench.judging import masks, verdict
 from workbench.loaders.model import Model
-from workbench.trials import masks, verdict
 
 _LARGEST_IN_FP64 = 200e6  # bytes of weights; the copy is twice that
-UNCHECKED_STATE = "The model keeps state, which an engine may lose. Pass more_inputs to check a later call."
+UNCHECKED_STATE = Note(
+    "The model keeps state, which an engine may lose. Pass more_inputs to check a later call.", Code.KEEPS_STATE
+)
 
 
 @dataclass
@@ -29,21 +33,25 @@ class Reference:
     name: str
     outputs: list[Any] = field(default_factory=list)  # for each input that it accepted
     noise: list[dict[str, float]] = field(default_factory=list)  # likewise, by output; empty if unknown
-    doubt: str = ""  # why it cannot be judged against
+    unusable: str = ""  # why it cannot be judged against
     blank: str = ""  # why agreeing with it proves nothing, although differing from it does
     random: bool = False
     stateful: bool = False
     rejected: dict[str, str] = field(default_factory=dict)  # the label of an edge case -> the error
     notes: list[str] = field(default_factory=list)  # on what a verdict will not cover
 
+    @classmethod
+    def that_failed(cls, reason: str) -> "Reference":
+        return cls("none", unusable=Note(f"the reference could not run: {reason}", Code.NO_REFERENCE))
+
     def with_outputs(self, expected: list[Any]) -> "Reference":
         """The user's own outputs in place of these, with what running the model showed about it."""
-        doubt, noise = self.doubt if self.random else "", [] if self.rejected else self.noise
-        return replace(self, name="the expected outputs", outputs=expected, noise=noise, doubt=doubt, rejected={})
+        unusable, noise = self.unusable if self.random else "", [] if self.rejected else self.noise
+        return replace(self, name="the expected outputs", outputs=expected, noise=noise, unusable=unusable, rejected={})
 
     def weigh_evidence(self) -> None:
         """Set `doubt` or `blank` if the outputs hold nothing that a wrong backend would get wrong."""
-        if self.doubt:
+        if self.unusable:
             return
         leaves = trees.leaves(self.outputs).values()
         numbers = [x for leaf in leaves if (x := verdict.as_numbers(leaf)) is not None]
@@ -53,13 +61,15 @@ class Reference:
             numbers = floats + [x for x in numbers if not (empty or x.is_floating_point()) and x.min() != x.max()]
         advice = "so any backend would agree with it. Pass real inputs, on which the model finds something"
         if not numbers:
-            self.doubt = "the reference has no tensors or numbers to compare"
+            self.unusable = Note("the reference has no tensors or numbers to compare", Code.NO_EVIDENCE)
         elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
-            self.doubt = "every output of the reference is NaN, which says nothing about a backend. Pass real inputs"
+            useless = "every output of the reference is NaN, which says nothing about a backend. Pass real inputs"
+            self.unusable = Note(useless, Code.NO_EVIDENCE)
         elif not any(map(_holds_a_value, numbers)):
-            self.blank = f"the reference is {'empty or ' * empty}all zero, {advice}"
+            self.blank = Note(f"the reference is {'empty or ' * empty}all zero, {advice}", Code.NO_EVIDENCE)
         elif silent := self._silent_outputs():
-            self.notes.append(f"The reference's {silent} is empty or all zero, so little was checked there.")
+            partly = f"The reference's {silent} is empty or all zero, so little was checked there."
+            self.notes.append(Note(partly, Code.NO_EVIDENCE))
 
     def _silent_outputs(self) -> str:
         heard: dict[str, bool] = {}
@@ -96,15 +106,15 @@ def run_reference(
 ) -> Reference:
     reference = Reference(registry.reference_for(model, device)[3])
     if model.device:
-        reference.name, reference.doubt = "none", f"{model.description} has no reference: pass reference= or expected="
-        return reference
+        advice = f"{model.description} has no reference: pass reference= or expected="
+        return Reference("none", unusable=Note(advice, Code.NO_REFERENCE))
 
     def fresh(precision: str = "fp32") -> Engine:
         return reference_engine(model, samples, device, precision, identity)
 
     def run(engine: Engine, seed_: int, chosen: list[Sample]) -> list[Any]:
         seed(seed_)
-        return [trees.to_host(engine(**engine._resident(sample.inputs))) for sample in chosen]
+        return [trees.to_host(engine(**engine._as_engine_inputs(sample.inputs))) for sample in chosen]
 
     progress.step("running the model")
     engine = fresh()
@@ -133,7 +143,9 @@ def run_reference(
             engine = reference_engine(reseeded, samples, device)
         if differs(run(engine, other_seed, samples)):
             reference.random = True
-            reference.doubt = "the model is random: two fresh copies of it give different outputs"
+            reference.unusable = Note(
+                "the model is random: two fresh copies of it give different outputs", Code.RANDOM_REFERENCE
+            )
             return reference
     del engine
     if reference.stateful and len(samples) == 1:
@@ -148,13 +160,13 @@ def run_reference(
 def keeps_state(model: Model, samples: list[Sample], device: str, identity: str) -> bool:
     engine = reference_engine(model, samples, device, identity=identity)
     seed(0)
-    return _has_moved(engine, samples[0], trees.to_host(engine(**engine._resident(samples[0].inputs))))
+    return _has_moved(engine, samples[0], trees.to_host(engine(**engine._as_engine_inputs(samples[0].inputs))))
 
 
 def _has_moved(engine: Engine, sample: Sample, first: Any) -> bool:
     """On the CPU any change counts, since a slow drift would add up during the timing."""
     seed(0)
-    again = trees.to_host(engine(**engine._resident(sample.inputs)))
+    again = trees.to_host(engine(**engine._as_engine_inputs(sample.inputs)))
     limits = verdict.Limits(tolerance=0.0 if engine.device == "cpu" else None)
     return bool(verdict.judge(again, first, "fp32", limits).reason)
 
@@ -163,15 +175,16 @@ def _first_calls(engine: Engine, model: Model, samples: list[Sample], reference:
     written: set[str] = set()
     for sample in samples:
         try:
-            given = engine._resident(sample.inputs)
-            versions = {path: (tensor, tensor._version) for path, tensor in trees.tensors(given).items()}
+            given = engine._as_engine_inputs(sample.inputs)
+            versions = {path: (tensor, writes_to(tensor)) for path, tensor in trees.tensors(given).items()}
             reference.outputs.append(trees.to_host(engine(**given)))
-            written |= {path for path, (tensor, version) in versions.items() if tensor._version != version}
+            written |= {path for path, (tensor, version) in versions.items() if writes_to(tensor) != version}
         except (Unsupported, Unavailable, MemoryError):
             raise
         except Exception as error:
             if not sample.optional or sample is samples[0]:
-                message = f"{model.name} itself rejects {sample.label} ({describe(sample.inputs)}){_expects(model)}"
+                shapes = ", ".join(f"{path}: {spec}" for path, spec in described(sample.inputs).items())
+                message = f"{model.name} itself rejects {sample.label} ({shapes}){_expects(model)}"
                 raise InputError(f"{message}: {one_line(error)}") from error
             reference.rejected[sample.label] = one_line(error, 160)
     for opaque in filter(_is_opaque, trees.leaves(reference.outputs).values()):
@@ -180,7 +193,8 @@ def _first_calls(engine: Engine, model: Model, samples: list[Sample], reference:
             "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
         )
     if names := ", ".join(sorted(written)):
-        reference.notes += [f"The model writes into its input {names}. That is not compared, and an engine may not."]
+        warning = f"The model writes into its input {names}. That is not compared, and an engine may not."
+        reference.notes.append(Note(warning, Code.WRITES_TO_INPUT))
 
 
 def _is_opaque(leaf: Any) -> bool:

@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 
-from workbench import progress
 from workbench.backends import registry
-from workbench.errors import InputError, WorkbenchError
+from workbench.core import progress
+from workbench.core.codes import Code, Note
+from workbench.core.devices import device_name
+from workbench.core.errors import InputError, WorkbenchError
+from workbench.core.precisions import precision_name, precision_of
 from workbench.inputs.arguments import Sample, samples
+from workbench.judging.verdict import Limits
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.precisions import device_name, precision_name
-from workbench.trials import worker
+from workbench.reports.result import Result
 from workbench.trials.bundle import Bundle, in_halves
 from workbench.trials.compare import backend_list
-from workbench.trials.job import classify
+from workbench.trials.judge import Judge
 from workbench.trials.reference import Reference, run_reference
-from workbench.trials.result import Judge, Result
 from workbench.trials.trial import Run, Subject, Trial, run_trial
-from workbench.trials.verdict import Limits
+from workbench.workers import supervisor
+from workbench.workers.worker import Outcome
 
 
 @dataclass
@@ -98,9 +101,9 @@ def compare_suite(
     def each(label: str, function: Any, group: list[_Case], *more: Any, imports: Sequence[str] = ()) -> Iterator[Any]:
         """`function` gives an answer for each case of a group; yields (case, outcome with that answer)."""
 
-        def attempt(part: list[_Case]) -> worker.Outcome:
+        def attempt(part: list[_Case]) -> Outcome:
             settings = {"label": f"{label}, {len(part)} of {len(cases)} checks", "device": device, "timeout": timeout}
-            return worker.run(worker.Task.of(function, part, *more, imports=imports, **settings))
+            return supervisor.run(supervisor.Task.of(function, part, *more, imports=imports, **settings))
 
         for part, outcome in in_halves(attempt, group, lambda outcome: outcome.status in ("", "unavailable")):
             for index, case in enumerate(part):
@@ -111,15 +114,16 @@ def compare_suite(
         for case, outcome in each("the reference", _references, cases, device):
             if outcome.status == "failed" and not outcome.crashed:
                 raise InputError(f"{case.name}: {outcome.reason}")
-            reference = outcome.value or Reference("none", doubt=f"the reference could not run: {outcome.reason}")
+            reference = outcome.value or Reference.that_failed(outcome.reason)
             reference.weigh_evidence()
-            limits = Limits(named[case.name].tolerance, named[case.name].atol) if precision == "fp32" else Limits()
+            check = named[case.name]
+            limits = Limits() if precision_of(precision).reduced else Limits(check.tolerance, check.atol)
             judges[case.name] = Judge([x for x in case.samples if x.label not in reference.rejected], reference, limits)
             case.samples = judges[case.name].samples
         for backend in chosen:
             trial, imports = Trial(backend, precision, device), backend.imports(cases[0].model, precision)
             obstacles = [(case, registry.obstacle(backend, case.model, precision, device)) for case in cases]
-            refused = [(case, worker.Outcome(*classify(error))) for case, error in obstacles if error]
+            refused = [(case, Outcome.of(error)) for case, error in obstacles if error]
             possible = [case for case, error in obstacles if not error]
             for case, outcome in [*refused, *each(trial.label, _runs, possible, trial, imports=imports)]:
                 result = judges[case.name].result(trial, outcome)
@@ -143,7 +147,8 @@ def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
         for index in range(max(len(case.samples) for case in cases))
     ]
     run = run_trial(Bundle([case.model for case in cases]), Subject(calls), trial)
-    notes = [f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."]
+    shared = f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."
+    notes: list[str] = [Note(shared, Code.BUILT_TOGETHER)]
     return [
         replace(run, outputs=[call[n] for call in run.outputs[: len(case.samples)]], notes=notes)
         for n, case in enumerate(cases)

@@ -12,19 +12,23 @@ from typing import Any
 import psutil
 import torch
 
-from workbench import progress, trees
-from workbench.backends import calibration, registry
+from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import build_engine
-from workbench.backends.engine import Engine
-from workbench.backends.plan import Plan
-from workbench.backends.ran_as import RanAs
-from workbench.errors import InputError, Unsupported, WorkbenchError
+from workbench.convert import calibration
+from workbench.convert.plan import Plan
+from workbench.core import progress, trees
+from workbench.core.codes import Code, Note
+from workbench.core.devices import hardware
+from workbench.core.errors import InputError, Unsupported, WorkbenchError
+from workbench.core.precisions import Precision, precision_of
+from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
+from workbench.reports.ran_as import RanAs
 from workbench.trials import timing
-from workbench.trials.job import classify
 from workbench.trials.reference import seed
+from workbench.workers.worker import Outcome
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Trial:
     device: str
     options: dict[str, bool] = field(default_factory=dict)
     keep: tuple[str, ...] = ()
-    wide: tuple[str, ...] = ()
+    fp32_output_layers: tuple[str, ...] = ()
     timing: bool = False
     stateful: bool = True  # unless the reference has shown otherwise
 
@@ -42,8 +46,13 @@ class Trial:
     def label(self) -> str:
         return f"{self.backend.name} {self.precision}"
 
+    @property
+    def target(self) -> Precision:
+        return precision_of(self.precision)
+
     def is_reference(self, model: Model) -> bool:
-        return self.backend.is_reference(model) and registry.conversion(self.backend, model, self.precision) == "fp32"
+        built_at = registry.conversion(self.backend, model, self.precision)
+        return self.backend.is_reference(model) and not precision_of(built_at).reduced
 
 
 @dataclass
@@ -56,7 +65,14 @@ class Subject:
 
     def plan(self, model: Model, trial: Trial) -> Plan:
         inputs = [sample.inputs for sample in self.samples]
-        settings = trial.precision, trial.device, self.calibration, dict(trial.options), trial.keep, trial.wide
+        settings = (
+            trial.precision,
+            trial.device,
+            self.calibration,
+            dict(trial.options),
+            trial.keep,
+            trial.fp32_output_layers,
+        )
         return Plan(model, inputs, *settings, identity=self.identity)
 
 
@@ -66,6 +82,7 @@ class Run:
     ran_as: RanAs
     hardware: str
     host: str
+    threads: int
     notes: list[str]
     build_s: float
     from_cache: bool
@@ -79,21 +96,21 @@ def outputs_of(engine: Engine, samples: list[Sample], seed_: int = 0) -> list[An
     """Run the inputs in order, each on a fresh copy."""
     seed(seed_)
     outputs = []
-    for sample in samples:
-        progress.step(f"running {sample.label}")
+    for index, sample in enumerate(samples):
+        progress.step(f"running {sample.label}", index)
         try:
-            outputs.append(trees.to_host(engine(**engine._resident(sample.inputs))))
+            outputs.append(trees.to_host(engine(**engine._as_engine_inputs(sample.inputs))))
         except Unsupported:
             raise
         except InputError as error:
             raise Unsupported(f"one build cannot take {sample.label}. {error}") from error
         except Exception as error:
-            status, reason = classify(error)
-            kind = Unsupported if status == "unsupported" else WorkbenchError
-            raise kind(f"on {sample.label}: {reason}") from error
-        note = f"It had to copy {', '.join(engine.copied)} into contiguous memory."
-        if engine.copied and note not in engine.notes:
-            engine.notes.append(note)
+            failure = Outcome.of(error)
+            kind = Unsupported if failure.status == "unsupported" else WorkbenchError
+            raise kind(f"on {sample.label}: {failure.reason}", code=failure.code) from error
+        if engine.copied:
+            copied = f"It had to copy {', '.join(engine.copied)} into contiguous memory."
+            engine.notes.append(Note(copied, Code.COPIED_INPUT))
     return outputs
 
 
@@ -117,32 +134,33 @@ def run_trial(model: Model, subject: Subject, trial: Trial) -> Run:
     ran_as = engine.ran_as
     if engine.precision != trial.precision:
         ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
-        plan.notes.append(f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits.")
-    if plan.precision == "int8_calib" and ran_as.quantised_share:
+        advice = f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits."
+        plan.notes.append(Note(advice, Code.RAN_AS_SAVED))
+    if plan.target.calibrated and ran_as.quantised_share:
         plan.notes += calibration.notes_on(plan)
-    where = timing.hardware(trial.device), socket.gethostname()
-    cached = bool(plan.fetched) and all(plan.fetched)
-    return Run(outputs, ran_as, *where, plan.notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
+    where = hardware(trial.device), socket.gethostname(), torch.get_num_threads()
+    notes, cached = list(dict.fromkeys(plan.notes)), bool(plan.fetched) and all(plan.fetched)
+    return Run(outputs, ran_as, *where, notes, build_s, cached, max(0, peak) / 1e6, samples_ms, warm, engine.log)
 
 
 def _once_warm(engine: Engine, subject: Subject, trial: Trial) -> list[Any]:
     """What was timed must be what was checked, and runtimes optimise or capture a CUDA graph as they warm up."""
-    if engine._adapts:
+    if engine._optimises_itself:
         return [outputs_of(engine, subject.samples) for _ in range(3)][-1]
     if trial.device == "cpu" and not trial.timing:
         return []
     return outputs_of(engine, subject.samples[:1])
 
 
-def run_playoff(model: Model, subject: Subject, trials: list[Trial]) -> tuple[str, list[list[float]]]:
+def run_in_turns(model: Model, subject: Subject, trials: list[Trial]) -> tuple[str, list[list[float]]]:
     """Time close rivals in turns, in one process."""
     calls = [_timed_call(build_engine(trial.backend, subject.plan(model, trial)), subject) for trial in trials]
     progress.step("timing them in turns")
-    return timing.hardware(trials[0].device), timing.measure(calls, trials[0].device)
+    return hardware(trials[0].device), timing.measure(calls, trials[0].device)
 
 
 def _timed_call(engine: Engine, subject: Subject) -> Any:
-    inputs = engine._resident(subject.samples[0].inputs)
+    inputs = engine._as_engine_inputs(subject.samples[0].inputs)
     if list(inputs) == engine._plan.model.positional_names(len(inputs))[: len(inputs)]:
         return functools.partial(engine, *inputs.values())
     return functools.partial(engine, **inputs)

@@ -12,18 +12,19 @@ import torch
 
 from workbench.backends import registry
 from workbench.backends.building import device_for
+from workbench.core.errors import Unavailable, WorkbenchError
+from workbench.core.fingerprint import known_fingerprint
+from workbench.core.patches import library_patches
+from workbench.core.precisions import PRECISIONS, precision_name, precision_of
 from workbench.diagnosis.explain import Explanation, explain
 from workbench.diagnosis.repair import Repair, repair
-from workbench.errors import Unavailable, WorkbenchError
-from workbench.fingerprint import fingerprint
 from workbench.inputs.arguments import as_list
 from workbench.loaders import load
-from workbench.patches import library_patches
-from workbench.precisions import PRECISIONS, REPAIRABLE, precision_name
+from workbench.reports.report import Report
+from workbench.reports.result import Result
 from workbench.trials.compare import backend_list, precision_list, trials_for
-from workbench.trials.comparison import Comparison, check_settings
-from workbench.trials.report import Report
-from workbench.trials.result import Result
+from workbench.trials.comparison import Comparison
+from workbench.trials.settings import Settings
 from workbench.views import panel, style, tables
 
 Key = tuple[str, str, str]  # backend, precision, device
@@ -52,7 +53,7 @@ class Explorer(panel.Panel):
         **settings: Any,
     ) -> None:
         super().__init__()
-        check_settings(settings)
+        Settings.of(settings)
         settings["more_inputs"] = as_list(settings.get("more_inputs"), "more_inputs")  # a generator serves only once
         self._model, self._inputs, self._settings, self._figure = load(model), inputs, settings, figure
         self._all = backend_list(backends), precision_list(precisions)
@@ -125,16 +126,16 @@ class Explorer(panel.Panel):
 
         self._start(job)
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self) -> str | None:
         settings = {name: value for name, value in self._settings.items() if name != "executor"}
         given = [self._inputs, *settings["more_inputs"], *settings.values()]
         paths = [os.path.expanduser(x) for x in given if isinstance(x, str | os.PathLike)]
         changed = [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
-        return fingerprint(self._model, self._inputs, settings, changed, library_patches())
+        return known_fingerprint(self._model, self._inputs, settings, changed, library_patches())
 
     def _forget_if_edited(self) -> None:
-        """What cannot be fingerprinted never matches even itself, and keeps its results."""
-        if (content := self._fingerprint()) != self._content and content == self._fingerprint():
+        """Drop results after an edit; keep them if edits cannot be detected."""
+        if (content := self._fingerprint()) and content != self._content:
             self._content, self._reports, self._findings = content, {}, {}
 
     def _picked(self, _: object) -> None:
@@ -144,14 +145,14 @@ class Explorer(panel.Panel):
 
     def _check(self, backends: list[Any], precisions: list[str], device: str) -> None:
         self._forget_if_edited()
-        comparison = Comparison(self._model, self._inputs, device=device, **self._settings)
+        comparison = Comparison(self._model, self._inputs, Settings(device=device, **self._settings))
         for result in comparison.run(trials_for(comparison, backends, precisions)):
             earlier = [x for x in self._reports.get(device, ()) if x.name != result.name]
             self._reports[device] = comparison.report([*earlier, result])
             self._findings.pop((result.backend.lower(), result.precision, device), None)
             self._redraw()
         report = self._reports[device]
-        comparison.settle(report)
+        comparison.retime_leaders(report)
         self._reports[device] = replace(report)
 
     def _obstacle(self, *key: str) -> WorkbenchError | None:
@@ -188,7 +189,7 @@ class Explorer(panel.Panel):
         wrong = result is not None and result.status == "differs"
         for action, offered in (
             (self.explain_button, wrong),
-            (self.repair_button, wrong and self._key[1] in REPAIRABLE),
+            (self.repair_button, wrong and precision_of(self._key[1]).repairable),
         ):
             action.layout.display, action.disabled = None if offered else "none", not idle
         choice = "{} at {} on {}".format(*self._key)

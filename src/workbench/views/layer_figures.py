@@ -6,7 +6,7 @@ from typing import Any
 import plotly.graph_objects as go
 import torch
 
-from workbench.precisions import float_type
+from workbench.core.precisions import precision_of
 from workbench.views import style
 
 _MOST_LABELS = 40
@@ -55,13 +55,13 @@ def explanation_figure(why: Any) -> go.Figure:
         1,
     )
     precision = why.result.precision
-    if precision == "fp16" or max(row.largest or 0 for row in rows) > 1e30:
-        limits = torch.finfo(float_type(precision))
+    limits = torch.finfo(precision_of(precision).dtype)
+    if limits.max < 1e30 or max(row.largest or 0 for row in rows) > 1e30:
         edges = go.Scatter(x=[-0.5, len(rows) - 0.5, None] * 2, y=[limits.max] * 3 + [limits.smallest_normal] * 3)
         figure.add_trace(
             edges.update(mode="lines", name=f"limits of {precision}", line={"color": style.LIMIT, "dash": "dash"}), 2, 1
         )
-    elif precision.startswith("int8"):
+    elif precision_of(precision).quantised:
         steps = go.Scatter(x=x, y=[row.largest and row.largest / 127 for row in rows], mode="markers", hovertext=names)
         figure.add_trace(
             steps.update(name="one int8 step", marker={"color": style.LIMIT, "symbol": "line-ew-open", "size": 16}),

@@ -7,9 +7,9 @@ import numpy as np
 import plotly.graph_objects as go
 import torch
 
-from workbench import trees
-from workbench.trials import verdict
-from workbench.trials.result import Result
+from workbench.core import trees
+from workbench.judging import verdict
+from workbench.reports.result import Result
 from workbench.views import style
 
 _POINTS = 400
@@ -42,7 +42,7 @@ def _worst_pair(result: Result) -> tuple[str, torch.Tensor | None, torch.Tensor 
     if not result.all_outputs:
         return "output", None, None
     got = result.all_outputs[result.worst_input]
-    matched = result.references and verdict.pairs(got, result.references[result.worst_input], loose=True)
+    matched = result.references and verdict.pairs(got, result.references[result.worst_input], pair_in_order=True)
     matched = matched or {path: (leaf, None) for path, leaf in trees.leaves(got, "output").items()}
     numeric = [path for path, pair in matched.items() if verdict.as_numbers(pair[0]) is not None]
     if not numeric:

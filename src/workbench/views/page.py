@@ -1,6 +1,6 @@
 """A report as one HTML page that works offline."""
 
-from workbench.trials.report import Report
+from workbench.reports.report import Report
 from workbench.views import report_figures, tables
 
 _PAGE = tables.templates.from_string("""<!DOCTYPE html>

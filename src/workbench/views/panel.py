@@ -10,8 +10,8 @@ from typing import Any
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from workbench import progress
-from workbench.errors import Cancelled, WorkbenchError, one_line
+from workbench.core import progress
+from workbench.core.errors import Cancelled, WorkbenchError, one_line
 from workbench.views import style
 
 

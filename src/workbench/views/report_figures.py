@@ -6,10 +6,10 @@ import textwrap
 import numpy as np
 import plotly.graph_objects as go
 
-from workbench.precisions import PRECISIONS
-from workbench.trials import timing
-from workbench.trials.report import Report
-from workbench.trials.result import Result
+from workbench.core.precisions import PRECISIONS
+from workbench.reports import latency
+from workbench.reports.report import Report
+from workbench.reports.result import Result
 from workbench.views import style
 
 
@@ -54,7 +54,7 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
     for name, (results, symbol, shade, size) in groups.items():
         if not results:
             continue
-        spans = [(x.latency_ms or 0, *timing.interval(x.samples_ms)) for x in results]
+        spans = [(x.latency_ms or 0, *latency.interval(x.samples_ms)) for x in results]
         points = go.Scatter(
             x=[middle for middle, _, _ in spans],
             y=[_error(x) for x in results],

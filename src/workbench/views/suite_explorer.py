@@ -7,10 +7,11 @@ import ipywidgets as widgets
 import torch
 
 from workbench.backends import registry
-from workbench.errors import WorkbenchError
+from workbench.core.devices import device_name
+from workbench.core.errors import WorkbenchError
+from workbench.core.precisions import PRECISIONS, precision_name
 from workbench.inputs import random
 from workbench.loaders.torchscript import IrModel
-from workbench.precisions import PRECISIONS, device_name, precision_name
 from workbench.trials.compare import backend_list
 from workbench.trials.suite import Check, SuiteReport, compare_suite
 from workbench.views import panel, style, suite_figures

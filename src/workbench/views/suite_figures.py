@@ -3,10 +3,10 @@
 import plotly.graph_objects as go
 import torch
 
-from workbench import trees
+from workbench.core import trees
+from workbench.core.signature import Spec
 from workbench.inputs.arguments import samples
 from workbench.loaders import load
-from workbench.signature import Spec
 from workbench.trials.suite import SuiteReport
 from workbench.views import style
 

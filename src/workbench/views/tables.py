@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from workbench.trials.report import Report
-from workbench.trials.result import Result
+from workbench.reports.report import Report
+from workbench.reports.result import Result
 from workbench.views import style
 
 _FIGURES = {  # heading -> attribute, format

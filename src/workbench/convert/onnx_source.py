@@ -1,0 +1,35 @@
+"""The ONNX file for a plan, at any precision."""
+
+import functools
+from pathlib import Path
+
+from workbench.convert import onnx_cast, onnx_export, onnx_graph, onnx_int8
+from workbench.convert.plan import Plan
+from workbench.core.precisions import precision_of
+from workbench.core.torch_compat import EXPORT_IMPORTS, preload_onnx_exporter
+from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import OnnxModel
+
+_PRELOAD_EXPORTER = f"{preload_onnx_exporter.__module__}:{preload_onnx_exporter.__name__}"
+
+
+def imports(model: Model, precision: str) -> tuple[str, ...]:
+    exporter = () if model.kind == "onnx" else (*EXPORT_IMPORTS, _PRELOAD_EXPORTER)
+    return exporter + ("onnxruntime.quantization",) * precision_of(precision).quantised
+
+
+def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
+    if plan.target.quantised:
+        quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric)
+        return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.saturates())
+    if not plan.target.half:
+        return onnx_export.exported(plan.unconverted())
+    if plan.model.kind == "onnx":
+        return onnx_export.cached_file(plan, f"casting to {plan.precision}", _cast)
+    return onnx_export.exported(plan)  # the cast model, so that its own `.float()` calls and `finfo` limits hold
+
+
+def _cast(plan: Plan, path: Path) -> None:
+    model = onnx_graph.read(onnx_export.exported(plan.unconverted()), opset=onnx_export.least_opset(plan))
+    onnx_cast.cast(model, plan.target.dtype, plan.keep)
+    onnx_graph.write(model, path)

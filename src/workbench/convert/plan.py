@@ -1,0 +1,154 @@
+"""Everything that a build depends on."""
+
+import contextlib
+import functools
+import importlib.metadata
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.core import cache, progress, trees
+from workbench.core.fingerprint import fingerprint, own_source
+from workbench.core.patches import library_patches
+from workbench.core.precisions import AS_IS, FP32, Precision, precision_of
+from workbench.core.signature import Inputs, Signature, Spec, same_constant
+from workbench.loaders.model import Model
+
+_LOG = "build.log"
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
+    for name in [*libraries.split(), "timm", "transformers"]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+@dataclass
+class Plan:
+    model: Model
+    inputs: list[Inputs]  # as given, not cast; dimensions that vary among them are built dynamic
+    precision: str = "fp32"
+    device: str = "cpu"
+    calibration: Any = None  # a Calibration, or batches
+    options: dict[str, Any] = field(default_factory=dict)  # the backend's switches
+    keep: tuple[str, ...] = ()  # layers that stay in fp32
+    fp32_output_layers: tuple[str, ...] = ()  # those of them whose outputs stay in fp32 too
+    identity: str = ""  # the model's fingerprint
+    notes: list[str] = field(default_factory=list)
+    fetched: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
+
+    def __post_init__(self) -> None:
+        self.identity = self.identity or fingerprint(self.model)
+
+    @property
+    def target(self) -> Precision:
+        return precision_of(self.precision)
+
+    @property
+    def runs_at(self) -> str:
+        """The precision of the engine: that of the file, if nothing is converted."""
+        return self.precision if self.target.converts else self.model.stored_at
+
+    def unconverted(self, **changes: Any) -> "Plan":
+        """A plan for the graph that a lower precision is made from."""
+        return self.at(AS_IS.name if self.model.is_engine else FP32.name, **changes)
+
+    def at(self, precision: str, **changes: Any) -> "Plan":
+        """A plan for an intermediate step, which shares this one's notes."""
+        return replace(self, precision=precision, calibration=None, keep=(), fp32_output_layers=(), **changes)
+
+    def placed(self, inputs: Inputs) -> Inputs:
+        """A contiguous copy at the plan's precision, on its device."""
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            layout = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+            return tensor.to(self.device, copy=True, memory_format=layout)
+
+        return trees.map_tensors(place, trees.cast(inputs, precision_of(self.runs_at).dtype))
+
+    @functools.cached_property
+    def dynamic(self) -> dict[str, list[int]]:
+        """For each tensor, the axes along which the inputs differ."""
+        everything = [trees.tensors(inputs) for inputs in self.inputs]
+        axes = {}
+        for path, first in everything[0].items():
+            shapes = [x[path].shape for x in everything if path in x and x[path].ndim == first.ndim]
+            axes[path] = [axis for axis in range(first.ndim) if len({shape[axis] for shape in shapes}) > 1]
+        return axes
+
+    @functools.cached_property
+    def example(self) -> Inputs:
+        """The first inputs with the fewest dynamic sizes of 0 or 1, which exporters take for constants."""
+        ranks = {path: tensor.ndim for path, tensor in trees.tensors(self.inputs[0]).items()}
+
+        def degenerate(inputs: Inputs) -> float:
+            given = trees.tensors(inputs)
+            if {path: tensor.ndim for path, tensor in given.items()} != ranks:
+                return float("inf")
+            return sum(max(0, 2 - given[path].shape[axis]) for path, axes in self.dynamic.items() for axis in axes)
+
+        return min(self.inputs, key=degenerate)
+
+    def signature(self) -> Signature:
+        """What the engine will take. Its outputs are filled in by whoever runs the model."""
+        inputs = trees.leaves(self.example)
+        float_type = precision_of(self.runs_at).dtype
+        for path, axes in self.dynamic.items():
+            tensor = inputs[path]
+            shape = tuple("?" if axis in axes else size for axis, size in enumerate(tensor.shape))
+            inputs[path] = Spec(float_type if tensor.is_floating_point() else tensor.dtype, shape)
+        names = self.model.positional_names(len(self.example))
+        return Signature(names, inputs, precision=self.runs_at, required=self._required_constants())
+
+    def _required_constants(self) -> list[str]:
+        """A call may leave out a built-in value only if the model could not take that to mean another one."""
+        if self.model.signature:
+            return self.model.signature.required
+        defaults = trees.leaves(self.model.defaults)
+
+        def may_be_left_out(path: str, value: Any) -> bool:
+            if path in defaults:
+                return same_constant(value, defaults[path])
+            return value is None or (path in self.model.names and path not in self.model.defaults)
+
+        constants = {path: x for path, x in trees.leaves(self.example).items() if not isinstance(x, torch.Tensor)}
+        return [path for path, value in constants.items() if not may_be_left_out(path, value)]
+
+    def cached(self, step: str, make: Callable[[Path], object], *depends_on: Any) -> Path:
+        """The folder that `make` fills, from the cache if this exact build is there. Its warnings are given again."""
+        shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
+        settings = (
+            self.precision,
+            self.device,
+            self.options,
+            self.keep,
+            self.fp32_output_layers,
+            self.signature().to_json(),
+            shapes,
+        )
+        calibration = self.calibration or self.inputs if self.target.calibrated else None
+        process = torch.get_default_dtype(), library_patches(), versions(), own_source()
+        key = fingerprint(step, self.identity, settings, calibration, depends_on, process)
+        found = True
+
+        def build(folder: Path) -> None:
+            nonlocal found
+            found = False
+            progress.step(step)
+            with progress.captured(echo=True) as log:
+                make(folder)
+            (folder / _LOG).write_bytes(log.getvalue().encode(errors="replace"))
+
+        folder = cache.fetch(key, build)
+        if found:
+            sys.stderr.write((folder / _LOG).read_bytes().decode())
+        self.fetched.append(found)
+        return folder

@@ -1,0 +1,19 @@
+"""Exporters record where each operator was called. A saved file keeps the line, but not the builder's folders."""
+
+import re
+from pathlib import Path
+
+from workbench.core.fingerprint import PACKAGE
+
+
+def without_folders(trace: str) -> str:
+    """A library's file is named from its package on, and the user's by its name alone."""
+
+    def shorten(found: re.Match[str]) -> str:
+        path = Path(found[1])
+        if path.is_relative_to(PACKAGE):
+            return f'File "{path.relative_to(PACKAGE.parent)}"'
+        _, installed, inside = found[1].rpartition("-packages/")
+        return f'File "{inside if installed else path.name}"'
+
+    return re.sub(r'File "(/[^"]*)"', shorten, trace)

@@ -1,0 +1,56 @@
+"""A fresh torch module at a plan's precision, on its device."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.convert import torch_int8
+from workbench.convert.plan import Plan
+from workbench.core import trees
+from workbench.core.torch_compat import map_weights
+
+
+def prepare(plan: Plan) -> nn.Module:
+    module = plan.model.module(plan.device).to(plan.device)
+    if not plan.target.converts:
+        return module  # a saved engine keeps the precision that it was saved at
+    if plan.target.half and plan.keep:
+        _cast_except(module, plan)
+    else:
+        cast(module, plan.target.dtype)
+    for parameter in module.parameters():
+        parameter.requires_grad_(False)
+    if plan.target.quantised:
+        torch_int8.quantise(module, plan)
+    return module
+
+
+def cast(module: Any, dtype: torch.dtype) -> None:
+    """`module.to(dtype)` would also turn complex weights into real ones."""
+    map_weights(module, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def _cast_except(module: nn.Module, plan: Plan) -> None:
+    """Cast all but the kept layers, which convert their inputs up and their outputs back down."""
+    half = plan.target.dtype
+    kept = {path: module.get_submodule(path) for path in plan.keep}
+    inside = {part for layer in kept.values() for part in layer.modules()}
+    originals = [
+        (part, name, tensor.detach())
+        for part in inside
+        for name, tensor in itertools.chain(part.named_parameters(recurse=False), part.named_buffers(recurse=False))
+    ]
+    cast(module, half)
+    for part, name, tensor in originals:
+        is_parameter = isinstance(getattr(part, name), nn.Parameter)
+        setattr(part, name, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+    for path, layer in kept.items():
+        layer.register_forward_pre_hook(lambda _, *call: trees.cast(call, torch.float32), with_kwargs=True)
+        if path not in plan.fp32_output_layers:
+            layer.register_forward_hook(lambda _, args, output: trees.cast(output, half))
+    if plan.fp32_output_layers:
+        for part in module.modules():
+            if part not in inside and (list(part.parameters(recurse=False)) or not list(part.children())):
+                part.register_forward_pre_hook(lambda _, *call: trees.cast(call, half), with_kwargs=True)

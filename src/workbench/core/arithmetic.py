@@ -1,0 +1,26 @@
+"""torch's global switches that change what a precision computes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from workbench.core import torch_compat
+from workbench.core.precisions import precision_of
+
+FLOAT_FORMATS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def arithmetic(device: str, precision: str) -> AbstractContextManager[Any]:
+    """The context in which fp32 means fp32, and tf32 means TF32."""
+    if device == "cpu" and torch_compat.cpu_fp32_is_exact():
+        return nullcontext()
+    return torch_compat.tf32(precision_of(precision).tf32)
+
+
+@contextmanager
+def plain_torch(device: str) -> Iterator[None]:
+    """Leave the caller's inference mode and autocast, which would end up in a build and in the cache."""
+    with torch.inference_mode(False), torch.autocast(device.partition(":")[0], enabled=False):
+        yield

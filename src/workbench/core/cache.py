@@ -1,0 +1,157 @@
+"""Builds on disk, by content: written atomically, verified when read, bounded in size."""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import os
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import psutil
+import xxhash
+
+from workbench.core.errors import WorkbenchError
+
+_SEAL, _DRAFT = "checksum", "workbench-draft"
+scratch_root: str | None = None  # a worker points this at a folder that is removed even if the worker is killed
+
+
+class Scratch:
+    """A temporary folder. Unlike TemporaryDirectory, it may also live as long as its owner, with no warning."""
+
+    def __init__(self) -> None:
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix="workbench-", dir=scratch_root))
+        except OSError as error:
+            raise WorkbenchError(f"Cannot make a temporary folder: {error}. Free some space, or set TMPDIR.") from None
+        self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *_: object) -> None:
+        self._remove()
+
+
+def folder() -> Path:
+    return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("inference-workbench")).expanduser()
+
+
+def gigabytes(variable: str, default: float) -> float:
+    """A number of bytes, from an environment variable that counts gigabytes."""
+    try:
+        return float(os.environ[variable]) * 1e9 if os.environ.get(variable) else default
+    except ValueError:
+        raise WorkbenchError(f"{variable} must be a number of gigabytes, not {os.environ[variable]!r}.") from None
+
+
+def limit() -> float:
+    return gigabytes("WORKBENCH_CACHE_GB", 10e9)
+
+
+def used() -> int:
+    """How many bytes the builds take."""
+    return sum(map(_size, _entries()))
+
+
+def _entries() -> list[Path]:
+    """The folders that `fetch` wrote. The cache may be in a place that holds other things too."""
+    found = []
+    for seal in (folder().absolute() / "builds").glob(f"*/{_SEAL}"):
+        with contextlib.suppress(OSError):
+            if re.fullmatch(rb"(\S+=[0-9a-f]{32} ?)+", seal.read_bytes()):
+                found.append(seal.parent)
+    return found
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for file in path.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # another process may be evicting
+            total += file.stat().st_size
+    return total
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _checksum(entry: Path) -> str:
+    return " ".join(f"{file.name}={file_digest(file)}" for file in sorted(entry.iterdir()) if file.name != _SEAL)
+
+
+def fetch(key: str, make: Callable[[Path], object]) -> Path:
+    """The folder of the build named `key`. If it is absent or damaged, `make` fills an empty one first."""
+    builds = folder().absolute() / "builds"
+    if _is_whole(builds / key):
+        with contextlib.suppress(OSError):
+            os.utime(builds / key)
+        return builds / key
+    draft = None
+    try:
+        entry = _fill(draft := _draft_in(builds), key, make)
+    except OSError as error:
+        if draft and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"The build is not kept, since {builds} cannot be written: {error.strerror}.", file=sys.stderr)
+        spare = _spare(os.getpid()).path
+        return spare / key if _is_whole(spare / key) else _fill(_draft_in(spare), key, make)
+    _evict(builds, keep=entry)
+    return entry
+
+
+@functools.cache
+def _spare(process: int) -> Scratch:
+    """Holds a process's builds while the cache is read-only or full."""
+    return Scratch()
+
+
+def _is_whole(entry: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (entry / _SEAL).read_bytes() == _checksum(entry).encode()
+    return False
+
+
+def _draft_in(builds: Path) -> Path:
+    builds.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{_DRAFT}-{os.getpid()}-", dir=builds))
+
+
+def _fill(draft: Path, key: str, make: Callable[[Path], object]) -> Path:
+    entry = draft.parent / key
+    try:
+        shutil.rmtree(entry, ignore_errors=True)
+        make(draft)
+        (draft / _SEAL).write_text(_checksum(draft))
+        try:
+            draft.rename(entry)
+        except OSError:
+            if not entry.exists():  # otherwise another process finished the same build first
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return entry
+
+
+def _evict(builds: Path, keep: Path) -> None:
+    """Remove the drafts of dead processes, then the least recently used builds above the limit."""
+    for draft in builds.glob(f"{_DRAFT}-*"):
+        if (owner := re.match(rf"{_DRAFT}-(\d+)-", draft.name)) and not psutil.pid_exists(int(owner[1])):
+            shutil.rmtree(draft, ignore_errors=True)
+    entries = []
+    for entry in _entries():
+        with contextlib.suppress(FileNotFoundError):
+            entries.append((entry.stat().st_mtime, _size(entry), entry))
+    excess = sum(bytes_ for _, bytes_, _ in entries) - limit()
+    for _, bytes_, entry in sorted(entries):
+        if excess > 0 and entry != keep:
+            shutil.rmtree(entry, ignore_errors=True)
+            excess -= bytes_

@@ -1,0 +1,67 @@
+"""What kind of failure or note a sentence reports. Code branches on these, and never on the wording.
+
+They are saved in reports, so a value keeps its meaning in later releases.
+"""
+
+from enum import StrEnum, auto
+
+
+class Code(StrEnum):
+    # Why a trial gave no outputs.
+    UNAVAILABLE = auto()
+    UNSUPPORTED = auto()
+    NO_KERNEL = auto()
+    NO_TRANSLATION = auto()
+    DATA_DEPENDENT = auto()
+    OVERFLOW = auto()
+    NO_CALIBRATION_RANGE = auto()
+    GPU_ERROR = auto()
+    OUT_OF_MEMORY = auto()
+    TIMED_OUT = auto()
+    CRASHED = auto()
+    ERROR = auto()
+    # Why its outputs differ, or are unchecked.
+    MISMATCHED_OUTPUTS = auto()  # in structure, shape or dtype
+    NOT_FINITE = auto()
+    OUT_OF_TOLERANCE = auto()
+    NO_REFERENCE = auto()
+    RANDOM_REFERENCE = auto()
+    NO_EVIDENCE = auto()
+    # Notes on the model, the inputs and the reference.
+    ORIGIN = auto()
+    TRAIN_MODE = auto()
+    KEEPS_STATE = auto()
+    WRITES_TO_INPUT = auto()
+    IMPORTED_FROM_DISK = auto()
+    RANDOM_INPUTS = auto()
+    CONVERTED_INPUT = auto()
+    SKIPPED_INPUT = auto()
+    OWN_REFERENCE = auto()
+    REFERENCE_ON_CPU = auto()
+    # Notes on a build and its run.
+    CALIBRATION = auto()
+    OTHER_PRECISION = auto()
+    RAN_AS_SAVED = auto()
+    FROZEN_VALUE = auto()
+    GRAPH_BREAKS = auto()
+    CUDA_GRAPH = auto()
+    NO_CUDA_GRAPH = auto()
+    COPIED_INPUT = auto()
+    BUILT_TOGETHER = auto()
+    NOISY_TIMING = auto()
+
+
+class Note(str):
+    """A sentence with its `code`."""
+
+    code: str
+
+    def __new__(cls, text: str, code: str = "") -> "Note":
+        note = super().__new__(cls, text)
+        note.code = code
+        return note
+
+
+def code_of(note: str) -> str:
+    """Empty for a note from a user's own backend, or from a report of format 1."""
+    return getattr(note, "code", "")

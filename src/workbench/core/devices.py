@@ -1,0 +1,41 @@
+"""The names of devices, and the hardware behind them."""
+
+import contextlib
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from workbench.core.errors import Unavailable, unknown
+
+
+def device_name(given: str | torch.device | None) -> str:
+    if given is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(given).strip().lower().partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise unknown("device", given, ["cpu", "cuda", "cuda:N"])
+    return f"cuda:{index}" if kind == "cuda" and index else kind
+
+
+def require_device(device: str) -> None:
+    if device == "cpu":
+        return
+    if not torch.cuda.is_available():
+        raise Unavailable(
+            "There is no CUDA device here: install an NVIDIA driver and a CUDA build of torch, or use device='cpu'."
+        )
+    if (torch.device(device).index or 0) >= (count := torch.cuda.device_count()):
+        raise Unavailable(f"There is no {device} here: the CUDA devices are numbered 0 to {count - 1}.")
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {cores} {'core' if cores == 1 else 'cores'})"

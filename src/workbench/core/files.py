@@ -1,0 +1,120 @@
+"""Paths that users give, for reading and for writing."""
+
+import errno
+import io
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import WorkbenchError
+
+PathLike = str | os.PathLike[str]
+
+
+def existing(given: PathLike) -> Path:
+    """The path of a folder, or of a file that really has content."""
+    path = Path(given).expanduser().absolute()
+    if not os.path.exists(path):
+        raise WorkbenchError(f"There is no file {path}.")
+    if path.is_file():
+        head = first_bytes(path)
+        if not head:
+            raise WorkbenchError(f"{path} is empty (0 bytes). Save or download it again.")
+        if head.startswith(b"version https://git-lfs"):
+            raise WorkbenchError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return path
+
+
+def first_bytes(path: Path, count: int = 4096) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def writing(given: PathLike) -> Iterator[Path]:
+    """A place to write a file and its sidecars; they replace what is at `given` only once they are complete.
+
+    As with a plain write, a link is followed, and a file keeps its permissions.
+    """
+    path = Path(given).expanduser().absolute()
+    try:
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        name = target.name if target.suffix == path.suffix else path.name  # the suffix may choose the format
+        with tempfile.TemporaryDirectory(dir=None if _is_special(path) else target.parent, prefix=".writing-") as draft:
+            yield Path(draft) / name
+            places = {x: path if x.name == name else target.parent / x.name for x in Path(draft).iterdir()}
+            for place in places.values():
+                if place.exists() and not os.access(place, os.W_OK):
+                    raise PermissionError(errno.EACCES, f"{place.name} is read-only")
+            for file, place in places.items():
+                _replace(place, file)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _is_special(path: Path) -> bool:
+    """Such as /dev/stdout, or a pipe."""
+    return path.exists() and not path.is_file()
+
+
+def _replace(path: Path, new: Path) -> None:
+    if path.exists():
+        before = path.stat()
+        if _is_special(path) or before.st_nlink > 1:  # a file's other names must see the new content too
+            with new.open("rb") as source, path.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            return
+        with suppress(PermissionError):
+            os.chown(new, before.st_uid, before.st_gid)
+        shutil.copymode(path, new)
+    new.replace(os.path.realpath(path))
+
+
+class _PatientFile(io.FileIO):
+    """Keeps the first failed write for later, and drops the rest."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        size = len(view)
+        try:
+            while view and not self.error:
+                view = view[super().write(view) :]
+        except OSError as error:
+            self.error = error
+        return size
+
+
+@contextmanager
+def for_torch(path: Path) -> Iterator[io.FileIO]:
+    """A file for torch's archive writer, which aborts the process if a write fails while it cleans up."""
+    with _PatientFile(path, "wb") as file:
+        yield file
+    if file.error:
+        raise file.error
+
+
+def read_json(given: PathLike, format_: str, version: int) -> tuple[int, dict[str, Any]]:
+    """The version of one of the workbench's own JSON files, which is at most `version`, and its other content."""
+    path = existing(given)
+    try:
+        data = json.loads(path.read_bytes())
+    except (ValueError, OSError) as error:
+        raise WorkbenchError(f"{path} is not an {format_} in JSON, or is damaged: {error}") from None
+    if not isinstance(data, dict) or data.pop("format", None) != format_ or not isinstance(data.get("version"), int):
+        raise WorkbenchError(f"{path} is JSON, but not an {format_}.")
+    if (found := data.pop("version")) > version:
+        raise WorkbenchError(
+            f"{path} has format version {found}, and this workbench reads up to {version}: upgrade it."
+        )
+    return found, data

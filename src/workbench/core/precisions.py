@@ -1,0 +1,97 @@
+"""The precisions. Other code asks what a precision is like, and never tests its name."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from workbench.core.errors import unknown
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    arithmetic: str  # the number format of its matrix products, as `ran_as.dtype` names it
+    float_type: str  # torch's name for the type that weights and float inputs are cast to
+    tolerance: float | None  # of an output's scale; None where the SQNR decides
+    slice_tolerance: float  # of a slice's signal
+    rounding: float  # the share of a value that storing it may cost
+    min_sqnr_db: float | None = None
+    weights: str | None = None  # the integer format of quantised weights
+    activations: str | None = None  # likewise
+    calibrated: bool = False  # the activations' ranges come from data
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.float_type)
+
+    @property
+    def half(self) -> bool:
+        return self.float_type in ("float16", "bfloat16")
+
+    @property
+    def quantised(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def tf32(self) -> bool:
+        return self.arithmetic == "tf32"
+
+    @property
+    def repairable(self) -> bool:
+        """Some layers can be kept in fp32."""
+        return self.half or self.quantised
+
+    @property
+    def reduced(self) -> bool:
+        """It has fewer digits than fp32."""
+        return self.repairable or self.tf32
+
+    @property
+    def converts(self) -> bool:
+        return self is not AS_IS
+
+
+FP32 = Precision("fp32", "fp32", "float32", 1e-4, 0.01, 2**-22)
+BF16 = Precision("bf16", "bf16", "bfloat16", 5e-2, 0.5, 2**-8)
+_CHOICES = (
+    FP32,
+    Precision("tf32", "tf32", "float32", 1e-2, 0.1, 2**-10),
+    Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10),
+    BF16,
+    Precision("int8", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8"),
+    Precision("int8_calib", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", calibrated=True),
+)
+AS_IS = Precision("as_is", "fp32", "float32", 1e-4, 0.01, 2**-22)  # a file runs unchanged
+FP64 = Precision("fp64", "fp64", "float64", 1e-4, 0.01, 2**-22)  # only to measure a reference's rounding noise
+
+PRECISIONS = tuple(x.name for x in _CHOICES)  # those that a user can ask for
+REPAIRABLE = tuple(x.name for x in _CHOICES if x.repairable)
+_BY_NAME = {x.name: x for x in (*_CHOICES, AS_IS, FP64)}
+_ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def precision_of(name: str) -> Precision:
+    return _BY_NAME[name]
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def precision_name(given: "str | torch.dtype") -> str:
+    name = dtype_name(given).strip().lower()
+    name = _ALIASES.get(name, name)
+    if name not in PRECISIONS:
+        raise unknown("precision", given, PRECISIONS)
+    return name
+
+
+def usual_precisions(*, gpu: bool, bf16: bool, calibrated: bool) -> list[str]:
+    """Those that the device has arithmetic for. `bf16` says whether a CPU has it."""
+    if gpu:
+        return ["fp32", "tf32", "fp16", "bf16"]
+    return ["fp32"] + ["bf16"] * bf16 + ["int8"] + ["int8_calib"] * calibrated

@@ -1,0 +1,103 @@
+"""The names in torch that are private, or that differ between the supported releases, 2.11 to 2.16.
+
+They are looked up when used, so that a release without one breaks only the feature that needs it. The exceptions are
+the two imports below, which much of torch's own ecosystem relies on. Inductor's names stay in its backends.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+# What workers preload. A module that is missing is skipped.
+DISPATCH_IMPORTS = ("torch._dynamo",)  # a TorchDispatchMode imports it
+EXPORT_IMPORTS = (*DISPATCH_IMPORTS, "torch.export._trace", "torch._inductor.config")
+JIT_LOAD_SOURCE = "from torch.jit._serialization import load  # torch.jit.load, which torch 2.16 dropped"
+GLOBAL_HOOKS = [f"_global_forward_{x}" for x in ("pre_hooks", "hooks", "hooks_with_kwargs", "hooks_always_called")]
+_FP32_SWITCHES = ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul")
+_OFF, _ON, _LOWEST = "ieee", "tf32", "bf16"  # the values of those switches
+
+
+def _function(module: str, name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: getattr(importlib.import_module(module), name)(*args, **kwargs)
+
+
+# torch 2.16 dropped these three from `torch.jit`. Every supported release has them in these modules.
+jit_load = _function("torch.jit._serialization", "load")
+jit_script = _function("torch.jit._script", "script")
+jit_trace = _function("torch.jit._trace", "trace")
+parse_ir = _function("torch._C", "parse_ir")
+function_from_graph = _function("torch._C", "_create_function_from_graph")
+operator_schemas = _function("torch._C", "_jit_get_schemas_for_operator")
+cpu_has_bf16 = _function("torch.cpu", "_is_avx512_bf16_supported")
+cpu_has_vnni = _function("torch.cpu", "_is_vnni_supported")
+
+
+def operator_types() -> Any:
+    return torch._ops.OperatorBase | torch._ops.OpOverloadPacket
+
+
+def is_dtype_assertion(operator: Any) -> bool:
+    """An exported program checks its dtypes with it."""
+    return operator == torch.ops.aten._assert_tensor_metadata.default
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def map_weights(module: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    module._apply(function)
+
+
+def current_stream_id(device_index: int) -> int:
+    """Much quicker than `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def small_sizes_stay_dynamic(on: bool) -> AbstractContextManager[Any]:
+    """`torch.export` otherwise takes a size of 0 or 1 for a constant."""
+    return importlib.import_module("torch.fx.experimental._config").patch(backed_size_oblivious=on)
+
+
+def preload_onnx_exporter() -> None:
+    """Parse the exporter's operator library once, since that is most of a small export."""
+    importlib.import_module("torch.onnx._internal.exporter._compat")
+    registration = importlib.import_module("torch.onnx._internal.exporter._registration")
+    library = registration.onnxscript_apis
+    library.get_torchlib_ops = functools.cache(library.get_torchlib_ops)
+    registration.ONNXRegistry.from_torchlib()
+
+
+def cpu_fp32_is_exact() -> bool:
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", _OFF)
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid reduced-precision fp32 arithmetic, and put the user's settings back afterwards.
+
+    This runs on every call of an engine. Through `torch.backends`, it would take longer than a small GPU kernel.
+    """
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    before = matmul, convolution, _, on_cpu = [read(*switch) for switch in _FP32_SWITCHES]
+    # torch refuses to read its older flags while they disagree with these, and its compilers still read them.
+    torch._C._set_cudnn_allow_tf32(allowed)
+    torch._C._set_cublas_allow_tf32(allowed)
+    for library, operator in _FP32_SWITCHES:
+        write(library, operator, _ON if allowed and library == "cuda" else _OFF)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_allow_tf32(convolution == _ON)
+        torch.set_float32_matmul_precision("medium" if on_cpu == _LOWEST else "high" if matmul == _ON else "highest")
+        for (library, operator), value in zip(_FP32_SWITCHES, before, strict=True):
+            write(library, operator, value)

@@ -1,0 +1,201 @@
+"""The search for the fewest layers to keep in fp32. It runs in a worker."""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from workbench.core import progress
+from workbench.diagnosis.experiments import Experiments, Failure
+from workbench.diagnosis.modules import ModuleSteps, ModuleTree
+from workbench.diagnosis.search import Suspect, graph_level, suspects, together
+from workbench.diagnosis.steps import Steps, Values, size_of
+from workbench.judging.verdict import Verdict
+from workbench.loaders.model import Model
+from workbench.trials.judge import Judge
+from workbench.trials.trial import Subject, Trial
+
+Keep = tuple[str, ...]
+_BORDER = 4  # how many layers on each side of the cut may trade places
+
+
+@dataclass
+class Found:
+    trial: Trial
+    candidates: int
+    unused: list[int]  # the inputs that the search never looked at
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class _Search:
+    experiments: Experiments
+    failing: int
+    deadline: float
+    built: bool  # the unrepaired model gave outputs
+    best: Found | Failure = field(default_factory=lambda: Failure("the time ran out"))
+    problem: str = "it differs even with every layer in fp32"
+    slowest: float = 0.0
+    overflowing: set[str] = field(default_factory=set)
+    tried: dict[Keep, set[int]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def tree(self) -> ModuleTree | None:
+        experiments = self.experiments
+        return ModuleTree(experiments, self.failing) if experiments.model.kind == "torch" else None
+
+    def levels(self) -> Iterator[Steps]:
+        """Single layers first; then larger modules, for a fault in the code between layers."""
+        experiments, tree, int8 = self.experiments, self.tree, self.experiments.trial.target.quantised
+        if tree is None:
+            judge = functools.partial(experiments.judge.one, precision=experiments.trial.precision, index=self.failing)
+            yield graph_level(experiments.model, experiments.judge.samples[self.failing], judge)
+            return
+        if int8:
+            yield ModuleSteps(tree, [path for path in tree.sources if _has_matrix(tree.pristine.get_submodule(path))])
+        for height in range(int8, tree.height()):
+            yield ModuleSteps(tree, tree.units(height))
+
+    def ranking(self, level: Steps) -> list[Suspect]:
+        """The layers whose own error does the most harm come first."""
+        if self.experiments.trial.target.half:
+            limit = torch.finfo(self.experiments.trial.target.dtype).max
+            self.overflowing |= {step.layer for step in level.steps if (level.row(step).largest or 0) > limit}
+            found = suspects(self.experiments, level, level.steps, most=None)
+            if not self.built:
+                ran, nothing = {x.step for x in found}, [Values() for _ in level.values]
+                found += [Suspect(step, nothing, Verdict(), math.inf) for step in level.steps if step not in ran]
+        else:
+            steps = [step for step in level.steps if any(weight.ndim > 1 for weight in step.weights)]
+            found = [
+                x for x in suspects(self.experiments, level, steps, most=None) if x.effect and size_of(x.own) > 1e-5
+            ]
+        return sorted(found, key=lambda suspect: -suspect.effect)
+
+    def trial(self, keep: Keep) -> Trial:
+        """A kept layer's output stays in fp32 if it would overflow, or if it goes straight into another kept one."""
+        tree, trial = self.tree, self.experiments.trial
+        if tree is None or not trial.target.half:
+            return replace(trial, keep=keep)
+        fp32_output_layers = tuple(
+            path for path in keep if path in self.overflowing or tree.feeds[path].intersection(keep)
+        )
+        return replace(trial, keep=keep, fp32_output_layers=fp32_output_layers)
+
+    def check_time(self) -> None:
+        if time.monotonic() + self.slowest > self.deadline:
+            raise _OutOfTime
+
+    def wrong_on(self, keep: Keep) -> set[int]:
+        """The inputs on which a real build differs."""
+        if keep not in self.tried:
+            self.check_time()
+            progress.task(f"trying {len(keep)} layers in fp32")
+            experiments, start = self.experiments, time.monotonic()
+            outputs = experiments.outputs(
+                experiments.model,
+                experiments.subject,
+                keep=keep,
+                fp32_output_layers=self.trial(keep).fp32_output_layers,
+            )
+            self.slowest = max(self.slowest, time.monotonic() - start)
+            if isinstance(outputs, Failure):
+                self.problem, self.tried[keep] = outputs.reason, set(range(len(experiments.judge.samples)))
+            else:
+                verdicts = (
+                    experiments.judge.one(got, experiments.trial.precision, index) for index, got in enumerate(outputs)
+                )
+                self.tried[keep] = {verdict.index for verdict in verdicts if verdict.reason}
+        return self.tried[keep]
+
+    def settle(self, level: Steps, ranked: list[Suspect], unused: list[int]) -> Keep | None:
+        """The smallest set that agrees on all but the `unused` inputs."""
+
+        def agrees(keep: Keep) -> bool:
+            return self.wrong_on(keep) <= set(unused)
+
+        def predicted(keep: Keep) -> float:
+            self.check_time()
+            return level.effect(together([x for x in ranked if x.step.layer not in keep])).severity
+
+        keep = None
+        for keep in _shrinking(ranked, agrees, predicted):
+            something_left = len(keep) < len(ranked) or (self.experiments.trial.target.half and len(ranked) > 1)
+            if not self.wrong_on(keep) and something_left:
+                self.best = Found(self.trial(keep), len(ranked), unused)
+        return keep
+
+    def run(self, held_out: list[int]) -> None:
+        for level in self.levels():
+            ranked = self.ranking(level)
+            keep = self.settle(level, ranked, held_out) if ranked else None
+            if keep and self.wrong_on(keep):  # the held-out inputs refute it, so they join the search
+                keep = self.settle(level, ranked, [])
+            if keep:
+                self.problem = "it agrees only with every layer in fp32"
+                break
+        if isinstance(self.best, Failure):
+            self.best = Failure(self.problem)
+
+
+def search(
+    model: Model,
+    subject: Subject,
+    trial: Trial,
+    judge: Judge,
+    failing: int,
+    held_out: list[int],
+    seconds: float,
+    built: bool,
+    isolate: float,
+) -> Found | Failure:
+    state = _Search(Experiments(model, subject, trial, judge, isolate), failing, time.monotonic() + seconds, built)
+    with contextlib.suppress(_OutOfTime):
+        state.run(held_out)
+    return state.best
+
+
+def _has_matrix(module: torch.nn.Module) -> bool:
+    lookup = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    return not lookup and any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+
+
+def _shrinking(
+    ranked: list[Suspect], agrees: Callable[[Keep], bool], predicted: Callable[[Keep], float]
+) -> Iterator[Keep]:
+    """Ever smaller sets of layers that agree."""
+    names = tuple(suspect.step.layer for suspect in ranked)
+    # Independent errors add in squares, which predicts how many of the worst must go.
+    count = next((n for n in range(1, len(names)) if math.hypot(*(x.effect for x in ranked[n:])) <= 1), len(names))
+    failed, stride = 0, 1
+    while not agrees(names[:count]):
+        if count == len(names):
+            return
+        failed, count, stride = count, min(len(names), count + stride), 2 * stride
+    yield names[:count]
+    stride = 1
+    while count - failed > 1:
+        attempt, stride = max(count - stride, (count + failed) // 2), 2 * stride
+        if agrees(names[:attempt]):
+            count = attempt
+            yield names[:count]
+        else:
+            failed = attempt
+    # Errors also cancel and conspire, so a set with a gap, or with one layer in place of two, may still do.
+    keep: Keep | None = names[:count]
+    while keep and len(keep) > 1:
+        last, spare = keep[-_BORDER:], [name for name in names if name not in keep][:_BORDER]
+        fewer = [tuple(x for x in keep if x != dropped) for dropped in keep[-2 * _BORDER :]]
+        fewer += [
+            (*(x for x in keep if x not in pair), added) for pair in itertools.combinations(last, 2) for added in spare
+        ]
+        if keep := next(filter(agrees, sorted(fewer, key=predicted)[:3]), None):
+            yield keep

@@ -1,0 +1,1 @@
+"""A built model that can be called, observed and saved."""

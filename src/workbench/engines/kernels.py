@@ -1,0 +1,39 @@
+"""From the kernels that ran to what the engine ran as."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from workbench.core.precisions import FP32, precision_of
+from workbench.reports.ran_as import RanAs
+
+
+@dataclass
+class Kernels:
+    """The number format of each kernel that ran."""
+
+    products: list[str] = field(default_factory=list)  # convolutions and matrix products
+    others: list[str] = field(default_factory=list)  # other arithmetic
+    fused: bool = False  # the light ones are fused, and keep their intermediate values in fp32
+
+    def summary(self, provider: str, device: str, precision: str) -> RanAs:
+        asked = precision_of(precision)
+        light = [FP32.arithmetic if self.fused and precision_of(name).half else name for name in self.others]
+        counts = Counter(self.products or light)
+        integers = [name for name in self.products if precision_of(name).quantised]
+        share = len(integers) / max(1, len(self.products))
+        dtype = integers[0] if share else counts.most_common(1)[0][0] if counts else "no arithmetic"
+        tensor_cores = device != "cpu" and torch.cuda.get_device_capability(device) >= (8, 0)
+        if asked.tf32 and dtype == FP32.arithmetic and self.products and tensor_cores:
+            dtype = asked.arithmetic
+        caveat = ""
+        if asked.quantised and share < 0.5:
+            caveat = f"only {share:.0%} in {asked.arithmetic}" if share else f"nothing ran in {asked.arithmetic}"
+        elif not asked.quantised and dtype != asked.arithmetic and (counts or asked.reduced):
+            caveat = f"ran in {dtype}" if counts else f"nothing ran in {precision}"
+        elif asked.half and self.fused and light:
+            caveat = "fp32 inside fused kernels"
+        elif asked.half and counts[asked.arithmetic] < counts.total():
+            caveat = "partly in fp32"
+        return RanAs(provider, device, dtype, share, caveat)

@@ -1,0 +1,1 @@
+"""Outputs become a verdict."""

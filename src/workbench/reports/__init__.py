@@ -1,0 +1,1 @@
+"""What was asked and what came out, as plain data. Nothing here imports torch."""

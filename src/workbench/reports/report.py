@@ -1,0 +1,174 @@
+"""The results of one comparison."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.core import files
+from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.precisions import precision_name
+from workbench.reports import latency, report_file
+from workbench.reports.request import Request
+from workbench.reports.result import Result
+
+_COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
+_COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
+
+
+class NoSuchResult(WorkbenchError, KeyError):
+    __str__ = WorkbenchError.__str__
+
+
+@dataclass(repr=False)
+class Report:
+    model: str
+    device: str
+    reference: str
+    results: list[Result]
+    notes: list[str] = field(default_factory=list)
+    request: Request = field(default_factory=Request)
+    hardware: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    created: str = ""
+
+    @property
+    def named_backends(self) -> list[str]:
+        return self.request.backends
+
+    @property
+    def named_precisions(self) -> list[str]:
+        return self.request.precisions
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Those that the user gave."""
+        names = ("tolerance", "atol", "min_sqnr_db", "accept")
+        return {name: value for name in names if (value := self.request.settings.get(name)) is not None}
+
+    @property
+    def inputs(self) -> str:
+        """The first call's arguments, in words."""
+        return ", ".join(f"{path}: {spec}" for path, spec in next(iter(self.request.inputs.values()), {}).items())
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __getitem__(self, key: tuple[str, Any]) -> Result:
+        if isinstance(key, tuple) and len(key) == 2:
+            wanted = str(key[0]).lower(), precision_name(key[1])
+            for result in self:
+                if (result.backend.lower(), result.precision) == wanted:
+                    return result
+        raise NoSuchResult(f"No result {key!r}. Use report[backend, precision]: {', '.join(x.name for x in self)}.")
+
+    def rankings(self) -> dict[str, list[Result]]:
+        """For each kind of hardware, the timed results that agree, fastest first."""
+        ranked: dict[str, list[Result]] = {}
+        for result in sorted(
+            (x for x in self if x.status == "agrees" and x.samples_ms), key=lambda x: x.latency_ms or 0
+        ):
+            ranked.setdefault(result.hardware, []).append(result)
+        return ranked
+
+    def best(self, hardware: str | None = None) -> Result | None:
+        """The fastest result that agrees; None if none was timed and agrees."""
+        return next(iter(self.leaders(hardware)), None)
+
+    def leaders(self, hardware: str | None = None) -> list[Result]:
+        """The best result, and those that the timing cannot tell from it."""
+        rankings = self.rankings()
+        if hardware is None and len(rankings) > 1:
+            raise WorkbenchError(f"These timings come from different hardware. Pass one of: {list(rankings)}.")
+        ranked = rankings.get(next(iter(rankings), "") if hardware is None else hardware, [])
+        return [result for result in ranked if latency.tied(ranked[0].samples_ms, result.samples_ms)]
+
+    @property
+    def recommendation(self) -> str:
+        sentences = []
+        for hardware, ranked in self.rankings().items():
+            best, *others = self.leaders(hardware)
+            names = [x.name + (f" ({x.caveat})" if x.caveat else "") for x in (best, *others)]
+            sentence = f"Best on {hardware}: {names[0]} at {best.latency_ms:.3g} ms"
+            if baseline := next((x for x in ranked if x.is_reference and x not in (best, *others)), None):
+                sentence += f", {(baseline.latency_ms or 0) / (best.latency_ms or 1):.1f}x as fast as {baseline.name}"
+            sentences.append(sentence + (f", in a tie with {' and '.join(names[1:])}." if others else "."))
+        agreeing = sum(result.status == "agrees" for result in self)
+        return " ".join(sentences) or (
+            f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
+        )
+
+    def problems(self) -> list[str]:
+        """Why `assert_agrees` would fail."""
+        found = [f"{x.name} {x.label}: {x.reason}" for x in self if x.status in ("differs", "failed")]
+        for name in self.named_backends + self.named_precisions:
+            group = [x for x in self if name in (x.backend, x.precision)]
+            counted = [x for x in group if not x.is_reference] if name in self.named_precisions else group
+            if not any(x.status in ("agrees", "differs", "failed") for x in counted or group):
+                reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in counted or group))
+                found.append(f"{name} was asked for, but never checked ({reasons})")
+        others = [x for x in self if not x.is_reference] or self.results * bool(self.named_backends)
+        if not found and not any(x.status == "agrees" for x in others):
+            reasons = "; ".join(f"{x.name} {x.status}: {x.reason}" for x in others)
+            found.append(f"Nothing was checked ({reasons or 'only the reference ran'})")
+        return found
+
+    def assert_agrees(self) -> None:
+        if problems := self.problems():
+            raise AssertionError("\n".join(problems))
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        ran = ("provider", "device", "dtype", "quantised_share")
+        rows = [
+            [
+                *(getattr(x, name) for name in _COLUMNS),
+                *(getattr(x.ran_as, name, None) for name in ran),
+                " ".join(x.notes),
+            ]
+            for x in self
+        ]
+        return pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes"])
+
+    def __repr__(self) -> str:
+        from workbench.views import tables
+
+        return tables.report_text(self)
+
+    def _repr_html_(self) -> str:
+        from workbench.views import tables
+
+        return tables.report_html(self)
+
+    def plot(self) -> Any:
+        """The verdict grid, and speed against error."""
+        from workbench.views import report_figures
+
+        return report_figures.report_figure(self)
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write .json (which `wb.load_report` reads), .csv or a self-contained .html page."""
+        from workbench.views import page, tables
+
+        render = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}[file_type(path)]
+        with files.writing(path) as draft:
+            draft.write_text(render(self), encoding="utf-8", errors="backslashreplace", newline="")
+        return files.existing(path)
+
+
+def file_type(path: files.PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in (".json", ".csv", ".html"):
+        raise WorkbenchError(f"A report is saved as .json, .csv or .html, not as {Path(path).name!r}.")
+    return suffix
+
+
+def load_report(path: files.PathLike) -> Report:
+    """Read a report that was saved as JSON: everything but the output tensors."""
+    try:
+        return Report(**report_file.read(path))
+    except (TypeError, KeyError, ValueError, AttributeError) as error:
+        raise WorkbenchError(f"The report {path} is damaged: {one_line(error)}") from None

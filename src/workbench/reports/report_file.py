@@ -1,0 +1,70 @@
+"""A report's JSON format, and the upgrade from each earlier version."""
+
+import dataclasses
+import json
+import math
+import re
+from typing import Any
+
+from workbench.core import files
+from workbench.core.codes import Note, code_of
+from workbench.reports.ran_as import RanAs
+from workbench.reports.request import Request
+from workbench.reports.result import FIGURES, Result
+
+_FORMAT, _VERSION = "inference-workbench report", 2
+Data = dict[str, Any]
+
+
+def to_json(report: Any) -> str:
+    content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
+    content["results"] = [_encode(result) for result in report]
+    text = json.dumps({"format": _FORMAT, "version": _VERSION} | content, indent=1, allow_nan=False)
+    # A list of numbers goes on one line. JSON has no line break inside a string, so this cannot touch one.
+    return re.sub(r"\[\n[-+.e\d,\s]+]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
+
+
+def read(path: files.PathLike) -> Data:
+    """The fields of a Report."""
+    version, data = files.read_json(path, _FORMAT, _VERSION)
+    if version == 1:
+        data = _from_version_1(data)
+    results = [_decode(result) for result in data["results"]]
+    return data | {"results": results, "notes": _decode_notes(data["notes"]), "request": Request(**data["request"])}
+
+
+def _encode(result: Result) -> Data:
+    data = {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.metadata.get("saved", True)}
+    # JSON has no infinity.
+    data |= {name: str(data[name]) for name in FIGURES if data[name] is not None and not math.isfinite(data[name])}
+    data["latency_ms"] = result.latency_ms  # for other readers; it follows from the samples
+    return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
+
+
+def _decode(data: Data) -> Result:
+    data.pop("latency_ms", None)
+    data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
+    data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
+    return Result(**data)
+
+
+def _encode_notes(notes: list[str]) -> list[Data]:
+    return [{"code": code_of(note), "text": note} for note in notes]
+
+
+def _decode_notes(notes: list[Data]) -> list[str]:
+    return [Note(**note) for note in notes]
+
+
+def _from_version_1(data: Data) -> Data:
+    """It had no codes, threads or fingerprints; of the settings only the limits; and the first call in prose."""
+    arguments = re.split(r", (?=[^,\[\]]+: )", prose) if (prose := data.pop("inputs")) else []
+    data["request"] = {
+        "backends": data.pop("named_backends"),
+        "precisions": data.pop("named_precisions"),
+        "settings": data.pop("limits"),
+        "inputs": {"inputs": dict(argument.partition(": ")[::2] for argument in arguments)},
+    }
+    for holder in (data, *data["results"]):
+        holder["notes"] = [{"text": text} for text in holder["notes"]]
+    return data

@@ -1,0 +1,97 @@
+"""The answer for one backend at one precision."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from workbench.core.codes import Code, Note, code_of
+from workbench.reports import latency
+from workbench.reports.ran_as import RanAs
+
+FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
+
+
+def _unsaved(**default: Any) -> Any:
+    return field(**default, compare=False, metadata={"saved": False})
+
+
+@dataclass(repr=False)
+class Result:
+    backend: str
+    precision: str
+    status: str
+    reason: str = ""
+    notes: list[str] = field(default_factory=list)
+    ran_as: RanAs | None = None
+    code: str = ""  # what kind of reason it is: a `Code`
+    is_reference: bool = False
+    max_error: float | None = None  # absolute
+    relative_error: float | None = None  # over the output's scale
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    top1_changed: int | None = None
+    worst_input: int = 0  # 0 is `inputs`, 1 is the first of `more_inputs` that ran
+    worst_output: str = ""
+    allowance: float | None = None  # absolute, for that input and output
+    rms_allowance: float | None = None  # likewise, for the root mean square error, where SQNR decides
+    samples_ms: list[float] = field(default_factory=list)
+    build_s: float | None = None
+    from_cache: bool = False
+    peak_memory_mb: float | None = None
+    hardware: str = ""
+    threads: int | None = None
+    host: str = ""
+    log: str = ""
+    all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
+    references: list[Any] = _unsaved(default_factory=list)
+    input_labels: list[str] = field(default_factory=list)
+    _crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
+
+    @property
+    def outputs(self) -> Any:
+        """For `inputs`, on the CPU, nested as the model returns them."""
+        return self.all_outputs[0] if self.all_outputs else None
+
+    @property
+    def latency_ms(self) -> float | None:
+        return statistics.median(self.samples_ms) if self.samples_ms else None
+
+    @property
+    def spread_ms(self) -> float | None:
+        """The interquartile range of the samples."""
+        return float(np.subtract(*np.percentile(self.samples_ms, [75, 25]))) if self.samples_ms else None
+
+    @property
+    def caveat(self) -> str:
+        return self.ran_as.caveat if self.ran_as else ""
+
+    @property
+    def label(self) -> str:
+        """The status, with whatever qualifies it."""
+        remark = self.caveat or ("the reference itself" if self.is_reference and self.status == "agrees" else "")
+        return f"{self.status} ({remark})" if remark else self.status
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend} {self.precision}"
+
+    def __repr__(self) -> str:
+        figures = [f"max error {self.max_error:.2g}"] if self.max_error is not None else []
+        figures += [f"{self.latency_ms:.3g} ms"] if self.samples_ms else []
+        return "; ".join(filter(None, [f"{self.name}: {self.label}", ", ".join(figures), self.reason]))
+
+    def plot(self) -> Any:
+        """The outputs beside the reference, and the errors against the tolerance."""
+        from workbench.views import output_figures
+
+        return output_figures.result_figure(self)
+
+    def set_timing(self, samples_ms: list[float]) -> None:
+        self.samples_ms = latency.thinned(samples_ms)
+        self.notes = [note for note in self.notes if code_of(note) != Code.NOISY_TIMING]
+        if samples_ms and not latency.is_tight(samples_ms, 0.2):
+            self.notes.append(
+                Note("The timing was noisy: its median is uncertain by more than 10%.", Code.NOISY_TIMING)
+            )

@@ -1,0 +1,72 @@
+"""From a trial's outcome to its result."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench.core.codes import Code, Note, code_of
+from workbench.inputs.arguments import Sample
+from workbench.judging.verdict import Limits, Verdict, judge, worst
+from workbench.reports.result import FIGURES, Result
+from workbench.trials.reference import Reference
+from workbench.trials.trial import Run, Trial
+from workbench.workers.worker import Outcome
+
+
+def without_outputs(trial: Trial, outcome: Outcome) -> Result:
+    """The result of a trial that was refused, or that failed."""
+    result = Result(trial.backend.name, trial.precision, outcome.status, outcome.reason, code=outcome.code)
+    return replace(result, log=outcome.log, worst_input=outcome.call, _crashed=outcome.crashed)
+
+
+@dataclass
+class Judge:
+    """Holds any outputs for these inputs against their reference."""
+
+    samples: list[Sample]
+    reference: Reference
+    limits: Limits
+    external: bool = False  # the reference is another model, or given outputs
+    embeddings: bool = False  # the outputs are known to hold no classes
+
+    def one(self, outputs: Any, precision: str, index: int) -> Verdict:
+        noise = self.reference.noise[index] if self.reference.noise else None
+        found = judge(
+            outputs, self.reference.outputs[index], precision, self.limits, noise, pair_in_order=self.external
+        )
+        found.top1_changed = None if self.embeddings else found.top1_changed
+        return replace(found, index=index, reason=found.reason and f"on {self.samples[index].label}, {found.reason}")
+
+    def verdict(self, outputs: list[Any], precision: str) -> Verdict:
+        verdicts = [self.one(got, precision, index) for index, got in enumerate(outputs)]
+        overall = worst(verdicts)
+        if failed := [sample.label for sample, one in zip(self.samples, verdicts, strict=False) if one.reason]:
+            failed.remove(self.samples[overall.index].label)
+            overall.reason += f". It also differs on {', '.join(failed[:6])}{', …' * (len(failed) > 6)}" * bool(failed)
+        return overall
+
+    def result(self, trial: Trial, outcome: Outcome) -> Result:
+        if outcome.status:
+            return without_outputs(trial, outcome)
+        run: Run = outcome.value
+        unusable, blank, target = self.reference.unusable, self.reference.blank, trial.target
+        result = Result(trial.backend.name, trial.precision, "unchecked", str(unusable), list(run.notes), run.ran_as)
+        result.code, result.threads = code_of(unusable), run.threads
+        result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
+        result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
+        result.all_outputs, result.references = run.outputs, self.reference.outputs
+        result.input_labels = [sample.label for sample in self.samples]
+        result.set_timing(run.samples_ms)
+        if run.ran_as.caveat and target.reduced:
+            shortfall = f"{target.name} was asked for, but: {run.ran_as.caveat}."
+            limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
+            result.notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))
+        if unusable:
+            return result
+        found = self.verdict(run.outputs, trial.precision)
+        if not found.reason and run.warm_outputs and (warm := self.verdict(run.warm_outputs, trial.precision)).reason:
+            found = replace(warm, reason=f"once warmed up, {warm.reason}")
+            result.all_outputs = run.warm_outputs + run.outputs[len(run.warm_outputs) :]
+        result.status = "differs" if found.reason else "unchecked" if blank else "agrees"
+        result.reason, result.code = (found.reason, found.code) if found.reason else (str(blank), code_of(blank))
+        figures = {name: getattr(found, name) for name in (*FIGURES, "top1_changed")}
+        return replace(result, worst_input=found.index, worst_output=found.output, **figures)

@@ -1,0 +1,73 @@
+"""The settings that `compare`, `explain`, `repair`, the Explorer and the command line share."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from workbench.core.errors import WorkbenchError, unknown
+
+
+@dataclass
+class Settings:
+    """`compare` documents them."""
+
+    device: str | torch.device | None = None
+    more_inputs: Sequence[Any] | None = ()
+    calibration: Any = None
+    reference: Any = None
+    expected: Sequence[Any] | None = None
+    tolerance: float | None = None
+    atol: float | None = None
+    min_sqnr_db: float | None = None
+    accept: Callable[[Any, Any], Any] | None = None
+    timing: bool = True
+    timeout: float = 600
+    executor: Executor | None = None
+    options: dict[str, bool] | None = None
+
+    def __post_init__(self) -> None:
+        if self.reference is not None and self.expected is not None:
+            raise WorkbenchError("Pass reference= or expected=, not both.")
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise WorkbenchError(f"timeout is a positive number of seconds, not {self.timeout!r}.")
+        executor = self.executor
+        if executor is not None and (not hasattr(executor, "submit") or hasattr(executor, "get_executor")):
+            raise WorkbenchError(
+                "executor is a concurrent.futures.Executor, such as a Dask client's get_executor(), "
+                f"not a {type(executor).__name__}."
+            )
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        for name in sorted(given.keys() - _NAMES):
+            raise unknown("argument", name, _NAMES)
+        return cls(**given)
+
+    def as_plain_data(self) -> dict[str, Any]:
+        """For a saved report."""
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+_NAMES = [x.name for x in fields(Settings)]
+
+
+def settings_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in _NAMES if name in values}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, os.PathLike | torch.device):
+        return str(value)
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [x if isinstance(x, str) else f"a {type(x).__name__}" for x in value]
+    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+        return float(value) if abs(value) < float("inf") else str(value)
+    return "a function" if callable(value) and not isinstance(value, torch.nn.Module) else f"a {type(value).__name__}"

@@ -1,0 +1,191 @@
+"""Run a function in a process of its own, so that a crash, a hang or Cancel costs only that call."""
+
+import contextlib
+import getpass
+import os
+import signal
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from filelock import FileLock
+
+from workbench.core import cache, memory, progress
+from workbench.core.codes import Code
+from workbench.core.errors import one_line
+from workbench.core.fingerprint import is_user_module
+from workbench.core.patches import library_patches
+from workbench.core.snapshot import Snapshot
+from workbench.core.torch_errors import code_in, last_words
+from workbench.workers import forkserver
+from workbench.workers.worker import Job, Outcome
+
+_SIGNALS = {
+    signal.SIGABRT: "aborted",
+    signal.SIGSEGV: "crashed with a segmentation fault",
+    signal.SIGFPE: "crashed on arithmetic such as an integer division by zero",
+    signal.SIGILL: "used an instruction that this processor lacks",
+    signal.SIGKILL: "was killed, most likely for running out of memory",
+}
+
+
+@dataclass
+class Task:
+    """`function(*arguments)`, frozen for another process."""
+
+    snapshots: list[Snapshot]
+    label: str
+    device: str
+    timeout: float
+    imports: Sequence[str] = ()
+    nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any, **settings: Any) -> "Task":
+        parts = library_patches(), function, *arguments
+        if not is_user_module(function.__module__):
+            settings["imports"] = [function.__module__, *settings.get("imports", ())]
+        return cls([x if isinstance(x, Snapshot) else Snapshot.of(x) for x in parts], **settings)
+
+
+@dataclass
+class _Ending:
+    """`outcome` has the log. The rest is in `snapshot`, if the worker got as far as writing one."""
+
+    outcome: Outcome
+    snapshot: Snapshot | None = None
+
+    def opened(self) -> Outcome:
+        """This waits until it is in the user's process, where the user's classes are."""
+        if not self.snapshot:
+            return self.outcome
+        try:
+            written = self.snapshot.open(mapped=False)
+        except Exception as error:
+            written = Outcome("failed", f"the worker's answer cannot be read here: {one_line(error)}", Code.ERROR)
+        return replace(written, log=self.outcome.log, call=self.outcome.call)
+
+
+def run(task: Task, executor: Executor | None = None) -> Outcome:
+    return next(run_all([task], executor))
+
+
+def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator[Outcome]:
+    """The outcomes in order: one task at a time here, or all at once on an executor."""
+    if executor is None:
+        for index, task in enumerate(tasks):
+            progress.task(task.label, index / len(tasks) if len(tasks) > 1 else None)
+            yield _supervise(task).opened()
+        return
+    futures = []
+    try:
+        futures += [_submit(executor, task) for task in tasks]
+        for index, (task, future) in enumerate(zip(tasks, futures, strict=True)):
+            progress.task(task.label, index / len(tasks))
+            while not wait([future], timeout=0.1).done and not future.cancelled():
+                progress.stop_if_cancelled()
+                progress.step("on the executor")
+            try:
+                ending = future.result()
+            except Exception as error:
+                reason = f"the executor lost this trial: {one_line(error)}"
+                ending = _Ending(Outcome("failed", reason, Code.CRASHED, crashed=True))
+            yield ending.opened()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _submit(executor: Executor, task: Task) -> Future[_Ending]:
+    """A pool that is shut down, or broken by a lost worker, must not cost the results that are in already."""
+    try:
+        return executor.submit(_on_this_host, task)
+    except Exception as error:
+        refused = Future[_Ending]()
+        refused.set_exception(error)
+        return refused
+
+
+def _on_this_host(task: Task) -> _Ending:
+    """An executor may have several workers for one device; they take turns."""
+    device = task.device
+    if device != "cpu":
+        index, visible = torch.device(device).index or 0, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        device = f"cuda-{visible[index] if visible[0] and index < len(visible) else index}"
+    with FileLock(Path(tempfile.gettempdir()) / f"workbench-{getpass.getuser()}-{device.replace('/', '-')}.lock"):
+        return _supervise(task)
+
+
+def _supervise(task: Task) -> _Ending:
+    with forkserver.reserved() as server, cache.Scratch() as folder:
+        job = Job(folder, [snapshot.path for snapshot in task.snapshots])
+        (how, code), (call, step) = _watch(server, job, task), job.step
+        if (job.folder / "outcome").exists():
+            snapshot = Snapshot()
+            (job.folder / "outcome").rename(snapshot.path)
+            return _Ending(Outcome(log=job.log, call=call), snapshot)
+        said = last_words(job.log)
+        reason = one_line(": ".join([f"the worker {how}" + f" while {step}" * bool(step), *said]))
+        code = code or code_in("".join(said)) or Code.CRASHED
+        return _Ending(Outcome("failed", reason, code, log=job.log, crashed=True, call=call))
+
+
+def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
+    """Run the job within its time and memory. Returns how its worker ended, and the code for that if it has one."""
+    libraries = sorted({name for snapshot in task.snapshots for name in snapshot.libraries})
+    allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
+    family: set[psutil.Process] = set()
+    try:
+        server.send([*task.imports, *libraries], job)
+        while not server.connection.poll(0.1):
+            progress.stop_if_cancelled()
+            progress.step("starting a worker")
+        pid, started, stopped = server.connection.recv(), time.monotonic(), None
+        while not server.connection.poll(0.1):
+            progress.stop_if_cancelled()
+            progress.step(job.step[1])
+            used = _track_descendants(pid, family)
+            if time.monotonic() - started > task.timeout:
+                stopped = f"timed out after {task.timeout:g} s", Code.TIMED_OUT
+            elif used > allowed:
+                stopped = f"ran out of memory (it passed {allowed / 1e9:.1f} GB)", Code.OUT_OF_MEMORY
+            if stopped:
+                _kill(family)
+        exit_code = server.connection.recv()
+    except (EOFError, OSError):
+        server.stop()
+        return "lost its fork server", ""
+    except BaseException:
+        server.stop()
+        raise
+    finally:
+        _kill(family)
+    if stopped or exit_code >= 0:
+        return stopped or (f"exited with code {exit_code}", "")
+    received = signal.Signals(-exit_code)
+    return f"{_SIGNALS.get(received, 'crashed')} ({received.name})", Code.OUT_OF_MEMORY * (received == signal.SIGKILL)
+
+
+def _track_descendants(pid: int, family: set[psutil.Process]) -> int:
+    """Note the worker's descendants, which may have left its process group, and return the memory they hold."""
+    used = 0
+    with contextlib.suppress(psutil.Error):
+        worker = psutil.Process(pid)
+        for process in (worker, *worker.children(recursive=True)):
+            family.add(process)
+            info = process.memory_info()
+            used += info.rss - getattr(info, "shared", 0)
+    return used
+
+
+def _kill(family: set[psutil.Process]) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()  # psutil makes sure that the id has not been reused

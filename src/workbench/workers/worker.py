@@ -1,0 +1,98 @@
+"""What a worker process does: take on its owner's settings, call a function, and leave the outcome in a folder."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import re
+import resource
+import sys
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.core import cache, patches, progress, snapshot
+from workbench.core.codes import Code
+from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
+from workbench.core.torch_errors import error_code
+
+
+@dataclass
+class Outcome:
+    status: str = ""  # empty if the function returned
+    reason: str = ""
+    code: str = ""
+    value: Any = None
+    log: str = ""
+    crashed: bool = False  # it did not even raise
+    call: int = 0  # the index of the inputs that were running when it failed
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Outcome":
+        reason, code = one_line(error), error_code(error)
+        if isinstance(error, Unavailable):
+            return cls("unavailable", reason, Code.UNAVAILABLE)
+        if code == Code.OUT_OF_MEMORY:
+            return cls("failed", f"ran out of memory: {reason}", code)
+        if isinstance(error, Unsupported) or (code == Code.NO_KERNEL and not isinstance(error, WorkbenchError)):
+            return cls("unsupported", reason, code or Code.UNSUPPORTED)
+        return cls("failed", reason, code or Code.ERROR)
+
+
+@dataclass
+class Job:
+    folder: Path  # the worker leaves `step`, `log` and `outcome` here
+    snapshots: list[Path]  # the owner's patches to libraries, a function, and then its arguments
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    directory: str = field(default_factory=os.getcwd)
+    threads: int = field(default_factory=torch.get_num_threads)
+
+    def __call__(self) -> None:
+        self._take_on_settings()
+        try:
+            with progress.watching(progress.Watcher(self._show)):
+                changes, function, *arguments = map(snapshot.read, self.snapshots)
+                patches.apply(changes)
+                snapshot.write(Outcome(value=function(*arguments)), self.folder / "draft")
+        except BaseException as error:
+            traceback.print_exc()
+            snapshot.write(Outcome.of(error), self.folder / "draft")
+        (self.folder / "draft").rename(self.folder / "outcome")
+        gc.collect()  # runtimes remove their temporary files in destructors
+        sys.stdout.flush()
+        os._exit(0)  # without waiting for threads that a model left running
+
+    def _take_on_settings(self) -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, Linux takes this, not the kernel
+        log = os.open(self.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            os.dup2(log, descriptor)
+            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+        faulthandler.enable()
+        os.environ.clear()
+        os.environ.update(self.environment)
+        os.chdir(self.directory)
+        torch.set_num_threads(self.threads)
+        cache.scratch_root = str(self.folder)
+
+    def _show(self, text: str, _: float) -> None:
+        with (self.folder / "step").open("a", encoding="utf-8", errors="replace") as steps:
+            print(progress.current().call, text, file=steps)
+
+    def _read(self, name: str) -> str:
+        return (self.folder / name).read_text("utf-8", errors="replace") if (self.folder / name).exists() else ""
+
+    @property
+    def step(self) -> tuple[int, str]:
+        """The index of the inputs that the worker is running, and what it last said it was doing."""
+        last = re.findall(r"(?m)^(\d+) (.*)\n", self._read("step"))[-1:] or [(0, "")]
+        return int(last[0][0]), last[0][1]
+
+    @property
+    def log(self) -> str:
+        return self._read("log")

@@ -1,0 +1,106 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from models import case, mlp
+from test_explain import Apply, Block, chain
+from torch import nn
+
+import workbench as wb
+from workbench.core.torch_compat import jit_load
+from workbench.diagnosis.repair import speed_sentence
+from workbench.reports.result import Result
+
+
+def repair(*arguments, **settings):
+    return wb.repair(*arguments, **{"device": "cpu", "timing": False} | settings)
+
+
+def test_an_int8_outlier_is_repaired_timed_and_saved(tmp_path):
+    model, (x,), _, _ = case("int8_activation_outlier")
+    fix = repair(model, x, "onnxruntime", "int8", more_inputs=[torch.randn_like(x) for _ in range(2)], timing=True)
+    assert (fix.kept_in_fp32, fix.result.status, len(fix.held_out)) == (["mix"], "agrees", 1)
+    assert fix.result.ran_as.quantised_share == pytest.approx(2 / 3)
+    assert fix.baseline.precision == "fp32" and fix.summary.endswith(speed_sentence(fix.result, fix.baseline))
+    session = onnxruntime.InferenceSession(fix.save(tmp_path / "fixed.onnx"), providers=["CPUExecutionProvider"])
+    assert np.array_equal(session.run(None, {"x": x.numpy()})[0], fix.result.outputs.numpy())
+    again = wb.compare(tmp_path / "fixed.onnx", x, reference=model, backends="onnxruntime", device="cpu", timing=False)
+    assert again["onnxruntime", "int8"].status == "agrees"
+
+
+@pytest.mark.parametrize(
+    ("ms", "sentence"),
+    [
+        (1.0, "It is 2.0x as fast as fp32 (1 ms against 2 ms)."),
+        (1.99, "It is no faster than fp32 (1.99 ms against 2 ms, which the timing cannot tell apart)."),
+        (4.0, "It is no faster than fp32 (4 ms against 2 ms)."),
+    ],
+)
+def test_a_repair_is_called_faster_only_if_it_is(ms, sentence):
+    assert speed_sentence(*(Result("eager", "fp16", "agrees", samples_ms=[x] * 10) for x in (ms, 2.0))) == sentence
+
+
+def test_an_onnx_file_is_repaired_by_node(tmp_path):
+    model, inputs, _, _ = case("int8_activation_outlier")
+    path = wb.build(model, inputs, "onnxruntime", device="cpu").save(tmp_path / "model.onnx")
+    for precision in ("int8", "int8_calib"):
+        fix = repair(path, inputs, "onnxruntime", precision)
+        assert fix.result.status == "agrees" and len(fix.kept_in_fp32) == 1, fix
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("fp16_norm_overflow", "eager"), ("bf16_positions_collide", "torchscript")]
+)
+def test_half_precision_is_repaired_and_runs_in_plain_torch(name, backend, tmp_path):
+    model, (x,), more, expect = case(name)
+    fix = repair(model, x, backend, expect["precision"], more_inputs=more)
+    assert (fix.kept_in_fp32, fix.result.status) == ([expect["culprit"]], "agrees")
+    path = fix.save(tmp_path / "fixed.pt2")
+    plain = torch.export.load(path).module() if backend == "eager" else jit_load(path)
+    torch.testing.assert_close(plain(x.to(fix.result.outputs.dtype)), fix.result.outputs)
+
+
+def test_torchao_int8_is_repaired():
+    model, inputs, _, _ = case("int8_activation_outlier")
+    assert repair(model, inputs, "eager", "int8").kept_in_fp32 == ["mix"]
+
+
+def test_two_faults_and_a_value_that_overflows_between_layers():
+    layers = {
+        "a": nn.Linear(8, 8),
+        "up": Apply(lambda x: x * 1e6),
+        "down": Apply(lambda x: x / 1e6),
+        "b": nn.Linear(8, 8),
+    }
+    fix = repair(
+        chain(**layers, shift=Apply(lambda x: x + 4096 - 4096), c=nn.Linear(8, 8)), torch.randn(4, 8), "eager", "fp16"
+    )
+    assert (sorted(fix.kept_in_fp32), fix.result.status) == (["down", "shift", "up"], "agrees")
+
+
+def test_a_fault_between_healthy_children_keeps_their_parent():
+    assert repair(chain(stem=nn.Linear(8, 8), block=Block()), torch.randn(4, 8), "eager", "fp16").kept_in_fp32 == [
+        "block"
+    ]
+
+
+def test_inputs_that_refute_the_first_answer_are_no_longer_called_held_out():
+    model = chain(
+        a=Apply(lambda x: (x.relu() * 1e5) / 1e5 + x), b=Apply(lambda x: ((-x).relu() * 1e5) / 1e5 + 2 * x), c=nn.Tanh()
+    )
+    model.append(nn.Linear(4, 4)).eval()
+    del model[2]
+    fix = repair(model, torch.ones(4), "eager", "fp16", more_inputs=[-torch.ones(4)])
+    assert (len(fix.kept_in_fp32), fix.held_out, fix.result.status) == (2, [], "agrees")
+
+
+def test_it_says_when_there_is_nothing_to_do_or_nothing_to_be_found(tmp_path):
+    assert repair(mlp(), torch.randn(4, 16), "eager", "fp16").kept_in_fp32 == []
+    model, inputs, _, _ = case("fp16_norm_overflow")
+    for fix in (
+        repair(Block().eval(), torch.randn(4, 8), "eager", "fp16"),
+        repair(model, inputs, "eager", "fp16", time_limit=1e-3),
+    ):
+        assert fix.result.status == "differs" and fix.kept_in_fp32 == [] and "No repair was found" in fix.summary
+        with pytest.raises(wb.WorkbenchError, match="no repaired model"):
+            fix.save(tmp_path / "nothing.pt2")

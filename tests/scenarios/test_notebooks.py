@@ -1,0 +1,100 @@
+import nbformat
+import papermill
+import pytest
+import torch
+from models import ROOT, onnx_chain
+
+PROVIDERS = {"eager": "eager", "torchscript": "torchscript", "aoti": "aotinductor", "openvino": "openvino"}
+PROVIDERS["onnxruntime"] = "CPUExecutionProvider"
+# Each notebook's default choice, and another one.
+CHOICES = {
+    "01_onnx_precision": ("onnxruntime fp32", "openvino int8_calib"),
+    "02_strided_tensors": ("onnxruntime fp32", "eager bf16"),
+    "03_dlrm": ("onnxruntime fp32", "eager bf16"),
+    "04_tetris_aoti": ("aoti fp32", "torchscript fp16"),
+    "05_operator_conformance": ("onnxruntime fp32", "eager fp16"),
+    "06_your_model": ("onnxruntime fp32",),
+    "07_find_the_fault": ("eager fp16",),
+}
+
+
+def run(name, tmp_path, edit=None, **parameters):
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    if edit:
+        [cell] = [cell for cell in notebook.cells if cell.cell_type == "code" and edit[0] in cell.source]
+        cell.source = cell.source.replace(*edit)
+    nbformat.write(notebook, tmp_path / "in.ipynb")
+    done = papermill.execute_notebook(
+        tmp_path / "in.ipynb", tmp_path / "out.ipynb", parameters, progress_bar=False, cwd=ROOT / "notebooks"
+    )
+    streams = [output for cell in done.cells for output in cell.get("outputs", ()) if output.output_type == "stream"]
+    assert [output.text for output in streams if output.name == "stderr"] == []
+    return "".join(output.text for output in streams)
+
+
+def test_every_notebook_is_listed_and_has_the_same_form():
+    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == list(CHOICES)
+    for name in CHOICES:
+        path = ROOT / f"notebooks/{name}.ipynb"
+        assert {"backend", "precision", "device"} <= papermill.inspect_notebook(path).keys()
+        cells = nbformat.read(path, 4).cells
+        assert cells[0].source.splitlines()[0].endswith("?") and "## Exercises" in cells[-1].source
+        assert "parameters" in cells[1].metadata.tags and "\ncheck_parameters()" in cells[2].source
+
+
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        pytest.param(name, choice, marks=[pytest.mark.latest] * (name[:2] in ("03", "05") and not index))
+        for name in CHOICES
+        for index, choice in enumerate(CHOICES[name])
+    ],
+)
+def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path):
+    backend, precision = choice.split()
+    printed = run(name, tmp_path, **{} if choice == CHOICES[name][0] else {"backend": backend, "precision": precision})
+    assert f"Ran: {choice} RanAs(provider='{PROVIDERS[backend]}', device='cpu'" in printed
+    assert (tmp_path / "out.ipynb").stat().st_size < 2e6
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("02_strided_tensors", ("[6.6, 3.0]", "[6.6, 3.001]")),
+        ("03_dlrm", ("[[0.659738]", "[[0.66]")),
+        ("04_tetris_aoti", ("expected = [0, 1, 2", "expected = [1, 0, 2")),
+        ("05_operator_conformance", ("expected = -23", "expected = -22")),
+        ("07_find_the_fault", ("wb.compare(loud, signal,", "wb.compare(loud, signal / 600,")),
+    ],
+)
+def test_a_wrong_expected_value_fails_the_notebook(name, edit, tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="AssertionError"):
+        run(name, tmp_path, edit, backend="eager")
+
+
+def test_the_first_notebook_says_so_when_there_is_no_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    printed = run("01_onnx_precision", tmp_path, backend="eager")
+    assert "ResNet-18 part is skipped" in printed and "nothing ran in int8" in printed
+
+
+def test_your_model_is_a_ci_check(tmp_path):
+    torch.save(torch.randn(2, 32), tmp_path / "x.pt")
+    files = {
+        "model": onnx_chain(tmp_path / "changed.onnx", scaled=1),
+        "reference": onnx_chain(tmp_path / "intact.onnx"),
+    }
+    with pytest.raises(papermill.PapermillExecutionError, match="openvino fp32 differs"):
+        run(
+            "06_your_model",
+            tmp_path,
+            backend="openvino",
+            inputs=str(tmp_path / "x.pt"),
+            **{k: str(v) for k, v in files.items()},
+        )
+
+
+def test_a_misspelt_parameter_does_not_let_the_check_pass_on_the_example(tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'modle'. Choose from: model,"):
+        run("06_your_model", tmp_path, modle=str(onnx_chain(tmp_path / "mine.onnx")))

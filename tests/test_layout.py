@@ -1,0 +1,90 @@
+"""The rules of docs/architecture.md, checked on the source."""
+
+import ast
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+from models import ROOT
+
+import workbench as wb
+from workbench.convert import onnx_source
+from workbench.core.fingerprint import PACKAGE
+from workbench.core.precisions import PRECISIONS
+
+SOURCE = ROOT / "src/workbench"
+TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in sorted(SOURCE.rglob("*.py"))}
+ORDER = "core reports workers loaders inputs convert engines backends judging trials diagnosis views scenarios"
+ORDER = [*ORDER.split(), "doctor", "lab", "cli", "__main__", "__init__"]
+
+
+def modules_named_by(node):
+    if isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return re.findall(r"\bworkbench(?:\.\w+)+", node.value) if is_text else []
+
+
+def upward_imports(part, tree):
+    for node in ast.walk(tree):
+        for name in (name for name in modules_named_by(node) if name.startswith("workbench.")):
+            target = name.split(".")[1]
+            if ORDER.index(target) > ORDER.index(part) and (target != "views" or node in tree.body):
+                yield name
+
+
+def test_each_part_imports_only_from_those_above_it():
+    found = {str(file): list(upward_imports(file.parts[0].removesuffix(".py"), tree)) for file, tree in TREES.items()}
+    assert {file: names for file, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize("code", ["import workbench.trials", "from workbench import cli", "load('workbench.trials.x')"])
+def test_an_upward_import_is_noticed_in_any_form(code):
+    assert list(upward_imports("core", ast.parse(code)))
+
+
+def test_modules_that_are_named_in_strings_exist():
+    strings = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    names = [name for node in strings for name in modules_named_by(node)]
+    assert all(map(pkgutil.resolve_name, [*names, *onnx_source.imports(wb.load(abs), "int8")]))
+
+
+def comparisons(*exempt):
+    for file, tree in TREES.items():
+        if not str(file).startswith(exempt):
+            yield from ((f"{file}:{x.lineno}", x) for x in ast.walk(tree) if isinstance(x, ast.Compare))
+
+
+def texts_in(comparison):
+    sides = (x for side in (comparison.left, *comparison.comparators) for x in getattr(side, "elts", [side]))
+    return [x.value for x in sides if isinstance(x, ast.Constant) and isinstance(x.value, str)]
+
+
+def test_only_the_table_and_the_backends_test_a_precisions_name():
+    found = comparisons("core/precisions.py", "backends/")
+    assert [place for place, node in found if {*PRECISIONS, "as_is"} & {*texts_in(node)}] == []
+
+
+def test_nothing_branches_on_the_wording_of_a_reason_or_a_note():
+    worded = re.compile(r"\b(reason|notes?|remedy|caveat|summary)\b")
+    assert [place for place, node in comparisons() if texts_in(node) and worded.search(ast.unparse(node))] == []
+
+
+def test_the_cache_key_covers_the_whole_package():
+    assert PACKAGE.name == "workbench" and (PACKAGE / "backends").is_dir()
+
+
+def test_a_torch_that_lacks_a_private_name_still_imports_the_workbench():
+    code = """import sys, torch
+del torch._C._get_fp32_precision_getter, torch._C.parse_ir, torch.cpu._is_vnni_supported
+for name in ("torch.jit._trace", "torch.jit._serialization", "torch._inductor", "torch.onnx._internal"):
+    sys.modules[name] = None
+import workbench as wb
+wb.compare, wb.explain, wb.build"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
