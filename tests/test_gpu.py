@@ -212,3 +212,15 @@ def test_a_graph_with_no_node_on_cuda_says_so(tmp_path):
     nodes = [helper.make_node("BitShift", ["x", "by"], ["y"], direction="LEFT")]
     result = one(onnx_file(tmp_path / "shift.onnx", nodes, {"x": ends}, {"y": ends}, {"by": ones}), ones, device="cuda")
     assert (result.label, result.ran_as.device) == ("agrees (no node ran on CUDA)", "cpu"), result
+
+
+def test_a_dataset_with_a_short_last_batch_is_scored_on_the_gpu():
+    model, x = mlp().cuda(), 4 * torch.randn(203, 16, device="cuda")
+    y = model(x).argmax(1).roll(1).where(torch.arange(203, device="cuda") < 20, model(x).argmax(1))
+    data = list(zip(x.split(16), y.split(16), strict=True))
+    choices = {"backends": ["eager", "torchscript", "aoti", "onnxruntime"], "precisions": ["fp16"], "max_drop": 0.03}
+    report = wb.compare(model, data, task="classification", **choices)
+    assert report.device.startswith("cuda") and report["eager", "fp16"].status == "agrees"
+    for result in (x for x in report if x.status != "unavailable"):
+        assert result.status == "agrees" and result.metric.items == 203, result
+        assert result.metric.reference == (model(x).argmax(1) == y).double().mean().item()

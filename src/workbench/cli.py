@@ -29,13 +29,22 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--inputs",
         metavar="FILE",
-        help=".npy, .npz, .safetensors, .pt, .txt, a picture or a folder of them (default: random)",
+        help="one call: .npy, .npz, .safetensors, .pt, .txt, a picture or a folder of them; or a dataset: "
+        ".csv, .tsv, .jsonl, COCO .json or a folder of classes (default: random)",
     )
+    model.add_argument("--task", metavar="T", help="classification, embedding, detection or segmentation")
+    model.add_argument("--max-drop", metavar="D", type=float, help="the share of the metric that may be lost")
+    model.add_argument("--column", metavar="NAME", action="append", help="the table's column of inputs; repeatable")
+    model.add_argument("--label", metavar="NAME", help="the table's column of labels")
+    model.add_argument("--limit", metavar="N", type=int, help="take only the first N items")
+    model.add_argument("--batch-size", metavar="N", type=int, help="of the dataset")
+    model.add_argument("--output", metavar="NAME", dest="outputs", action="append", help="judge only this; repeatable")
+    model.add_argument("--weights", metavar="FILE", help="a checkpoint for the Python model, or else the reference")
     model.add_argument(
         "--more-inputs", metavar="FILE", action="append", default=[], help="a further call to check; repeatable"
     )
     model.add_argument("--reference", metavar="MODEL", help="another model to judge against")
-    model.add_argument("--calibration", metavar="FILE", help="a saved calibration, for int8_calib")
+    model.add_argument("--calibration", metavar="FILE", help="a saved calibration or a dataset, for int8_calib")
     model.add_argument("--device", metavar="D", help="cpu or cuda (default: cuda if there is one)")
     model.add_argument(
         "--tolerance", metavar="T", type=float, help="the largest error allowed, over the output's scale"
@@ -67,10 +76,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def _request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its inputs and the settings."""
     from workbench.trials.settings import settings_among
 
-    return settings_among(vars(arguments))
+    model, inputs, settings = wb.load(arguments.model), arguments.inputs, settings_among(vars(arguments))
+    if arguments.weights and arguments.reference and model.kind != "torch":
+        settings["reference"] = wb.load(arguments.reference, weights=arguments.weights)
+    elif arguments.weights:
+        model = wb.load(model, weights=arguments.weights)
+    reading = {"inputs": arguments.column} | {name: vars(arguments)[name] for name in ("label", "limit", "batch_size")}
+    if any(value is not None for value in reading.values()):
+        if inputs is None:
+            raise wb.WorkbenchError("--column, --label, --limit and --batch-size are for a dataset: give --inputs.")
+        inputs = wb.inputs.dataset(inputs, **reading)
+    return model, inputs, settings
 
 
 def _get_ready() -> None:
@@ -88,8 +108,8 @@ def _compare(arguments: argparse.Namespace) -> int:
 
     for path in arguments.out:
         file_type(path)
-    choices = {"backends": arguments.backend, "precisions": arguments.precision}
-    report = wb.compare(arguments.model, arguments.inputs, **choices, **_settings(arguments))
+    model, inputs, settings = _request(arguments)
+    report = wb.compare(model, inputs, backends=arguments.backend, precisions=arguments.precision, **settings)
     print(report)
     for path in arguments.out:
         report.save(path)
@@ -101,13 +121,14 @@ def _compare(arguments: argparse.Namespace) -> int:
 def _explain(arguments: argparse.Namespace) -> int:
     """Name the layer at which a model goes wrong, the cause and a remedy."""
     _get_ready()
-    call = wb.load(arguments.model), arguments.inputs, arguments.backend, arguments.precision
-    why = wb.explain(*call, **_settings(arguments))
+    model, inputs, settings = _request(arguments)
+    call = model, inputs, arguments.backend, arguments.precision
+    why = wb.explain(*call, **settings)
     print(why)
     if arguments.reproducer and why.culprit:
         print(f"The reproducer is in {why.save_reproducer(arguments.reproducer)}.")
     if arguments.repair:
-        print(fix := wb.repair(*call, **_settings(arguments)))
+        print(fix := wb.repair(*call, **settings))
         if fix.result.status == "agrees":
             print(f"The engine is in {fix.save(arguments.repair)}.")
     return 0 if why.result and why.result.status == "agrees" else 1

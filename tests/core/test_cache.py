@@ -80,7 +80,7 @@ def test_a_patched_library_class_is_what_runs(monkeypatch):
 
 
 def test_the_fingerprint_is_the_same_in_another_process(module, tmp_path):
-    code = "import edited_model; from workbench.core.fingerprint import fingerprint; print(fingerprint(edited_model.Net()))"
+    code = "import edited_model as m; from workbench.core.fingerprint import fingerprint; print(fingerprint(m.Net()))"
     done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.strip() == fingerprint(module.Net()), done.stderr
 

@@ -1,10 +1,12 @@
+import copy
 import os
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
-from models import ROOT, one
+from models import CORPUS, ROOT, needs_corpus, one
 
 import workbench as wb
 from workbench.scenarios import onnx_precision
@@ -96,3 +98,23 @@ def test_minilm_is_what_sentence_transformers_makes_of_it_at_every_float_precisi
     assert [(result.status, result.top1_changed) for result in report] == [("agrees", None)] * 3
     theirs = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
     torch.testing.assert_close(report["eager", "fp32"].outputs, theirs)
+
+
+@needs_corpus
+def test_a_damaged_class_of_resnet18_is_named():
+    model, table = hub("timm/resnet18.a1_in1k"), pd.read_csv(CORPUS / "tasks/animals.csv")[:40]
+    x, y = wb.inputs.pictures([CORPUS / "tasks" / name for name in table.picture], model), torch.tensor(table.label)
+    answers = model.source(x).argmax(1)
+    damaged, victim = copy.deepcopy(model.source), int(y[answers == y][0])
+    damaged.fc.weight.data[victim] *= -1
+    result = one(damaged, wb.inputs.dataset(CORPUS / "tasks/animals.csv", limit=40), "eager", reference=model)
+    assert result.metric.reference == (answers == y).double().mean().item()
+    assert result.status == "differs" and f"lost most: {victim} " in result.reason
+
+
+def test_a_text_classifier_brings_its_task_and_class_names(tmp_path):
+    model = hub("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    rows = ["review;sentiment", "A joy.;Positive", "Dull, and far too long for its thin plot.;negative", "Superb!;0"]
+    (tmp_path / "reviews.csv").write_text("\n".join(rows), encoding="utf-8-sig")
+    result = one(model, tmp_path / "reviews.csv", "eager", "int8")
+    assert result.status == "agrees" and result.metrics["accuracy"].value == pytest.approx(2 / 3)

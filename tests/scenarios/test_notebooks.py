@@ -1,4 +1,5 @@
 import nbformat
+import numpy as np
 import papermill
 import pytest
 import torch
@@ -15,6 +16,7 @@ CHOICES = {
     "05_operator_conformance": ("onnxruntime fp32", "eager fp16"),
     "06_your_model": ("onnxruntime fp32",),
     "07_find_the_fault": ("eager fp16",),
+    "08_task_accuracy": ("onnxruntime int8",),
 }
 
 
@@ -98,3 +100,13 @@ def test_your_model_is_a_ci_check(tmp_path):
 def test_a_misspelt_parameter_does_not_let_the_check_pass_on_the_example(tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'modle'. Choose from: model,"):
         run("06_your_model", tmp_path, modle=str(onnx_chain(tmp_path / "mine.onnx")))
+
+
+def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
+    (tmp_path / "model.py").write_text("import torch\nnet = torch.nn.Identity()\n")
+    for number, scores in enumerate([[1, 1.001], [1, 0]]):  # bf16 cannot tell the first two apart
+        np.save(tmp_path / f"{number}.npy", np.float32(scores))
+    (tmp_path / "mine.csv").write_text("file,truth,source\n0.npy,1,a\n1.npy,0,b\n")
+    mine = {"model": f"{tmp_path}/model.py:net", "table": str(tmp_path / "mine.csv"), "label": "truth"}
+    with pytest.raises(papermill.PapermillExecutionError, match="accuracy 50.00% against 100.00%"):
+        run("08_task_accuracy", tmp_path, backend="eager", precision="bf16", **mine)

@@ -288,6 +288,10 @@ def test_a_dask_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_path
         report = wb.compare(model, None, backends=["onnxruntime", "openvino"], **settings)
         report.assert_agrees()
         assert all(result.hardware and result.host and result.latency_ms for result in report)
+        net, batches = mlp(), torch.randn(5, 4, 16)
+        data = [(x, net(x).argmax(1)) for x in batches]
+        metric = one(net, data, "torchscript", task="classification", executor=executor).metric
+        assert (metric.value, metric.items) == (1, 20)
         report = wb.compare(
             mlp(),
             torch.randn(2, 16),

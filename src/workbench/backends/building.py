@@ -18,11 +18,13 @@ from workbench.core import files, progress
 from workbench.core.arithmetic import plain_torch
 from workbench.core.devices import device_name
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
-from workbench.core.precisions import precision_name
+from workbench.core.precisions import precision_name, precision_of
 from workbench.engines.callable import CallableEngine
 from workbench.engines.engine import Engine, FlatEngine
 from workbench.engines.probe import probe
 from workbench.inputs.arguments import samples
+from workbench.inputs.datasets import as_dataset
+from workbench.inputs.datasets.recording import record
 from workbench.loaders import load
 from workbench.loaders.model import Model
 
@@ -42,9 +44,16 @@ def build(
     model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
     device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
     registry.require(chosen, model, precision, device)
-    found, notes = samples(model, inputs, more_inputs)
+    calibration = resolve(calibration, model)
+    if (data := as_dataset(inputs)) is None:
+        found, notes = samples(model, inputs, more_inputs)
+    else:  # the same examples and calibration as `compare` takes from it
+        recording = record(data, model, model.task)
+        found, notes = recording.examples, recording.notes
+        if calibration is None and precision_of(precision).calibrated:
+            calibration = recording.inputs_of(recording.calibration_batches) or None
     options = registry.checked_options([chosen], options)
-    plan = Plan(model, [x.inputs for x in found], precision, device, resolve(calibration, model), options)
+    plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options)
     plan.notes += model.notes() + notes
     return _build_here(chosen, plan)
 
@@ -56,12 +65,12 @@ def load_engine(path: files.PathLike, *, device: str | torch.device | None = Non
     return _build_here(backend, Plan(model, [], "fp32", device, identity="not cached"))
 
 
-def calibrate(model: Any, batches: Sequence[Any], *, method: str = "minmax") -> Calibration:
+def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibration:
     """Measure activation ranges for `int8_calib`, with "minmax", "entropy" or "percentile"."""
     model, method = load(model), method_name(method)
     named = resolve(batches, model)
     if not isinstance(named, list):
-        raise InputError("calibrate needs a list of batches, each like the model's inputs.")
+        raise InputError("calibrate needs a dataset, or a list of batches, each like the model's inputs.")
     plan, tables = Plan(model, named), {}
     with _preserving_user_state(plan):
         if model.kind == "torch":

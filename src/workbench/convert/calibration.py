@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError, one_line, unknown
 from workbench.core.signature import Inputs
 from workbench.inputs.arguments import as_list, sample
+from workbench.inputs.datasets import as_dataset, dataset, tables
+from workbench.inputs.datasets.recording import named_batches
 from workbench.loaders.model import Model
 
 Ranges = dict[str, list[float]]  # a place in the model -> [lowest, highest]
@@ -60,16 +63,26 @@ def method_name(given: str) -> str:
     return name
 
 
-def resolve(given: Any, model: Model) -> Calibration | list[Inputs] | None:
-    """What a user passed as `calibration`: batches, a Calibration or its file."""
+def resolve(given: Any, model: Model, original: Model | None = None) -> Calibration | list[Inputs] | None:
+    """What a user passed as `calibration`: batches, a dataset, a Calibration or its file."""
     if given is None or isinstance(given, Calibration):
         return given
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike) and not _holds_data(Path(given).expanduser()):
         return Calibration.load(given)
+    data = dataset(given) if isinstance(given, str | os.PathLike) else as_dataset(given)
+    if data is not None:
+        return [batch.inputs for batch in named_batches(data, model, None, original)]
     batches = [sample(model, batch, "calibration").inputs for batch in as_list(given, "calibration")]
     if not batches:
         raise InputError("calibration has no batches.")
     return batches
+
+
+def _holds_data(path: Path) -> bool:
+    """COCO's JSON is told from a saved calibration by what it starts with."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        return bool(re.match(rb'[^"]*"(info|images|licenses|categories|annotations)"', files.first_bytes(path)))
+    return path.is_dir() or path.suffix.lower() in (*tables.SUFFIXES, ".txt")
 
 
 def ranges_for(plan: Plan, table: str, measure: Callable[[Plan, str], Ranges]) -> Ranges:

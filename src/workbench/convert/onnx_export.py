@@ -1,5 +1,6 @@
 """The fp32 or half ONNX file of a torch model, with the exporter's usual optimiser."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Any
 import onnx
 import torch
 from onnx_ir.passes.common import NameFixPass
+from torch import nn
 
 from workbench.convert import export, onnx_graph
 from workbench.convert.plan import Plan
+from workbench.convert.torch_module import prepare
 from workbench.core import trees
-from workbench.core.codes import Code
+from workbench.core.codes import Code, Note
 from workbench.core.errors import Unsupported
 from workbench.core.signature import METADATA_KEY, Signature, Spec
+from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel, spec_of
+from workbench.loaders.python import TorchModel
 from workbench.loaders.torchscript import ScriptModel
 
 OPTIMISER = "export_optimiser"  # the name of its switch
@@ -23,6 +28,10 @@ _OLDEST_OPSET = 7  # that ONNX Runtime implements
 
 
 def exported(plan: Plan) -> OnnxModel:
+    if _holds_a_torchvision_detector(plan.model):
+        traced = "torch.export cannot take torchvision's detectors, so it was traced by the exporter with dynamo=False."
+        plan.notes += [Note(traced, Code.TRACED_EXPORT)]
+        return cached_file(plan, "tracing to ONNX", functools.partial(_export, export_with=_export_trace), plan.example)
     if not isinstance(plan.model, OnnxModel):
         return cached_file(plan, "exporting to ONNX", _export)
     if plan.model.opset < _OLDEST_OPSET and plan.inputs:
@@ -56,16 +65,26 @@ def _upgrade(plan: Plan, path: Path) -> None:
     onnx_graph.write(onnx_graph.read(plan.model, opset=_OLDEST_OPSET, typed=False), path)
 
 
-def _export(plan: Plan, path: Path) -> None:
+def _holds_a_torchvision_detector(model: Model) -> bool:
+    """Only these are traced. With another model, a trace would quietly freeze what torch.export refuses."""
+    parts = model.source.modules() if isinstance(model, TorchModel) and isinstance(model.source, nn.Module) else ()
+    return any(type(part).__module__.startswith("torchvision.models.detection.") for part in parts)
+
+
+def _export_any(plan: Plan, path: Path) -> Signature:
     try:
-        signature = _export_program(plan, path)
+        return _export_program(plan, path)
     except Exception as first:
         if plan.model.kind != "torchscript" or plan.target.reduced:
             raise
         try:
-            signature = _export_script(plan, path)
+            return _export_script(plan, path)
         except Unsupported:
             raise first from first.__cause__
+
+
+def _export(plan: Plan, path: Path, export_with: Callable[[Plan, Path], Signature] = _export_any) -> None:
+    signature = export_with(plan, path)
     model = onnx.load(path, format="protobuf", load_external_data=False)
     signature.inputs |= {value.name: spec_of(value) for value in model.graph.input if value.name in signature.inputs}
     signature.bounds = {symbol: (0, 2**63 - 1) for symbol in signature.bounds}  # an ONNX file does not keep them
@@ -100,16 +119,23 @@ def _export_script(plan: Plan, path: Path) -> Signature:
         signature.outputs = trees.map_leaves(
             lambda _, x: x if x is None else Spec(number=not torch.is_tensor(x)), outputs
         )
-        torch.onnx.export(
-            plan.model.script(),
-            tuple(example.values()),
-            path,
-            dynamo=False,
-            input_names=list(signature.specs),
-            output_names=_output_names(signature),
-            dynamic_axes={name: axes for name, axes in plan.dynamic.items() if axes},
-        )
+        _older_exporter(plan.model.script(), tuple(example.values()), plan, signature, path)
     return signature
+
+
+def _export_trace(plan: Plan, path: Path) -> Signature:
+    signature, example = plan.signature(), tuple(trees.tensors(plan.placed(plan.example)).values())
+    flat = export.Flat(prepare(plan), plan, signature)
+    with export.as_unsupported("The ONNX exporter"), torch.no_grad():
+        flat(*example)  # fills in the outputs
+        _older_exporter(flat, example, plan, signature, path)
+    return signature
+
+
+def _older_exporter(module: Any, example: tuple[Any, ...], plan: Plan, signature: Signature, path: Path) -> None:
+    names: dict[str, Any] = {"input_names": list(signature.specs), "output_names": _output_names(signature)}
+    dynamic = {name: axes for name, axes in plan.dynamic.items() if axes}
+    torch.onnx.export(module, example, path, dynamo=False, dynamic_axes=dynamic, **names)
 
 
 def _output_names(signature: Signature) -> list[str]:

@@ -24,6 +24,8 @@ class Code(StrEnum):
     MISMATCHED_OUTPUTS = auto()  # in structure, shape or dtype
     NOT_FINITE = auto()
     OUT_OF_TOLERANCE = auto()
+    METRIC_DROP = auto()
+    CHANGES_WHEN_WARM = auto()
     NO_REFERENCE = auto()
     RANDOM_REFERENCE = auto()
     NO_EVIDENCE = auto()
@@ -36,6 +38,8 @@ class Code(StrEnum):
     RANDOM_INPUTS = auto()
     CONVERTED_INPUT = auto()
     SKIPPED_INPUT = auto()
+    CLASS_ORDER = auto()
+    NO_TASK = auto()
     OWN_REFERENCE = auto()
     REFERENCE_ON_CPU = auto()
     # Notes on a build and its run.
@@ -49,6 +53,9 @@ class Code(StrEnum):
     COPIED_INPUT = auto()
     BUILT_TOGETHER = auto()
     NOISY_TIMING = auto()
+    TRACED_EXPORT = auto()
+    NUMERIC_FAULT = auto()
+    TASK_REMARK = auto()
 
 
 class Note(str):

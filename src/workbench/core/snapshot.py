@@ -9,11 +9,14 @@ import copyreg
 import importlib
 import io
 import marshal
+import os
 import pickle
 import threading
 import types
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +27,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from workbench.core import cache, files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module, patches, user_modules
+from workbench.core.spool import Spool
 from workbench.core.torch_compat import jit_load, operator_types
 
+_being_read: ContextVar[Path] = ContextVar("snapshot")
 _registry_lock = threading.Lock()
 _from_gpu = WeakTensorKeyDictionary()  # copies, perhaps on the CPU, of tensors that the user had on a GPU
 _SHARED = (type, types.ModuleType, torch.library.CustomOpDef, io.IOBase, threading.local)
@@ -137,11 +142,11 @@ def _user_code_by_value() -> Iterator[list[str]]:
 
 
 class Snapshot:
-    """A value frozen in a temporary file. Each `open` gives a fresh copy on the CPU."""
+    """A value frozen in a temporary folder, with the spools in it. Each `open` gives a fresh copy on the CPU."""
 
     def __init__(self) -> None:
         self._folder = cache.Scratch()
-        self.path = self._folder.path / "frozen"
+        self.path = self._folder.path
         self.libraries: set[str] = set()  # what opening it will import
         self.holds_code = True  # if not, the reader imports the user's modules from disk
 
@@ -152,7 +157,7 @@ class Snapshot:
             with _user_code_by_value() as to_import:
                 frozen.libraries = write(value, frozen.path, to_import)
         except OSError as error:
-            raise WorkbenchError(f"Cannot write to {frozen.path.parent.parent}: {error.strerror}.") from error
+            raise WorkbenchError(f"Cannot write to {frozen.path.parent}: {error.strerror}.") from error
         except Exception:  # the code refers to something like an open file, which an import makes anew
             frozen.holds_code = False
             try:
@@ -164,12 +169,13 @@ class Snapshot:
     def open(self, *, mapped: bool = True) -> Any:
         return read(self.path, mapped=mapped)
 
-    def __getstate__(self) -> tuple[bytes, set[str]]:
-        return self.path.read_bytes(), self.libraries
+    def __getstate__(self) -> tuple[dict[str, bytes], set[str]]:
+        return {file.name: file.read_bytes() for file in self.path.iterdir()}, self.libraries
 
-    def __setstate__(self, state: tuple[bytes, set[str]]) -> None:
+    def __setstate__(self, state: tuple[dict[str, bytes], set[str]]) -> None:
         Snapshot.__init__(self)
-        self.path.write_bytes(state[0])
+        for name, content in state[0].items():
+            (self.path / name).write_bytes(content)
         self.libraries = state[1]
 
 
@@ -183,13 +189,16 @@ class _Call:
         return self.call[0], self.call[1:]
 
 
-def write(value: Any, path: Path, to_import: Sequence[str] = ()) -> set[str]:
+def write(value: Any, folder: Path, to_import: Sequence[str] = ()) -> set[str]:
     """Save `value`, and return the names of the installed modules whose classes it uses."""
     classes: set[type] = set()
     on_gpu: list[torch.Tensor] = []
 
     class Writer(_Pickler):
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, Spool):
+                os.link(item.path, folder / (name := uuid.uuid4().hex))
+                return _open_spool, (name, item.offsets)
             if isinstance(item, type):
                 classes.update(base for base in item.__mro__ if not is_user_module(base.__module__))
             elif isinstance(item, torch.Tensor) and item.is_cuda:
@@ -204,10 +213,15 @@ def write(value: Any, path: Path, to_import: Sequence[str] = ()) -> set[str]:
 
     pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
     imports = [_Call(importlib.import_module, name) for name in to_import]
-    with files.for_torch(path) as file:
+    with files.for_torch(folder / "value") as file:
         torch.save((imports, value, Afterwards()), file, pickle_module=pickler, pickle_protocol=4)
     return {cls.__module__ for cls in classes}
 
 
-def read(path: Path, *, mapped: bool = True) -> Any:
-    return torch.load(path, map_location="cpu", mmap=mapped, weights_only=False)[1]
+def read(folder: Path, *, mapped: bool = True) -> Any:
+    _being_read.set(folder)
+    return torch.load(folder / "value", map_location="cpu", mmap=mapped, weights_only=False)[1]
+
+
+def _open_spool(name: str, offsets: list[int]) -> Spool:
+    return Spool.from_file(_being_read.get() / name, offsets)

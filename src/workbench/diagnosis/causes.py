@@ -19,7 +19,7 @@ from workbench.diagnosis.steps import ROOT
 from workbench.judging import verdict
 from workbench.loaders.python import TorchModel
 from workbench.trials.reference import run_reference
-from workbench.trials.trial import Subject
+from workbench.trials.workload import Workload
 
 CAUSES = {
     "overflow": "a value is too large for the number format",
@@ -111,7 +111,7 @@ def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diag
     target = experiments.trial.target
     if not target.reduced or not experiments.agrees(precision="fp32"):
         return None
-    if target.calibrated and experiments.subject.calibration is not None and experiments.agrees(calibration=None):
+    if target.calibrated and experiments.workload.calibration is not None and experiments.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
     cause = _outlier(experiments, finding) if target.quantised else _range(experiments, finding)
     remedy = _keeping(experiments, finding)
@@ -213,7 +213,7 @@ def _conditioning(experiments: Experiments, finding: Finding, failing: int) -> D
     own = experiments.judge.one(moved, "fp32", failing)
     if not own.reason or math.isinf(own.severity):
         return None
-    if isinstance(got := experiments.outputs(experiments.model, experiments.subject), Failure):
+    if isinstance(got := experiments.outputs(experiments.model, experiments.workload), Failure):
         return None
     alike = own.severity / 10 < experiments.judge.one(got[failing], "fp32", failing).severity < own.severity * 10
     return ("ill-conditioned", _other_backend(experiments)) if alike else None
@@ -234,7 +234,7 @@ def _tracing(experiments: Experiments, finding: Finding, failing: int) -> Diagno
     for index, sample in (
         enumerate(experiments.judge.samples) if failing < 0 else [(failing, experiments.judge.samples[failing])]
     ):
-        outputs = experiments.outputs(experiments.model, Subject([sample], experiments.subject.calibration))
+        outputs = experiments.outputs(experiments.model, Workload([sample], experiments.workload.calibration))
         if isinstance(outputs, Failure) or experiments.judge.one(outputs[0], experiments.trial.precision, index).reason:
             return None
     return "frozen by tracing", _other_backend(
@@ -278,7 +278,7 @@ def _translation(experiments: Experiments, finding: Finding, failing: int) -> Di
     if not finding.single:
         return None
     piece, options = finding.piece, {switch.name: False for switch in experiments.trial.backend.switches}
-    outputs = experiments.outputs(piece.model, Subject(piece.samples), options=options, precision="fp32")
+    outputs = experiments.outputs(piece.model, Workload(piece.samples), options=options, precision="fp32")
     if isinstance(outputs, Failure) or not verdict.judge(piece.keyed(outputs), piece.want, "fp32").reason:
         return None
     return "wrong translation", _other_backend(experiments)

@@ -1,7 +1,8 @@
 """Experiments on a model and on pieces of it, inside a worker."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,13 @@ from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.diagnosis.steps import Piece, Step, Steps, Values, only
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Verdict
+from workbench.judging.verdict import Limits, Verdict
 from workbench.loaders.model import Model
 from workbench.trials.bundle import in_halves
 from workbench.trials.judge import Judge
 from workbench.trials.reference import run_reference
-from workbench.trials.trial import Subject, Trial, outputs_of
+from workbench.trials.trial import outputs_of, scores_of
+from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
@@ -29,21 +31,30 @@ class Failure:
     code: str = ""
 
 
-def _outputs(model: Model, subject: Subject, trial: Trial, seed: int) -> list[Any]:
-    engine = build_engine(trial.backend, subject.plan(model, trial))
-    for _ in range(
-        1 if trial.stateful or not engine._optimises_itself else 4
-    ):  # a fault may appear only once it is warm
-        outputs = outputs_of(engine, subject.samples, seed)
-    return outputs
+def _outputs(model: Model, workload: Workload, trial: Trial, seed: int) -> list[Any]:
+    engine = build_engine(trial.backend, workload.plan(model, trial))
+    rounds = 4 if engine._optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
+    return [outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1]
+
+
+def _failing_parts(model: Model, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
+    """Those of these groups of batches on which the data's own criterion is not met."""
+    engine = build_engine(trial.backend, data.plan(model, trial))
+    outputs, failing = outputs_of(engine, data.samples), set()
+    for index, batches in enumerate(parts):
+        scores = scores_of(engine, data, replace(trial, batches=batches), outputs)
+        assert data.evaluation and scores
+        failing |= {index} if data.evaluation.decide(scores).reason else set()
+    return failing
 
 
 @dataclass
 class Experiments:
     model: Model
-    subject: Subject
+    workload: Workload  # the calls whose activations are looked at
     trial: Trial
     judge: Judge
+    data: Workload | None = None  # if a task or a dataset decides whether the whole model agrees
     isolate: float = 0  # if the model or a piece crashes or hangs: seconds for each experiment, in a process of its own
     builds: int = 0
 
@@ -57,29 +68,55 @@ class Experiments:
                 return self.trial.device
         return "cpu"
 
-    def outputs(self, model: Model, subject: Subject, **changes: Any) -> list[Any] | Failure:
+    def _attempt(self, function: Callable[..., Any], model: Model, workload: Workload, trial: Trial, *more: Any) -> Any:
+        """What the function returns, or a Failure."""
         self.builds += 1
-        # A random model is run on another seed, so that its random layer shows as the one that errs.
-        arguments = model, subject, replace(self.trial, **changes), int(self.judge.reference.random)
         if self.isolate:
-            device, imports = self.trial.device, self.trial.backend.imports(model, self.trial.precision)
+            settings = {"device": trial.device, "imports": trial.backend.imports(model, trial.precision)}
             task = supervisor.Task.of(
-                _outputs, *arguments, label="", device=device, timeout=self.isolate, imports=imports
+                function, model, workload, trial, *more, label="", timeout=self.isolate, **settings
             )
             outcome = supervisor.run(task)
-            return Failure(outcome.reason, outcome.code) if outcome.status else outcome.value
-        try:
-            return _outputs(*arguments)
-        except Exception as error:
-            outcome = Outcome.of(error)
-            return Failure(outcome.reason, outcome.code)
+        else:
+            try:
+                return function(model, workload, trial, *more)
+            except Exception as error:
+                outcome = Outcome.of(error)
+        return Failure(outcome.reason, outcome.code) if outcome.status else outcome.value
+
+    def outputs(self, model: Model, workload: Workload, **changes: Any) -> list[Any] | Failure:
+        # A random model is run on another seed, so that its random layer shows as the one that errs.
+        return self._attempt(
+            _outputs, model, workload, replace(self.trial, **changes), int(self.judge.reference.random)
+        )
+
+    def wrong_on(self, parts: Sequence[tuple[int, ...] | None] = (None,), **changes: Any) -> set[int] | Failure:
+        """Where the whole model differs, with these changes to the trial: on which calls, or `parts` of the data."""
+        workload = self.data or self.workload
+        workload = replace(workload, calibration=changes.pop("calibration", workload.calibration))
+        trial = replace(self.trial, **changes)
+        if self.data:
+            return self._attempt(_failing_parts, self.model, workload, trial, list(parts))
+        if isinstance(outputs := self.outputs(self.model, workload, **changes), Failure):
+            return outputs
+        return {index for index, got in enumerate(outputs) if self.judge.one(got, trial.precision, index).reason}
 
     def agrees(self, **changes: Any) -> bool:
-        """Does the whole model agree, with these changes to the trial?"""
-        subject = replace(self.subject, calibration=changes.pop("calibration", self.subject.calibration))
-        outputs = self.outputs(self.model, subject, **changes)
-        precision = changes.get("precision", self.trial.precision)
-        return not isinstance(outputs, Failure) and not self.judge.verdict(outputs, precision).reason
+        return self.wrong_on(**changes) == set()
+
+    def aim(self, failing: int) -> float:
+        """Set a numeric limit that ranks layers by their share in a metric's drop, and return the model's severity.
+
+        The usual limit has nothing to do with the budget: it may be met already, or be out of reach.
+        """
+        outputs = self.outputs(self.model, self.workload)
+        if isinstance(outputs, Failure):
+            return math.inf
+        found = self.judge.one(outputs[failing], self.trial.precision, failing)
+        by_metric = self.data and self.data.evaluation and self.data.evaluation.criterion
+        if by_metric and math.isfinite(found.sqnr_db or math.inf) and (self.trial.target.reduced or not found.reason):
+            self.judge = replace(self.judge, limits=Limits(min_sqnr_db=(found.sqnr_db or 0) + 6))
+        return self.judge.one(outputs[failing], self.trial.precision, failing).severity
 
     def judge_against_own_reference(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:
         """The verdict on another model or other inputs, against a reference of their own."""
@@ -89,7 +126,7 @@ class Experiments:
             return Verdict(str(error), float("inf"))
         reference.weigh_evidence()
         outputs = (
-            Failure(reference.unusable) if reference.unusable else self.outputs(model, Subject(samples), **changes)
+            Failure(reference.unusable) if reference.unusable else self.outputs(model, Workload(samples), **changes)
         )
         if isinstance(outputs, Failure):
             return Verdict(outputs.reason, float("inf"))
@@ -101,15 +138,14 @@ class Experiments:
     @functools.cached_property
     def calibration(self) -> Any:
         """The whole model's ranges, which its pieces share."""
-        given = self.subject.calibration
+        given = self.workload.calibration
         return calibrate(self.model, given) if isinstance(given, list) and self.trial.target.calibrated else given
 
     def run(self, piece: Piece) -> list[Values] | Failure:
-        outputs = self.outputs(piece.model, Subject(piece.samples, self.calibration))
-        if (
-            isinstance(outputs, Failure) and outputs.code == Code.NO_CALIBRATION_RANGE
-        ):  # it was fused in the whole model
-            outputs = self.outputs(piece.model, Subject(piece.samples))
+        outputs = self.outputs(piece.model, Workload(piece.samples, self.calibration))
+        # The layer may have been fused with another in the whole model, and have no range of its own.
+        if isinstance(outputs, Failure) and outputs.code == Code.NO_CALIBRATION_RANGE:
+            outputs = self.outputs(piece.model, Workload(piece.samples))
         return outputs if isinstance(outputs, Failure) else piece.keyed(outputs)
 
     def each_alone(self, level: Steps, steps: list[Step]) -> Iterator[tuple[Step, list[Values] | Failure]]:

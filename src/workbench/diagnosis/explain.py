@@ -18,6 +18,7 @@ from workbench.core.torch_compat import EXPORT_IMPORTS
 from workbench.diagnosis import causes, match_reference, reproducer, search
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.steps import Layer
+from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
@@ -25,7 +26,7 @@ from workbench.trials.comparison import Comparison
 from workbench.trials.judge import Judge
 from workbench.trials.reference import run_reference
 from workbench.trials.settings import Settings
-from workbench.trials.trial import Subject, Trial
+from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
@@ -115,20 +116,21 @@ def explain(
         judge = comparison.judge
         if result.status == "agrees":
             return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
-        unusable = judge.reference.unusable or judge.reference.blank * (result.status == "unchecked")
+        unusable = judge.reference.unusable or result.reason * (result.status == "unchecked")
         if unusable and not judge.reference.random or comparison.model.device:
             why = unusable or f"{comparison.model.description} cannot be taken apart"
             return Explanation(
                 result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {why}."]
             )
+        workload, judge, failing = worst_calls(comparison, result, trial)
         other = comparison.other and (
             comparison.other.portable() if comparison.executor else comparison.other,
-            comparison.other_samples(),
+            comparison.for_reference(judge.samples),
         )
-        built = bool(result.all_outputs)
-        found = judge.verdict(result.all_outputs, trial.precision) if result.status == "differs" else None
-        failing, severity = (found.index, found.severity) if found else (result.worst_input, float("inf"))
-        arguments = comparison.frozen[0], comparison.subject, trial, judge, other, failing, severity, built
+        built, data, severity = bool(result.all_outputs), deciding_data(comparison), float("inf")
+        if result.status == "differs" and not data:
+            severity = judge.verdict(result.all_outputs, trial.precision).severity
+        arguments = comparison.frozen[0], workload, trial, judge, data, other, failing, severity, built
         imports = search_imports(comparison, trial)
 
         def attempt(isolate: float) -> Outcome:
@@ -139,6 +141,8 @@ def explain(
     if outcome.status:
         note = f"The search itself failed: {outcome.reason}"
         raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
+    if comparison.workload.streams:
+        outcome.value.notes.append(f"The search ran on {judge.samples[failing].label}, where most was lost.")
     return replace(outcome.value, result=result)
 
 
@@ -158,9 +162,10 @@ def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
 
 def _investigate(
     model: Model,
-    subject: Subject,
+    workload: Workload,
     trial: Trial,
     judge: Judge,
+    data: Workload | None,
     other: tuple[Model, list[Sample]] | None,
     failing: int,
     severity: float,
@@ -169,9 +174,11 @@ def _investigate(
 ) -> Explanation:
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
-    experiments = Experiments(model, subject, trial, judge, isolate)
+    experiments = Experiments(model, workload, trial, judge, data, isolate)
+    if data and built:
+        severity, judge = experiments.aim(failing), experiments.judge
     if judge.external and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
-        own = run_reference(model, judge.samples, "cpu", subject.identity, thorough=False)
+        own = run_reference(model, judge.samples, "cpu", workload.identity, thorough=False)
         itself = judge.verdict(own.outputs, trial.precision)
         if itself.reason and other:
             finding, cause, confirmed = match_reference.locate(

@@ -17,11 +17,13 @@ from workbench.core.precisions import REPAIRABLE, precision_name, precision_of
 from workbench.diagnosis import repair_search
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.explain import first_trial, run_search, search_imports
+from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.loaders.model import Model
 from workbench.reports import latency
 from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
-from workbench.trials.trial import Subject, Trial
+from workbench.trials.leaders import time_in_turns
+from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
@@ -80,10 +82,9 @@ def repair(
             raise WorkbenchError(
                 f"repair needs a Python model or an ONNX file. Export {comparison.model.name} to ONNX first."
             )
-        # The last third of the inputs is held out, except for the worst one, which shows the fault.
-        spare = [index for index in range(len(comparison.samples)) if index != result.worst_input]
-        held_out = spare[len(spare) - math.ceil(len(spare) / 3) :]
-        arguments = comparison.frozen[0], comparison.subject, trial, comparison.judge, result.worst_input, held_out
+        workload, judge, failing = worst_calls(comparison, result, trial)
+        parts, held_out = _split(comparison, trial, result)
+        arguments = comparison.frozen[0], workload, trial, judge, deciding_data(comparison), parts, failing, held_out
         imports = search_imports(comparison, trial)
 
         def attempt(isolate: float) -> Outcome:
@@ -93,7 +94,7 @@ def repair(
             task = comparison.task(
                 "repairing", repair_search.search, *arguments, left, not refused, isolate, imports=imports
             )
-            return supervisor.run(replace(task, timeout=left + _GRACE_S), comparison.executor)
+            return supervisor.run(replace(task, timeout=left + _GRACE_S, per_step=False), comparison.executor)
 
         outcome = run_search(attempt, comparison, result)
         if outcome.code == Code.TIMED_OUT:
@@ -102,27 +103,46 @@ def repair(
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
         trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
         summary = f"{len(trial.keep)} of {candidates} layers {'stays' if len(trial.keep) == 1 else 'stay'} in fp32."
-        return _finish(comparison, trial, [comparison.samples[index].label for index in unused], summary)
+        if not (recording := comparison.data.recording):
+            return _finish(comparison, trial, [comparison.samples[index].label for index in unused], summary)
+        if not unused:
+            return _finish(comparison, trial, [], summary)
+        items = sum(recording.counts[index] for index in parts[1] or ())
+        return _finish(comparison, replace(trial, batches=parts[1]), [f"{items:,} items"], summary)
+
+
+def _split(comparison: Comparison, trial: Trial, result: Result) -> tuple[list[tuple[int, ...] | None], list[int]]:
+    """The parts of the data, and which parts or inputs are held out. The worst is not, since it shows the fault."""
+    if not deciding_data(comparison):  # the last third of the inputs
+        spare = [index for index in range(len(comparison.samples)) if index != result.worst_input]
+        return [None], spare[len(spare) - math.ceil(len(spare) / 3) :]
+    batches = comparison.workload.judged(trial)  # every other batch, since a metric needs many items
+    first = batches.index(result._worst_batches[0]) % 2 if result._worst_batches else 0
+    return ([tuple(batches[first::2]), tuple(batches[1 - first :: 2])], [1]) if len(batches) > 1 else ([None], [])
 
 
 def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: str) -> Repair:
     """Check the repair on every input, and time it beside plain fp32."""
-    trials = [replace(trial, timing=comparison.timing)] + [comparison.trial(trial.backend, "fp32")] * comparison.timing
+    plain = replace(comparison.trial(trial.backend, "fp32"), batches=trial.batches)
+    trials = [replace(trial, timing=comparison.timing)] + [plain] * comparison.timing
     result, *baselines = comparison.run(trials)
     fix = Repair(result, list(trial.keep), next(iter(baselines), None), held_out, summary)
     if result.status != "agrees":
         fix.summary += f" It is not repaired: on the final check it {result.status}."
     elif held_out:
-        fix.summary += f" It also agrees on {', '.join(held_out)}, which the search did not use."
+        fix.summary += (
+            f" It {'' if trial.batches else 'also '}agrees on {', '.join(held_out)}, which the search did not use."
+        )
     elif trial.keep:
-        fix.summary += " The search used every input: pass more_inputs to check it on others."
+        advice = "check it on other data" if comparison.data.streams else "pass more_inputs to check it on others"
+        fix.summary += f" The search used every input: {advice}."
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
-        comparison.time_in_turns(list(zip(trials, (result, fix.baseline), strict=True)))
+        time_in_turns(comparison, list(zip(trials, (result, fix.baseline), strict=True)))
         fix.summary += f" {speed_sentence(result, fix.baseline)}"
 
     def save(path: Path) -> None:
         outcome = supervisor.run(
-            comparison.task("saving", _save, comparison.frozen[0], comparison.subject, trial, path)
+            comparison.task("saving", _save, comparison.frozen[0], comparison.frozen_workload, trial, path)
         )
         if outcome.status:
             raise WorkbenchError(outcome.reason)
@@ -139,5 +159,5 @@ def speed_sentence(result: Result, baseline: Result) -> str:
     return f"It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
 
 
-def _save(model: Model, subject: Subject, trial: Trial, path: Path) -> None:
-    build_engine(trial.backend, subject.plan(model, trial)).save(path)
+def _save(model: Model, workload: Workload, trial: Trial, path: Path) -> None:
+    build_engine(trial.backend, workload.plan(model, trial)).save(path)

@@ -18,7 +18,7 @@ from workbench.diagnosis.steps import Steps, Values, size_of
 from workbench.judging.verdict import Verdict
 from workbench.loaders.model import Model
 from workbench.trials.judge import Judge
-from workbench.trials.trial import Subject, Trial
+from workbench.trials.workload import Trial, Workload
 
 Keep = tuple[str, ...]
 _BORDER = 4  # how many layers on each side of the cut may trade places
@@ -41,6 +41,7 @@ class _Search:
     failing: int
     deadline: float
     built: bool  # the unrepaired model gave outputs
+    parts: list[tuple[int, ...] | None]  # of the data, which then take the place of inputs here
     best: Found | Failure = field(default_factory=lambda: Failure("the time ran out"))
     problem: str = "it differs even with every layer in fp32"
     slowest: float = 0.0
@@ -99,21 +100,12 @@ class _Search:
         if keep not in self.tried:
             self.check_time()
             progress.task(f"trying {len(keep)} layers in fp32")
-            experiments, start = self.experiments, time.monotonic()
-            outputs = experiments.outputs(
-                experiments.model,
-                experiments.subject,
-                keep=keep,
-                fp32_output_layers=self.trial(keep).fp32_output_layers,
-            )
+            start, outputs = time.monotonic(), self.trial(keep).fp32_output_layers
+            wrong = self.experiments.wrong_on(self.parts, keep=keep, fp32_output_layers=outputs)
             self.slowest = max(self.slowest, time.monotonic() - start)
-            if isinstance(outputs, Failure):
-                self.problem, self.tried[keep] = outputs.reason, set(range(len(experiments.judge.samples)))
-            else:
-                verdicts = (
-                    experiments.judge.one(got, experiments.trial.precision, index) for index, got in enumerate(outputs)
-                )
-                self.tried[keep] = {verdict.index for verdict in verdicts if verdict.reason}
+            if isinstance(wrong, Failure):
+                self.problem, wrong = wrong.reason, {-1}
+            self.tried[keep] = wrong
         return self.tried[keep]
 
     def settle(self, level: Steps, ranked: list[Suspect], unused: list[int]) -> Keep | None:
@@ -148,16 +140,21 @@ class _Search:
 
 def search(
     model: Model,
-    subject: Subject,
+    workload: Workload,
     trial: Trial,
     judge: Judge,
+    data: Workload | None,
+    parts: list[tuple[int, ...] | None],
     failing: int,
     held_out: list[int],
     seconds: float,
     built: bool,
     isolate: float,
 ) -> Found | Failure:
-    state = _Search(Experiments(model, subject, trial, judge, isolate), failing, time.monotonic() + seconds, built)
+    experiments = Experiments(model, workload, trial, judge, data, isolate)
+    state = _Search(experiments, failing, time.monotonic() + seconds, built, parts)
+    if data and built:
+        experiments.aim(failing)
     with contextlib.suppress(_OutOfTime):
         state.run(held_out)
     return state.best

@@ -14,7 +14,7 @@ from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
 from workbench.diagnosis.steps import Piece, size_of
 from workbench.judging import verdict
-from workbench.trials.trial import Subject
+from workbench.trials.workload import Workload
 
 _SCRIPT = '''"""Runs one piece of a model, and exits with 1 if its outputs are not the reference's."""
 
@@ -55,7 +55,7 @@ def _visibly_wrong(experiments: Experiments, finding: Finding) -> tuple[Piece, f
     An error may only grow large further on: a lost `+ 1e-8` does not show before the logarithm.
     """
     for piece in (finding.piece, *reversed(finding.around)):
-        outputs = experiments.outputs(piece.model, Subject(piece.samples, _calibration(experiments)))
+        outputs = experiments.outputs(piece.model, Workload(piece.samples, _calibration(experiments)))
         error = (
             0.0
             if isinstance(outputs, Failure)
@@ -78,7 +78,7 @@ def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
     if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
         raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
     name, load = trial.backend.script
-    plan = Subject(piece.samples, _calibration(experiments)).plan(piece.model, trial)
+    plan = Workload(piece.samples, _calibration(experiments)).plan(piece.model, trial)
     engine = build_engine(trial.backend, plan)
     inputs = [
         [x.cpu().contiguous() for x in trees.tensors(engine._as_engine_inputs(sample.inputs)).values()]

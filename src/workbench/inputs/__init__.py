@@ -1,5 +1,6 @@
 """Input builders."""
 
+from workbench.inputs.datasets import dataset
 from workbench.inputs.edge import edge_cases
 from workbench.inputs.graph import radius_graph
 from workbench.inputs.layouts import columns, strided
@@ -10,6 +11,7 @@ from workbench.inputs.seeded import random
 __all__ = [
     "bags",
     "columns",
+    "dataset",
     "edge_cases",
     "from_file",
     "pictures",

@@ -23,15 +23,14 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
     suffix = path.suffix.lower()
     try:
         if path.is_dir():
-            found = [x for x in sorted(path.iterdir()) if _is_picture(x) and not x.name.startswith(".")]
+            found = [x for x in sorted(path.iterdir()) if is_picture(x) and not x.name.startswith(".")]
             if not found:
                 raise InputError(f"There are no pictures in {path}.")
             return pictures(found, model)
-        if _is_picture(path):
+        if is_picture(path):
             return pictures([path], model)
         if suffix == ".txt":
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
-            return text([line.strip() for line in lines if line.strip()], model)
+            return text(lines_of(path), model)
         if suffix == ".safetensors":
             from safetensors.torch import load_file
 
@@ -46,8 +45,6 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
                 return _maybe_unnamed({name: _read_array(archive[name], path) for name in archive.files})
     except WorkbenchError:
         raise
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged or holds more than tensors; loading other objects could run code."
@@ -55,6 +52,19 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
     except Exception as error:
         raise InputError(f"Cannot read inputs from {path}: {one_line(error)}") from error
     raise InputError(f"Cannot read inputs from {path.name}. Use .npy, .npz, .safetensors, .pt, .txt or pictures.")
+
+
+def text_of(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def lines_of(path: Path) -> list[str]:
+    return [line.strip() for line in text_of(path).splitlines() if line.strip()]
 
 
 def _read_array(array: np.ndarray, path: Path) -> Any:
@@ -69,7 +79,7 @@ def _maybe_unnamed(named: dict[str, Any]) -> Any:
     return tuple(named[name] for name in positional) if set(named) == set(positional) else named
 
 
-def _is_picture(path: Path) -> bool:
+def is_picture(path: Path) -> bool:
     return Image.registered_extensions().get(path.suffix.lower()) in _PICTURES
 
 
@@ -79,8 +89,7 @@ def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
     For a model that has none, pixels are scaled to 0..1 and resized to the shape that it declares.
     """
     model = None if model is None else load(model)
-    convert = model.preprocess if model and model.preprocess else lambda picture: _plain_pixels(picture, model)
-    batch = [convert(_upright_rgb(source)) for source in sources]
+    batch = [pixels(source, model) for source in sources]
     if len({item.shape for item in batch}) != 1:
         raise InputError(
             "The pictures differ in size, or there are none, and the model does not say what size it needs."
@@ -88,7 +97,26 @@ def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
     return torch.stack(batch)
 
 
-def _upright_rgb(source: Any) -> Image.Image:
+def pixels(source: Any, model: Any, *, crop: bool = True) -> torch.Tensor:
+    """One item of a batch. A picture of other proportions than the model's is cropped, or else stretched."""
+    picture = upright_rgb(source)
+    return model.preprocess(picture) if model and model.preprocess else _plain_pixels(picture, model, crop)
+
+
+def picture_sizes(inputs: Any) -> list[tuple[int, int]]:
+    """The height and width of each picture in a call's inputs, without padding; none if it has no pictures."""
+    tensors = trees.tensors(inputs)
+    if (mask := tensors.get("pixel_mask")) is not None:
+        return [(int(x.any(1).sum()), int(x.any(0).sum())) for x in mask]
+    batch = next((x for x in tensors.values() if x.ndim == 4), [x for x in tensors.values() if x.ndim == 3])
+    return [(x.shape[0], x.shape[1]) if _has_channels_last(x.shape) else (x.shape[1], x.shape[2]) for x in batch]
+
+
+def _has_channels_last(shape: Sequence[Any]) -> bool:
+    return shape[-1] in (1, 3) and shape[-3] not in (1, 3)
+
+
+def upright_rgb(source: Any) -> Image.Image:
     if isinstance(source, np.ndarray):
         picture = Image.fromarray(_eight_bits(source, "An array"))
     elif isinstance(source, Image.Image):
@@ -120,33 +148,33 @@ def _eight_bits(pixels: np.ndarray, name: str) -> np.ndarray:
     return (pixels.astype(np.float64) * 255 / white).round().clip(0, 255).astype(np.uint8)
 
 
-def _plain_pixels(picture: Image.Image, model: Any) -> torch.Tensor:
+def _plain_pixels(picture: Image.Image, model: Any, crop: bool) -> torch.Tensor:
     specs = list(model.signature.specs.values()) if model and model.signature else []
     shape = specs[0].shape if specs and specs[0].shape and len(specs[0].shape) == 4 else ("?", 3, "?", "?")
-    channels_last = shape[3] in (1, 3) and shape[1] not in (1, 3)
-    channels, height, width = (shape[3], *shape[1:3]) if channels_last else shape[1:]
+    channels, height, width = (shape[3], *shape[1:3]) if _has_channels_last(shape) else shape[1:]
     if isinstance(height, int) and isinstance(width, int):
-        picture = ImageOps.fit(picture, (width, height))
-    pixels = torch.from_numpy(np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB"))))
-    pixels = pixels if specs and specs[0].dtype == torch.uint8 else pixels / 255
-    return pixels if channels_last else pixels.permute(2, 0, 1)
+        picture = ImageOps.fit(picture, (width, height)) if crop else picture.resize((width, height))
+    values = torch.from_numpy(np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB"))))
+    values = values if specs and specs[0].dtype == torch.uint8 else values / 255
+    return values if _has_channels_last(shape) else values.permute(2, 0, 1)
 
 
-def text(sentences: str | Sequence[str], model: Any) -> Inputs:
-    """A padded batch of token ids and masks, through the model's own tokenizer."""
+def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
+    """A padded batch of token ids and masks, through the model's own tokenizer. An entry may be a pair of texts."""
     model = None if model is None else load(model)
     if model is None or model.tokenizer is None:
         raise InputError("Text needs a model with a tokenizer: load it from hf://owner/name, or set model.tokenizer.")
     sentences = [sentences] if isinstance(sentences, str) else list(sentences)
     if not sentences:
         raise InputError("There is no text to tokenize.")
-    rows = model.tokenizer([model.prompt + sentence for sentence in sentences], truncation=True)
+    shapes = [spec.shape for spec in model.signature.specs.values() if spec.shape] if model.signature else []
+    fixed = next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None)
+    texts = [model.prompt + x if isinstance(x, str) else tuple(x) for x in sentences]
+    rows = model.tokenizer(texts, truncation=True, **{"max_length": fixed} if fixed else {})
     # Padded here because some tokenizers, like GPT-2's, have no padding token and refuse.
-    padding = {"input_ids": model.tokenizer.pad_token_id or 0}
+    length, padding = fixed or max(map(len, rows["input_ids"])), {"input_ids": model.tokenizer.pad_token_id or 0}
     batch = {
-        name: torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(row, dtype=torch.int64) for row in rows[name]], True, padding.get(name, 0)
-        )
+        name: torch.tensor([[*row, *[padding.get(name, 0)] * (length - len(row))] for row in rows[name]]).long()
         for name in rows
     }
     ids = batch["input_ids"]

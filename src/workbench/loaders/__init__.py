@@ -17,10 +17,16 @@ from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel, from_source_file
 from workbench.loaders.torchscript import IrModel, ScriptModel
+from workbench.loaders.weights import with_weights
 
 
-def load(source: Any) -> Model:
-    """Open a model: a path, `hf://owner/name`, `file.py:function`, IR text, an nn.Module or a function."""
+def load(source: Any, *, weights: Any = None) -> Model:
+    """Open a model: a path, `hf://owner/name`, `file.py:function`, IR text, an nn.Module or a function.
+
+    weights: a state dict or its file, for a Python model. A copy of the model gets them, and is put in eval mode.
+    """
+    if weights is not None:
+        return with_weights(load(source), weights)
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):

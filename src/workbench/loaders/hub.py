@@ -16,6 +16,7 @@ from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel
 from workbench.loaders.repository import Repository, on_the_hub
+from workbench.loaders.tasks import task_and_classes
 from workbench.workers import forkserver
 
 _TEXT = Spec(torch.int64, ("batch", "sequence"))
@@ -65,6 +66,8 @@ def _load(repository: Repository, file: str) -> Model:
         model = _timm(repository) if "pretrained_cfg" in config else _transformers(repository, config)
     if not stages or not weights:
         _add_preprocessing(model, repository, config)
+    if not model.task:
+        model.task, model.class_names = task_and_classes(config)
     model.name, model.origin = repository.name + f"/{file}" * bool(file), repository.origin(weights or file)
     return model
 
@@ -162,6 +165,8 @@ def _add_preprocessing(model: Model, repository: Repository, config: dict[str, A
 
         processor = AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
         model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
+        if "pixel_mask" in processor.model_input_names and "pixel_mask" in model.names:
+            model.preprocess_together = lambda pictures: dict(processor(pictures, return_tensors="pt"))
     if "vocab_size" in config | (config.get("text_config") or {}) and any(map(repository.file, _VOCABULARIES)):
         from transformers import AutoTokenizer
 

@@ -37,6 +37,8 @@ class Model:
         self.obstacle: str | None = None  # why no backend can be checked on it
         self.example: Any = None  # inputs that came with it
         self.preprocess: Callable[[Any], torch.Tensor] | None = None  # a PIL picture -> one item of a batch
+        self.preprocess_together: Callable[[list[Any]], Inputs] | None = None  # where pictures are padded to one size
+        self.class_names: list[str] = []  # by class number
         self.tokenizer: Any = None
         self.prompt = ""  # what goes before each text
         self.task: str | None = None  # if its repository says what it is for
@@ -46,7 +48,13 @@ class Model:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"example": None, "preprocess": None, "tokenizer": None}
+        return vars(self) | {"example": None, "preprocess": None, "preprocess_together": None, "tokenizer": None}
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, it keeps the preprocessing."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
 
     def module(self, device: str = "cpu") -> torch.nn.Module:
         """A fresh copy as a torch module that `torch.export` can read. `device` is for those that name one inside."""
@@ -132,6 +140,6 @@ class FileModel(Model):
         return copied
 
     def portable(self) -> "FileModel":
-        packed = object.__new__(type(self))
-        vars(packed).update(vars(self), _packed={name: file.read_bytes() for name, file in self._files().items()})
+        packed = copy.copy(self)
+        packed._packed = {name: file.read_bytes() for name, file in self._files().items()}
         return packed

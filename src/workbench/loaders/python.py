@@ -17,6 +17,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import closure, is_user_module, used_globals
 from workbench.loaders.model import Model
+from workbench.loaders.tasks import task_and_classes
 
 
 class TorchModel(Model):
@@ -30,6 +31,11 @@ class TorchModel(Model):
             source = source._orig_mod  # type: ignore[attr-defined]
         super().__init__(name or getattr(source, "__name__", type(source).__name__))
         self.source = source
+        config: Any = getattr(source, "config", None)
+        if hasattr(config, "id2label") and hasattr(config, "to_dict"):  # a transformers model
+            self.task, self.class_names = task_and_classes(
+                config.to_dict() | {"architectures": [type(source).__name__]}
+            )
         try:
             parameters = inspect.signature(source.forward if isinstance(source, nn.Module) else source).parameters
         except ValueError:  # written in C

@@ -14,6 +14,7 @@ from workbench.reports.result import Result
 
 _COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
 _COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
+_METRIC_COLUMNS = ("", "_reference", "_drop", "_drop_low", "_drop_high", "_items")
 
 
 class NoSuchResult(WorkbenchError, KeyError):
@@ -96,6 +97,8 @@ class Report:
             if baseline := next((x for x in ranked if x.is_reference and x not in (best, *others)), None):
                 sentence += f", {(baseline.latency_ms or 0) / (best.latency_ms or 1):.1f}x as fast as {baseline.name}"
             sentences.append(sentence + (f", in a tie with {' and '.join(names[1:])}." if others else "."))
+            if best.metric and not best.is_reference:
+                sentences.append(f"It has {best.metric}.")
         agreeing = sum(result.status == "agrees" for result in self)
         return " ".join(sentences) or (
             f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
@@ -132,7 +135,18 @@ class Report:
             ]
             for x in self
         ]
-        return pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes"])
+        metrics = [
+            {
+                name + part: value
+                for name, x in result.metrics.items()
+                for part, value in zip(
+                    _METRIC_COLUMNS, (x.value, x.reference, x.drop, *x.interval, x.items), strict=True
+                )
+            }
+            for result in self
+        ]
+        table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes"])
+        return table.join(pd.DataFrame(metrics).rename(columns=lambda name: name + "_metric" * (name in table)))
 
     def __repr__(self) -> str:
         from workbench.views import tables

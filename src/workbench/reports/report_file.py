@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.core import files
 from workbench.core.codes import Note, code_of
+from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
@@ -35,17 +36,31 @@ def read(path: files.PathLike) -> Data:
 
 def _encode(result: Result) -> Data:
     data = {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.metadata.get("saved", True)}
-    # JSON has no infinity.
-    data |= {name: str(data[name]) for name in FIGURES if data[name] is not None and not math.isfinite(data[name])}
     data["latency_ms"] = result.latency_ms  # for other readers; it follows from the samples
+    data["metrics"] = [{k: _finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
+    data |= {name: _finite(data[name]) for name in FIGURES}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, tuple):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _decode(data: Data) -> Result:
     data.pop("latency_ms", None)
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
+    data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
     return Result(**data)
+
+
+def _decode_metric(data: Data) -> Metric:
+    data |= {name: float(data[name]) for name in ("value", "drop")}
+    data["interval"] = tuple(map(float, data["interval"]))
+    return Metric(**data)
 
 
 def _encode_notes(notes: list[str]) -> list[Data]:

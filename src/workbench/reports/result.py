@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.core.codes import Code, Note, code_of
 from workbench.reports import latency
+from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 
 FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
@@ -36,6 +37,9 @@ class Result:
     worst_output: str = ""
     allowance: float | None = None  # absolute, for that input and output
     rms_allowance: float | None = None  # likewise, for the root mean square error, where SQNR decides
+    metrics: dict[str, Metric] = field(default_factory=dict)  # the task's, with the one that decided first
+    class_losses: list[dict[str, Any]] = field(default_factory=list)  # worst first
+    changed_items: list[dict[str, Any]] = field(default_factory=list)  # likewise
     samples_ms: list[float] = field(default_factory=list)
     build_s: float | None = None
     from_cache: bool = False
@@ -48,6 +52,8 @@ class Result:
     references: list[Any] = _unsaved(default_factory=list)
     input_labels: list[str] = field(default_factory=list)
     _crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
+    _focus: Any = _unsaved(default=None)  # what was judged of the worst input's outputs
+    _worst_batches: list[int] = _unsaved(default_factory=list)  # of the data
 
     @property
     def outputs(self) -> Any:
@@ -64,8 +70,15 @@ class Result:
         return float(np.subtract(*np.percentile(self.samples_ms, [75, 25]))) if self.samples_ms else None
 
     @property
+    def metric(self) -> Metric | None:
+        """The one that decided."""
+        return next(iter(self.metrics.values()), None)
+
+    @property
     def caveat(self) -> str:
-        return self.ran_as.caveat if self.ran_as else ""
+        """How it ran otherwise than asked, and how sure its metric is."""
+        unsettled = self.metric and self.status in ("agrees", "differs") and self.metric.caveat
+        return "; ".join(x for x in (self.ran_as and self.ran_as.caveat, unsettled) if x)
 
     @property
     def label(self) -> str:
@@ -79,8 +92,15 @@ class Result:
 
     def __repr__(self) -> str:
         figures = [f"max error {self.max_error:.2g}"] if self.max_error is not None else []
+        figures = [str(self.metric)] * (not self.reason) if self.metric else figures
         figures += [f"{self.latency_ms:.3g} ms"] if self.samples_ms else []
         return "; ".join(filter(None, [f"{self.name}: {self.label}", ", ".join(figures), self.reason]))
+
+    def changed(self) -> Any:
+        """A frame of the items whose answer changed, worst first."""
+        import pandas as pd
+
+        return pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
 
     def plot(self) -> Any:
         """The outputs beside the reference, and the errors against the tolerance."""

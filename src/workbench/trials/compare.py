@@ -14,8 +14,9 @@ from workbench.core.precisions import precision_name, precision_of, usual_precis
 from workbench.core.torch_compat import cpu_has_bf16
 from workbench.reports.report import Report
 from workbench.trials.comparison import Comparison
+from workbench.trials.leaders import retime_leaders
 from workbench.trials.settings import Settings, settings_among
-from workbench.trials.trial import Trial
+from workbench.trials.workload import Trial
 
 
 def compare(
@@ -37,17 +38,25 @@ def compare(
     timeout: float = 600,
     executor: Executor | None = None,
     options: dict[str, bool] | None = None,
+    task: str | Callable[[Any, Any], Any] | None = None,
+    max_drop: float | None = None,
+    outputs: Sequence[str | int] | str | None = None,
 ) -> Report:
     """Is the model still right on each backend at each precision, and how fast is it there?
 
     inputs: a tuple is positional, a dict is by name, a path is read, None is random, anything else is one argument.
+        A dataset, or its source, is streamed.
     more_inputs: further calls to check; dimensions that vary among all the inputs are built dynamic.
-    calibration: for int8_calib; batches, a Calibration or its file.
+    calibration: for int8_calib; batches, a dataset, a Calibration or its file.
     reference, expected: another model to judge against, or outputs with one entry for each call.
     tolerance, atol, min_sqnr_db: relative to the output's scale, absolute, and signal to noise.
     accept: `(outputs, reference outputs) -> bool`, in place of the numeric test.
     timeout: seconds for each trial.
     options: optimisers to switch off, as `explain` suggests them.
+    task: "classification", "embedding", "detection", "segmentation", or `(outputs, labels) -> a score for each item`.
+        Its metric then decides. A hub model's own is taken if there is a dataset.
+    max_drop: the share of the reference's metric that may be lost.
+    outputs: the names or positions of those to judge.
     """
     settings = Settings(**settings_among(locals()))
     chosen, named = backend_list(backends), precision_list(precisions)
@@ -55,7 +64,7 @@ def compare(
         comparison = Comparison(model, inputs, settings)
         results = list(comparison.run(trials_for(comparison, chosen, named)))
         report = comparison.report(results, [backend.name for backend in chosen], named)
-        comparison.retime_leaders(report)
+        retime_leaders(comparison, report)
     return report
 
 
@@ -86,7 +95,7 @@ def trials_for(comparison: Comparison, backends: list[Backend], precisions: list
     if not backends:
         quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats]
         backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
-    usual = usual_precisions(gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=comparison.calibration is not None)
+    usual = usual_precisions(gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=comparison.can_calibrate)
     usual = [model.stored_at] if precision_of(model.stored_at).reduced else usual
     return [
         comparison.trial(backend, precision)

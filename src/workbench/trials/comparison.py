@@ -21,18 +21,21 @@ from workbench.core.errors import InputError, Unavailable, one_line
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.precisions import precision_of
 from workbench.core.snapshot import Snapshot
-from workbench.inputs.arguments import Sample, as_list, described, for_other_model, samples
+from workbench.core.spool import Spool
+from workbench.inputs.arguments import Sample, as_list, described, for_other_model
 from workbench.judging.verdict import Limits
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.request import Request
 from workbench.reports.result import Result
+from workbench.trials.data import Data
+from workbench.trials.evaluation import Evaluation
 from workbench.trials.judge import Judge, without_outputs
-from workbench.trials.reference import UNCHECKED_STATE, Reference, keeps_state, run_reference
+from workbench.trials.reference import UNCHECKED_STATE, Reference, keeps_state, run_on_data, run_reference
 from workbench.trials.settings import Settings
-from workbench.trials.trial import Subject, Trial, run_in_turns, run_trial
+from workbench.trials.trial import Run, run_trial
+from workbench.trials.workload import Trial, Workload
 from workbench.workers import forkserver, supervisor
 from workbench.workers.worker import Outcome
 
@@ -48,25 +51,21 @@ class Comparison:
         self.timing, self.timeout, self.executor = settings.timing, settings.timeout, settings.executor
         self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
         self._fingerprints: dict[int, str | None] = {}  # of the models that were frozen, by their ids
-        self.samples, self.notes = [Sample("inputs", {})], self.model.notes()
+        self.data = Data(self.model, self.other, inputs, settings)
+        self.notes = self.model.notes() + self.data.notes
         self.calibration, self.expected = None, None
         self.failure: Outcome | None = None  # of the reference
         self.runtime_refuses = False  # inputs that fit the file and have expected outputs, even with no optimisation
+        self._reference_device = self.device
         if self.model.obstacle:
             return
-        knows_its_inputs = self.model.example is not None or self.model.signature or self.model.hints
-        if inputs is None and self.other and not knows_its_inputs:
-            self.samples, notes = samples(self.other, None, ())
-            inputs, self.notes = tuple(self.samples[0].inputs.values()), self.notes + notes
-        self.samples, notes = samples(self.model, inputs, settings.more_inputs)
-        self.notes += notes
         self.notes += [
             Note(f"About the reference: {x}", code_of(x)) for x in (self.other.notes() if self.other else ())
         ]
         if precision_of(self.model.stored_at).reduced and reference is None and expected is None:
             advice = "A saved engine is its own reference. Pass reference= to hold it to its source model."
             self.notes.append(Note(advice, Code.OWN_REFERENCE))
-        self.calibration = resolve(settings.calibration, self.model)
+        self.calibration = resolve(settings.calibration, self.model, self.other)
         if expected is not None:
             self.expected = trees.to_host(as_list(expected, "expected"))
             if len(self.expected) != len(self.samples):
@@ -74,6 +73,14 @@ class Comparison:
                     f"expected needs one entry for each of the {len(self.samples)} calls (inputs, then more_inputs), "
                     f"and has {len(self.expected)}. Several outputs of one call go together: expected=[(a, b)]."
                 )
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self.data.samples
+
+    @property
+    def can_calibrate(self) -> bool:
+        return self.calibration is not None or self.data.streams
 
     def freeze(self, model: Model) -> tuple[Snapshot, str]:
         """A model as it is now, and its fingerprint."""
@@ -89,65 +96,78 @@ class Comparison:
     def frozen(self) -> tuple[Snapshot, str]:
         return self.freeze(self.model)
 
-    def other_samples(self) -> list[Sample]:
-        """The inputs as the model given as `reference=` takes them."""
-        assert self.other
+    @functools.cached_property
+    def _frozen_reference(self) -> tuple[Snapshot, str]:
+        return self.freeze(self.other) if self.other else self.frozen
+
+    def for_reference(self, samples: list[Sample]) -> list[Sample]:
+        """The inputs as the reference takes them, if it is another model."""
         try:
-            return [replace(x, inputs=for_other_model(self.other, x)) for x in self.samples]
+            return [replace(x, inputs=for_other_model(self.other, x)) if self.other else x for x in samples]
         except InputError as error:
-            raise InputError(f"The reference {self.other.name} does not take these inputs. {error}") from None
+            raise InputError(
+                f"The reference {self.other and self.other.name} does not take these inputs. {error}"
+            ) from None
 
     def task(
         self, label: str, function: Callable[..., Any], *arguments: Any, imports: Sequence[str] = ()
     ) -> supervisor.Task:
-        return supervisor.Task.of(
-            function, *arguments, label=label, device=self.device, timeout=self.timeout, imports=imports
-        )
+        limits: dict[str, Any] = {"timeout": self.timeout, "per_step": self.data.streams}
+        return supervisor.Task.of(function, *arguments, label=label, device=self.device, imports=imports, **limits)
 
-    def _run_reference(self, model: Model) -> Outcome:
+    def on_reference(self, function: Callable[..., Any], samples: list[Sample], *more: Any) -> Outcome:
+        (frozen, identity), model = self._frozen_reference, self.other or self.model
+        arguments = frozen, self.for_reference(samples), self._reference_device, identity, *more
+        task = self.task("the reference", function, *arguments, imports=registry.native(model).imports(model, "fp32"))
+        return supervisor.run(task, self.executor)
+
+    def _run_reference(self) -> Outcome:
         """On the device, or else on the CPU, where a bad index is an error that leaves the process usable."""
-        frozen, identity = self.freeze(model) if self.other else self.frozen
-        given = self.other_samples() if self.other else self.samples
-        imports = registry.native(model).imports(model, "fp32")
-
-        def on(device: str) -> Outcome:
-            task = self.task("the reference", run_reference, frozen, given, device, identity, imports=imports)
-            return supervisor.run(task, self.executor)
-
-        first = on(self.device)
-        if self.device == "cpu" or first.code != Code.GPU_ERROR or (second := on("cpu")).code == Code.GPU_ERROR:
+        first = self.on_reference(run_reference, self.samples)
+        if self.device == "cpu" or first.code != Code.GPU_ERROR:
+            return first
+        self._reference_device = "cpu"
+        if (second := self.on_reference(run_reference, self.samples)).code == Code.GPU_ERROR:
             return first
         moved = f"The reference ran on the CPU, since it failed on the GPU: {one_line(first.reason, 200)}"
         self.notes.append(Note(moved, Code.REFERENCE_ON_CPU))
         return second
 
-    @functools.cached_property
-    def judge(self) -> Judge:
-        model = self.other or self.model
-        outcome = self._run_reference(model)
-        reference = outcome.value or Reference.that_failed(outcome.reason)
-        if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
-            self.runtime_refuses = model.kind == "onnx" and outcome.status == "failed" and not outcome.crashed
-            reference = reference.with_outputs(self.expected)
-            reference.stateful |= bool(model.device) and model.declares_state is None  # nothing can tell
-        elif outcome.crashed or outcome.code == Code.OUT_OF_MEMORY:
+    def _check_reference(self, outcome: Outcome) -> None:
+        """A reference that crashes fails every result. One that raises has been given the wrong inputs."""
+        if outcome.crashed or outcome.code == Code.OUT_OF_MEMORY:
             self.failure = outcome
         elif outcome.status == "failed":
             error = InputError(outcome.reason)
             error.add_note(outcome.log)
             raise error
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        model = self.other or self.model
+        outcome = self._run_reference()
+        reference = outcome.value or Reference.that_failed(outcome.reason)
+        if self.expected is not None:  # the model's own run only tells whether it is random, and how noisy
+            self.runtime_refuses = model.kind == "onnx" and outcome.status == "failed" and not outcome.crashed
+            reference = reference.with_outputs(self.expected)
+            reference.stateful |= bool(model.device) and model.declares_state is None  # nothing can tell
+        else:
+            self._check_reference(outcome)
         if self.other:
             reference.name = f"{model.name} ({reference.name})"
         if not self.is_own_reference and not reference.stateful and self._keeps_state():
             reference.stateful = True
             reference.notes += [UNCHECKED_STATE] * (len(self.samples) == 1)
-        reference.weigh_evidence()
+        for outputs in reference.outputs[:1]:
+            self.data.focus.require(outputs)
+        if not self.data.streams:  # a few batches of a dataset may well hold nothing
+            reference.weigh_evidence(self.data.focus)
         self.notes += reference.notes
         for label, why in reference.rejected.items():
             self.notes.append(Note(f"Skipped {label}, which the reference rejects: {why}", Code.SKIPPED_INPUT))
-        self.samples = [sample for sample in self.samples if sample.label not in reference.rejected]
+        self.data.without(reference.rejected)
         embeddings = "embedding" in (self.model.task, model.task)
-        return Judge(self.samples, reference, self.limits, not self.is_own_reference, embeddings)
+        return Judge(self.samples, reference, self.limits, not self.is_own_reference, embeddings, self.data.focus)
 
     def _keeps_state(self) -> bool:
         """Of a model that is judged against something else. One without state is checked again once warm."""
@@ -165,8 +185,33 @@ class Comparison:
         return self.other is None and self.expected is None
 
     @functools.cached_property
-    def subject(self) -> Snapshot:
-        return Snapshot.of(Subject(self.judge.samples, self.calibration, self.frozen[1]))
+    def workload(self) -> Workload:
+        workload, data = Workload(self.judge.samples, self.calibration, self.frozen[1]), self.data
+        if data.recording and not self.judge.reference.unusable and not self.failure:
+            workload.evaluation, workload.streams = self._evaluation(data.recording.batches), data.streams
+            workload.spare_batches = data.recording.calibration_batches if data.streams else []
+        return workload
+
+    @functools.cached_property
+    def frozen_workload(self) -> Snapshot:
+        return Snapshot.of(self.workload)
+
+    def _evaluation(self, batches: Spool) -> Evaluation:
+        """With the reference's answers on every batch."""
+        reference, data, noise = self.judge.reference, self.data, dict[str, float]()
+        for path, level in (item for call in reference.noise for item in call.items()):
+            noise[path] = max(level, noise.get(path, 0.0))
+        if data.criterion:
+            data.criterion.learn(reference.outputs)
+        rules = data.criterion, self.settings.max_drop, self.limits, data.focus
+        evaluation = Evaluation(batches, *rules, noise, self.judge.external)
+        if not data.streams:
+            evaluation.record_reference(lambda index, _: reference.outputs[index])
+            return evaluation
+        outcome = self.on_reference(run_on_data, self.samples, evaluation, self.other is not None)
+        self._check_reference(outcome)
+        evaluation.expected, reference.blank = outcome.value or (evaluation.expected, "")
+        return evaluation
 
     def trial(self, backend: Backend, precision: str) -> Trial:
         return Trial(backend, precision, self.device, self.options, timing=self.timing)
@@ -180,52 +225,53 @@ class Comparison:
             if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
                 outcome.status = "unsupported"
             result = without_outputs(trial, outcome) if refusal else self.judge.result(trial, outcome)
-            itself = self.is_own_reference and trial.is_reference(self.model)
-            result.is_reference, result.notes = itself, self.notes + result.notes
+            if not outcome.status and outcome.value.scores:
+                self._conclude(result, outcome.value, trial)
+            result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
             yield result
+
+    def _is_the_reference(self, trial: Trial) -> bool:
+        return self.is_own_reference and trial.is_reference(self.model)
+
+    def _conclude(self, result: Result, run: Run, trial: Trial) -> None:
+        assert run.scores
+        self.data.conclude(
+            result, run.scores, self.workload, replace(trial, scored_already=self._is_the_reference(trial))
+        )
+        if result.status == "agrees" and (moved := self.judge.changes_when_warm(run, trial.precision)):
+            result.status, result.reason, result.code = "differs", moved, Code.CHANGES_WHEN_WARM
+        elif result.status == "agrees" and (blank := self.judge.reference.blank):
+            result.status, result.reason, result.code = "unchecked", str(blank), code_of(blank)
 
     def _refusal(self, trial: Trial) -> Outcome | None:
         error = registry.obstacle(trial.backend, self.model, trial.precision, trial.device)
         if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
             return Outcome.of(error)
-        if self.judge and self.failure:
+        if self.workload and self.failure:
             return replace(self.failure, reason=f"the reference itself failed: {self.failure.reason}", call=0)
         return None
 
     def _trial_task(self, trial: Trial) -> supervisor.Task:
         reference = self.judge.reference
         trial = replace(trial, stateful=reference.stateful or bool(reference.unusable))
+        trial = replace(trial, scored_already=self._is_the_reference(trial))
         imports = trial.backend.imports(self.model, trial.precision)
-        return self.task(trial.label, run_trial, self.frozen[0], self.subject, trial, imports=imports)
-
-    def time_in_turns(self, rivals: list[tuple[Trial, Result]]) -> None:
-        """Time these again in turns, since the machine may have been busier for one than for another."""
-        task = self.task("the leaders", run_in_turns, self.frozen[0], self.subject, [trial for trial, _ in rivals])
-        outcome = supervisor.run(task, self.executor)
-        if not outcome.status and outcome.value[0] == rivals[0][1].hardware:
-            for (_, result), samples_ms in zip(rivals, outcome.value[1], strict=True):
-                result.set_timing(samples_ms)
-
-    def retime_leaders(self, report: Report) -> None:
-        for ranked in report.rankings().values():
-            close = [ranked[index] for index in latency.rivals([x.samples_ms for x in ranked])]
-            if len(close) > 1:
-                self.time_in_turns([(self.trial(registry.find(x.backend), x.precision), x) for x in close])
+        return self.task(trial.label, run_trial, self.frozen[0], self.frozen_workload, trial, imports=imports)
 
     @functools.cached_property
     def request(self) -> Request:
         """Without the backends and precisions, which the Explorer chooses one by one."""
         calibration = self.calibration
         prints = {"model": self._fingerprints.get(id(self.model)) or known_fingerprint(self.model)}
-        prints["data"] = known_fingerprint([sample.inputs for sample in self.samples])
+        prints["data"] = self.data.fingerprint
         if not self.is_own_reference:
-            prints["reference"] = self._fingerprints.get(id(self.other)) or known_fingerprint(
-                self.other or self.expected
-            )
+            other = self.other or self.expected
+            prints["reference"] = self._fingerprints.get(id(other)) or known_fingerprint(other)
         if calibration is not None:
             prints["calibration"] = known_fingerprint(getattr(calibration, "tables", calibration))
         inputs = {sample.label: described(sample.inputs) for sample in self.samples}
-        return Request([], [], self.settings.as_plain_data(), inputs, torch.get_num_threads(), prints)
+        settings = self.settings.as_plain_data() | {"task": self.data.criterion and self.data.criterion.name}
+        return Request([], [], settings, inputs, torch.get_num_threads(), prints)
 
     def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
         return Report(

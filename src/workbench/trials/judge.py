@@ -5,10 +5,12 @@ from typing import Any
 
 from workbench.core.codes import Code, Note, code_of
 from workbench.inputs.arguments import Sample
+from workbench.judging.focus import Focus
 from workbench.judging.verdict import Limits, Verdict, judge, worst
 from workbench.reports.result import FIGURES, Result
 from workbench.trials.reference import Reference
-from workbench.trials.trial import Run, Trial
+from workbench.trials.trial import Run
+from workbench.trials.workload import Trial
 from workbench.workers.worker import Outcome
 
 
@@ -27,12 +29,12 @@ class Judge:
     limits: Limits
     external: bool = False  # the reference is another model, or given outputs
     embeddings: bool = False  # the outputs are known to hold no classes
+    focus: Focus = Focus()
 
     def one(self, outputs: Any, precision: str, index: int) -> Verdict:
         noise = self.reference.noise[index] if self.reference.noise else None
-        found = judge(
-            outputs, self.reference.outputs[index], precision, self.limits, noise, pair_in_order=self.external
-        )
+        pairing: dict[str, Any] = {"pair_in_order": self.external, "focus": self.focus.on(self.samples[index].inputs)}
+        found = judge(outputs, self.reference.outputs[index], precision, self.limits, noise, **pairing)
         found.top1_changed = None if self.embeddings else found.top1_changed
         return replace(found, index=index, reason=found.reason and f"on {self.samples[index].label}, {found.reason}")
 
@@ -43,6 +45,13 @@ class Judge:
             failed.remove(self.samples[overall.index].label)
             overall.reason += f". It also differs on {', '.join(failed[:6])}{', …' * (len(failed) > 6)}" * bool(failed)
         return overall
+
+    def changes_when_warm(self, run: Run, precision: str) -> str:
+        """For a metric, which was measured before the warm-up: how the outputs have moved since, if they have."""
+        for sample, warm, cold in zip(self.samples, run.warm_outputs, run.outputs, strict=False):
+            if moved := judge(warm, cold, precision, focus=self.focus.on(sample.inputs)).reason:
+                return f"once warmed up, it no longer gives its own first outputs: on {sample.label}, {moved}"
+        return ""
 
     def result(self, trial: Trial, outcome: Outcome) -> Result:
         if outcome.status:
@@ -64,9 +73,10 @@ class Judge:
             return result
         found = self.verdict(run.outputs, trial.precision)
         if not found.reason and run.warm_outputs and (warm := self.verdict(run.warm_outputs, trial.precision)).reason:
-            found = replace(warm, reason=f"once warmed up, {warm.reason}")
+            found = replace(warm, reason=f"once warmed up, {warm.reason}", code=Code.CHANGES_WHEN_WARM)
             result.all_outputs = run.warm_outputs + run.outputs[len(run.warm_outputs) :]
         result.status = "differs" if found.reason else "unchecked" if blank else "agrees"
         result.reason, result.code = (found.reason, found.code) if found.reason else (str(blank), code_of(blank))
         figures = {name: getattr(found, name) for name in (*FIGURES, "top1_changed")}
+        result._focus = self.focus.on(self.samples[found.index].inputs)
         return replace(result, worst_input=found.index, worst_output=found.output, **figures)

@@ -16,11 +16,14 @@ from workbench.convert.plan import Plan
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
+from workbench.core.spool import Spool
 from workbench.core.torch_compat import writes_to
 from workbench.engines.engine import Engine
-from workbench.inputs.arguments import Sample, described
+from workbench.inputs.arguments import Sample, described, for_other_model
 from workbench.judging import masks, verdict
+from workbench.judging.focus import Focus
 from workbench.loaders.model import Model
+from workbench.trials.evaluation import Evaluation
 
 _LARGEST_IN_FP64 = 200e6  # bytes of weights; the copy is twice that
 UNCHECKED_STATE = Note(
@@ -49,12 +52,12 @@ class Reference:
         unusable, noise = self.unusable if self.random else "", [] if self.rejected else self.noise
         return replace(self, name="the expected outputs", outputs=expected, noise=noise, unusable=unusable, rejected={})
 
-    def weigh_evidence(self) -> None:
-        """Set `doubt` or `blank` if the outputs hold nothing that a wrong backend would get wrong."""
+    def weigh_evidence(self, focus: Focus = Focus()) -> None:  # noqa: B008
+        """Set `unusable` or `blank` if the outputs hold nothing that a wrong backend would get wrong."""
         if self.unusable:
             return
-        leaves = trees.leaves(self.outputs).values()
-        numbers = [x for leaf in leaves if (x := verdict.as_numbers(leaf)) is not None]
+        calls = [focus.chosen(trees.leaves(outputs, "output")) for outputs in self.outputs]
+        numbers = [x for call in calls for leaf in call.values() if (x := verdict.as_numbers(leaf)) is not None]
         floats = [x for x in numbers if x.is_floating_point()]
         empty = any(not x.numel() for x in numbers)
         if floats:  # beside these, integers may be only a count, a size or padding
@@ -67,17 +70,17 @@ class Reference:
             self.unusable = Note(useless, Code.NO_EVIDENCE)
         elif not any(map(_holds_a_value, numbers)):
             self.blank = Note(f"the reference is {'empty or ' * empty}all zero, {advice}", Code.NO_EVIDENCE)
-        elif silent := self._silent_outputs():
+        elif silent := _silent_outputs(calls):
             partly = f"The reference's {silent} is empty or all zero, so little was checked there."
             self.notes.append(Note(partly, Code.NO_EVIDENCE))
 
-    def _silent_outputs(self) -> str:
-        heard: dict[str, bool] = {}
-        for outputs in self.outputs:
-            for path, tensor in trees.tensors(outputs, "output").items():
-                if tensor.is_floating_point():
-                    heard[path] = heard.get(path) or _holds_a_value(verdict.as_numbers(tensor))
-        return one_line(", ".join(path for path, any_value in heard.items() if not any_value), 120)
+
+def _silent_outputs(calls: list[dict[str, Any]]) -> str:
+    heard: dict[str, bool] = {}
+    for path, leaf in (item for call in calls for item in call.items()):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            heard[path] = heard.get(path) or _holds_a_value(verdict.as_numbers(leaf))
+    return one_line(", ".join(path for path, any_value in heard.items() if not any_value), 120)
 
 
 def _holds_a_value(numbers: Any) -> bool:
@@ -155,6 +158,28 @@ def run_reference(
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
     return reference
+
+
+def run_on_data(
+    model: Model, samples: list[Sample], device: str, identity: str, evaluation: Evaluation, is_other: bool
+) -> tuple[Spool, str]:
+    """The reference on every batch, and `Reference.blank` for them all. `is_other` is for a `reference=`."""
+    engine, blank = reference_engine(model, samples, device, identity=identity), list[str]()
+    seed(0)
+    _first_calls(engine, model, samples, Reference(""))  # as each trial does, in case the model keeps state
+
+    def call(_: int, sample: Sample) -> Any:
+        one = Reference("")
+        _first_calls(
+            engine, model, [replace(sample, inputs=for_other_model(model, sample)) if is_other else sample], one
+        )
+        if all(blank):
+            one.weigh_evidence(evaluation.focus)
+            blank.append(one.blank or one.unusable)
+        return one.outputs[0]
+
+    evaluation.record_reference(call)
+    return evaluation.expected, blank[-1]
 
 
 def keeps_state(model: Model, samples: list[Sample], device: str, identity: str) -> bool:

@@ -1,5 +1,6 @@
 """The settings that `compare`, `explain`, `repair`, the Explorer and the command line share."""
 
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -28,12 +29,17 @@ class Settings:
     timeout: float = 600
     executor: Executor | None = None
     options: dict[str, bool] | None = None
+    task: str | Callable[[Any, Any], Any] | None = None
+    max_drop: float | None = None
+    outputs: Sequence[str | int] | str | None = None
 
     def __post_init__(self) -> None:
         if self.reference is not None and self.expected is not None:
             raise WorkbenchError("Pass reference= or expected=, not both.")
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {self.timeout!r}.")
+        if self.max_drop is not None and not (isinstance(self.max_drop, numbers.Real) and 0 <= self.max_drop <= 1):
+            raise WorkbenchError(f"max_drop is a share from 0 to 1, such as 0.01 for 1%, not {self.max_drop!r}.")
         executor = self.executor
         if executor is not None and (not hasattr(executor, "submit") or hasattr(executor, "get_executor")):
             raise WorkbenchError(
@@ -67,7 +73,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [x if isinstance(x, str) else f"a {type(x).__name__}" for x in value]
+        return [x if isinstance(x, str | int) else f"a {type(x).__name__}" for x in value]
     if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
         return float(value) if abs(value) < float("inf") else str(value)
     return "a function" if callable(value) and not isinstance(value, torch.nn.Module) else f"a {type(value).__name__}"

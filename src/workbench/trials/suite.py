@@ -21,7 +21,8 @@ from workbench.trials.bundle import Bundle, in_halves
 from workbench.trials.compare import backend_list
 from workbench.trials.judge import Judge
 from workbench.trials.reference import Reference, run_reference
-from workbench.trials.trial import Run, Subject, Trial, run_trial
+from workbench.trials.trial import Run, run_trial
+from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
@@ -138,7 +139,7 @@ def _references(cases: list[_Case], device: str) -> list[Reference]:
 
 def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
     if len(cases) == 1 or any(case.model.kind == "onnx" or trial.backend.is_reference(case.model) for case in cases):
-        return [run_trial(case.model, Subject(case.samples), trial) for case in cases]  # these need no export
+        return [run_trial(case.model, Workload(case.samples), trial) for case in cases]  # these need no export
     calls = [
         Sample(
             f"call {index}",
@@ -146,7 +147,7 @@ def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
         )
         for index in range(max(len(case.samples) for case in cases))
     ]
-    run = run_trial(Bundle([case.model for case in cases]), Subject(calls), trial)
+    run = run_trial(Bundle([case.model for case in cases]), Workload(calls), trial)
     shared = f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."
     notes: list[str] = [Note(shared, Code.BUILT_TOGETHER)]
     return [

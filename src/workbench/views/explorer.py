@@ -24,8 +24,10 @@ from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.trials.compare import backend_list, precision_list, trials_for
 from workbench.trials.comparison import Comparison
+from workbench.trials.leaders import retime_leaders
 from workbench.trials.settings import Settings
-from workbench.views import panel, style, tables
+from workbench.views import panel, style, tables, task_figures
+from workbench.views.changed_items import changed_html
 
 Key = tuple[str, str, str]  # backend, precision, device
 
@@ -73,6 +75,7 @@ class Explorer(panel.Panel):
         self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in fp32")
         self._verdict, self._finding, self._advice = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._outputs, self._diagnosis, self._overview = widgets.Output(), widgets.Output(), widgets.Output()
+        self._changed = widgets.HTML()
         self.children = [
             panel.row(self.backend, self.precision, self.device),
             panel.row(self.run_button, self.run_all_button, self.cancel_button, self._bar, self._step),
@@ -81,6 +84,7 @@ class Explorer(panel.Panel):
             panel.row(self.explain_button, self.repair_button),
             self._finding,
             self._diagnosis,
+            self._changed,
             self._outputs,
             self._overview,
             self._advice,
@@ -152,7 +156,7 @@ class Explorer(panel.Panel):
             self._findings.pop((result.backend.lower(), result.precision, device), None)
             self._redraw()
         report = self._reports[device]
-        comparison.retime_leaders(report)
+        retime_leaders(comparison, report)
         self._reports[device] = replace(report)
 
     def _obstacle(self, *key: str) -> WorkbenchError | None:
@@ -208,9 +212,11 @@ class Explorer(panel.Panel):
         self._advice.value = panel.paragraph(report.recommendation) if report else ""
         before, self._drawn = self._drawn or [self] * 3, [result, finding, report]
         if result is not before[0]:
-            panel.show(self._outputs)
+            self._changed.value = changed_html(result) if result else ""
+            figures = [task_figures.classes_figure(result)] if result and result.class_losses else []
             if result and result.all_outputs:
-                panel.show(self._outputs, *([self._figure(result)] if self._figure else []), result.plot())
+                figures += [*([self._figure(result)] if self._figure else []), result.plot()]
+            panel.show(self._outputs, *figures)
         if finding is not before[1]:
             panel.show(
                 self._diagnosis, *([finding.plot()] if isinstance(finding, Explanation) and finding.layers else [])

@@ -1,7 +1,10 @@
 """A report as one HTML page that works offline."""
 
+from typing import Any
+
 from workbench.reports.report import Report
-from workbench.views import report_figures, tables
+from workbench.views import report_figures, tables, task_figures
+from workbench.views.changed_items import changed_html
 
 _PAGE = tables.templates.from_string("""<!DOCTYPE html>
 <html lang="en">
@@ -18,9 +21,10 @@ dd { margin-left: 7em; min-height: 1.4em }
 <body>
 <h1>{{ report.model }}</h1>
 {{ table | safe }}
-{% for title, figure in figures %}
+{% for title, figure, items in figures %}
 {% if title %}<h2>{{ title }}</h2>{% endif %}
 {{ figure | safe }}
+{{ items | safe }}
 {% endfor %}
 <h2>How it was run</h2>
 <dl>
@@ -41,10 +45,15 @@ dd { margin-left: 7em; min-height: 1.4em }
 
 
 def report_page(report: Report) -> str:
-    figures = [("", report_figures.report_figure(report))]
-    figures += [(f"{x.name}: {x.label}", x.plot()) for x in report if x.status == "differs" and x.all_outputs]
+    sections = [("", [report_figures.report_figure(report)], "")]
+    for result in report:
+        figures = [task_figures.classes_figure(result)] if result.class_losses else []
+        figures += [result.plot()] if result.status == "differs" and result.all_outputs and not result.metric else []
+        if figures or result.changed_items:
+            sections.append((f"{result.name}: {result.label}", figures, changed_html(result)))
+    settings: dict[str, Any] = {"full_html": False, "config": {"displaylogo": False}}
     rendered = [
-        (title, figure.to_html(full_html=False, include_plotlyjs=index == 0, config={"displaylogo": False}))
-        for index, (title, figure) in enumerate(figures)
+        (title, "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for figure in figures), items)
+        for index, (title, figures, items) in enumerate(sections)
     ]
     return _PAGE.render(report=report, table=tables.report_html(report), figures=rendered)

@@ -3,31 +3,33 @@
 import math
 import textwrap
 
-import numpy as np
 import plotly.graph_objects as go
 
 from workbench.core.precisions import PRECISIONS
 from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.result import Result
-from workbench.views import style
+from workbench.views import style, task_figures
 
 
 def report_figure(report: Report) -> go.Figure:
     backends = list(dict.fromkeys(result.backend for result in report))
     precisions = [name for name in PRECISIONS if any(result.precision == name for result in report)]
-    height = max(340, 130 + 62 * len(backends))
-    figure = style.panels(
-        ["Is it still right?", "How fast, for how much error?"], height=height, column_widths=[0.56, 0.44]
-    )
+    height = max(340, 130 + 76 * len(backends))
+    metric = next((result.metric for result in report if result.metric), None)
+    titles = ["Is it still right?", f"How fast, for how much {metric.name if metric else 'error'}?"]
+    figure = style.panels(titles, height=height, column_widths=[0.56, 0.44], horizontal_spacing=0.12)
     cells = {(backends.index(x.backend), precisions.index(x.precision)): (x, _cell_text(x)) for x in report}
     style.status_grid(figure, backends, precisions, cells)
-    _add_speed(figure, report)
+    (task_figures.add_metric_against_speed if metric else _add_speed)(figure, report)
     return figure
 
 
 def _cell_text(result: Result) -> str:
-    lines = textwrap.wrap(result.label.removeprefix(result.status).strip(), 14)[:3]
+    unsettled = result.metric and result.metric.caveat
+    label = result.label.replace(unsettled, "not settled") if unsettled else result.label
+    lines = textwrap.wrap(label.removeprefix(result.status).strip(), 14)[: 2 if result.metric else 3]
+    lines += [result.metric.format(result.metric.value)] if result.metric else []
     lines += [f"{result.latency_ms:.3g} ms"] if result.samples_ms else []
     return "<br>".join([f"<b>{style.plain(result.status)}</b>", *map(style.plain, lines)])
 
@@ -72,11 +74,5 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
         )
         figure.add_trace(points.update(marker={"symbol": symbol, "color": shade, "size": size}), 1, 2)
     footnote = " (* not wholly at that precision)" * any(result.caveat for result in timed)
-    fastest, slowest = (math.log10(order[end].latency_ms or 1) for end in (0, -1))
-    margin = 0.1 + 0.2 * (slowest - fastest)
-    figure.update_xaxes(
-        type="log", title=f"median latency, ms{footnote}", range=[fastest - margin, slowest + margin], col=2
-    )
-    ticks = [float(f"{x:.2g}") for x in np.logspace(fastest - margin / 2, slowest + margin / 2, 5)]
-    figure.update_xaxes(tickvals=ticks, tickformat="~g", col=2)
+    style.latency_axis(figure, [result.latency_ms or 1 for result in timed], footnote)
     style.error_axis(figure, col=2)

@@ -1,10 +1,14 @@
 """What every figure shares."""
 
 import html
+import itertools
+import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import plotly.colors
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
@@ -41,6 +45,19 @@ def error_axis(figure: go.Figure, **panel: int) -> None:
     ticks = {1e-9: "exact", 1e-6: "1e-6", 1e-4: "1e-4", 1e-2: "1e-2", 1: "1", 1e2: "NaN or<br>≥ 100"}
     figure.update_yaxes(type="log", title="max error / scale", range=[-9.8, 2.6], **panel)
     figure.update_yaxes(tickvals=list(ticks), ticktext=list(ticks.values()), **panel)
+
+
+def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "") -> None:
+    """Of the second panel."""
+    fastest, slowest = math.log10(min(latencies)), math.log10(max(latencies))
+    margin = 0.1 + 0.2 * (slowest - fastest)
+    ticks = [float(f"{x:.2g}") for x in np.logspace(fastest - margin / 2, slowest + margin / 2, 5)]
+    figure.update_xaxes(type="log", range=[fastest - margin, slowest + margin], col=2)
+    figure.update_xaxes(title=f"median latency, ms{footnote}", tickvals=ticks, tickformat="~g", col=2)
+
+
+def series_colours() -> Iterator[str]:
+    return itertools.cycle(plotly.colors.qualitative.D3)
 
 
 def plain(text: object) -> str:

@@ -20,7 +20,7 @@ _FIGURES = {  # heading -> attribute, format
     "build s": ("build_s", ".1f"),
     "memory MB": ("peak_memory_mb", ".0f"),
 }
-HEADINGS = ["backend", "precision", "status", *_FIGURES]
+_BESIDE_A_METRIC = ("SQNR dB", "median ms", "spread ms", "build s", "memory MB")
 templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 # The classes keep MathJax from reading dollar signs.
 _TABLE = templates.from_string("""
@@ -49,9 +49,20 @@ _FACTS = templates.from_string("""
 """)
 
 
-def _row(result: Result) -> list[str]:
-    cells = ["" if (x := getattr(result, name)) is None else format(x, layout) for name, layout in _FIGURES.values()]
-    return [result.backend, result.precision, result.label, *cells]
+def _table(results: list[Result]) -> list[list[str]]:
+    """The headings, then a row for each result. With a task, its metrics take the place of most numeric figures."""
+    metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
+    figures = {heading: _FIGURES[heading] for heading in (_BESIDE_A_METRIC if metrics else _FIGURES)}
+    budgets = ["reference", "drop", "95% interval"] if metrics else []
+    rows = [["backend", "precision", "status", *metrics[:1], *budgets, *metrics[1:], *figures]]
+    for result in results:
+        values = [x.format(x.value) if (x := result.metrics.get(name)) else "" for name in metrics]
+        drop = [""] * len(budgets)
+        if x := result.metric:
+            drop = [x.format(x.reference), f"{x.drop:.2%}", "{:.2%} to {:.2%}".format(*x.interval)]
+        cells = ["" if (y := getattr(result, name)) is None else format(y, layout) for name, layout in figures.values()]
+        rows.append([result.backend, result.precision, result.label, *values[:1], *drop, *values[1:], *cells])
+    return rows
 
 
 def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
@@ -65,11 +76,16 @@ def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
 
 
 def _title(report: Report) -> str:
-    return f"{report.model} on {report.device}, against {report.reference}"
+    title, metrics = f"{report.model} on {report.device}, against {report.reference}", [x.metric for x in report]
+    if widest := max(filter(None, metrics), key=lambda x: x.items, default=None):
+        title += (
+            f", by {widest.name} on {widest.items:,} items, with a drop of {100 * (widest.max_drop or 0):g}% allowed"
+        )
+    return title
 
 
 def report_text(report: Report) -> str:
-    rows = [HEADINGS, *map(_row, report)]
+    rows = _table(report.results)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join((str.ljust if i < 3 else str.rjust)(cell, widths[i]) for i, cell in enumerate(row)).rstrip()
@@ -85,10 +101,9 @@ def printable(text: str) -> str:
 
 
 def results_html(results: list[Result], title: str = "", advice: str = "", notes: Iterable[str] = ()) -> str:
-    rows = [(_row(result), style.colour(result)) for result in results]
-    return _TABLE.render(
-        title=title, headings=HEADINGS, rows=rows, advice=advice, remarks=_remarks(results, list(notes))
-    )
+    headings, *cells = _table(results)
+    rows, remarks = zip(cells, map(style.colour, results), strict=True), _remarks(results, list(notes))
+    return _TABLE.render(title=title, headings=headings, rows=rows, advice=advice, remarks=remarks)
 
 
 def report_html(report: Report) -> str:

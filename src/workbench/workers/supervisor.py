@@ -45,6 +45,7 @@ class Task:
     device: str
     timeout: float
     imports: Sequence[str] = ()
+    per_step: bool = False  # the time-out starts again at each step, so that it bounds a hang and not the data
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
 
     @classmethod
@@ -142,6 +143,7 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     libraries = sorted({name for snapshot in task.snapshots for name in snapshot.libraries})
     allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
+    last_step = ""
     try:
         server.send([*task.imports, *libraries], job)
         while not server.connection.poll(0.1):
@@ -150,7 +152,9 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
         pid, started, stopped = server.connection.recv(), time.monotonic(), None
         while not server.connection.poll(0.1):
             progress.stop_if_cancelled()
-            progress.step(job.step[1])
+            progress.step(step := job.step[1])
+            if task.per_step and step != last_step:
+                last_step, started = step, time.monotonic()
             used = _track_descendants(pid, family)
             if time.monotonic() - started > task.timeout:
                 stopped = f"timed out after {task.timeout:g} s", Code.TIMED_OUT

@@ -74,6 +74,7 @@ class Job:
             os.dup2(log, descriptor)
             stream.reconfigure(line_buffering=True, encoding="utf-8", errors="replace")  # type: ignore[union-attr]
         faulthandler.enable()
+        (self.folder / "draft").mkdir()
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.directory)

@@ -1,0 +1,99 @@
+"""Labelled data that streams: tables, class folders, COCO files and data loaders."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from workbench.core import files
+from workbench.core.errors import InputError
+from workbench.inputs.datasets import coco, folders, tables
+from workbench.inputs.datasets.base import Dataset
+from workbench.inputs.datasets.items import Item, ItemDataset
+from workbench.inputs.datasets.streams import StreamDataset
+from workbench.inputs.reading import lines_of
+from workbench.loaders import load
+
+
+def dataset(
+    source: Any,
+    model: Any = None,
+    *,
+    inputs: str | Sequence[str] | None = None,
+    label: str | None = None,
+    batch_size: int | None = None,
+    limit: int | None = None,
+) -> Dataset:
+    """Data for `compare`, `calibrate`, `explain` and `repair`. Iterating over it gives `(inputs, labels)` batches.
+
+    source: a CSV, TSV or JSONL table of texts or file paths; a folder with one subfolder for each class; COCO JSON;
+        a DataLoader or other re-iterable of `(inputs, labels)`. Without labels: a .txt file, a folder of pictures,
+        or a list of texts.
+    model: whose preprocessing and class names apply; by default, the model that it is used with.
+    inputs, label: a table's columns, where that is not clear. `label=""` says that there is none.
+    limit: take only the first items.
+    """
+    for name, value in (("batch_size", batch_size), ("limit", limit)):
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise InputError(f"{name} is a whole number above 0, not {value!r}.")
+    made: Dataset
+    if isinstance(source, str | os.PathLike):
+        made = _from_path(files.existing(source), inputs, label)
+    elif isinstance(source, list) and source and all(isinstance(text, str) for text in source):
+        made = ItemDataset("the texts", [Item((text,), None, f"text {n}") for n, text in enumerate(source)])
+    elif isinstance(source, Iterator):
+        raise InputError("A generator can be read only once. Pass a DataLoader or a list of its batches.")
+    elif _is_iterable(source):
+        made = StreamDataset(source, label)
+    else:
+        raise InputError(f"A dataset is a path, a DataLoader or a list of batches, not a {type(source).__name__}.")
+    made.batch_size, made.limit, made.model = batch_size, limit, None if model is None else load(model)
+    if made.model:
+        made.check_labels(made.model, made.model.task)
+    return made
+
+
+def _from_path(path: Path, inputs: str | Sequence[str] | None, label: str | None) -> ItemDataset:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return folders.read(path)
+    if suffix in tables.SUFFIXES:
+        return tables.read(path, [inputs] if isinstance(inputs, str) else inputs, label)
+    if suffix == ".json":
+        return coco.read(path)
+    if suffix == ".txt":
+        return ItemDataset(path.name, [Item((x,), None, f"text {n}") for n, x in enumerate(lines_of(path), 1)])
+    raise InputError(f"{path.name} is no dataset. Use .csv, .tsv, .jsonl, .txt, COCO .json or a folder of pictures.")
+
+
+def _is_iterable(source: Any) -> bool:
+    one_call = torch.Tensor | np.ndarray | Mapping | str | bytes
+    return isinstance(source, Iterable | torch_data.Dataset) and not isinstance(source, one_call)
+
+
+def as_dataset(given: Any, *, for_a_task: bool = False) -> Dataset | None:
+    """The dataset that `given` stands for; None if it is the inputs of one call.
+
+    A .txt file, a flat folder and a list are one call, unless a task is named.
+    """
+    if isinstance(given, Dataset):
+        return given
+    if isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        if path.is_dir():
+            is_data = for_a_task or folders.has_classes(path)
+        else:
+            is_data = path.suffix.lower() in (*tables.SUFFIXES, ".json", *[".txt"] * for_a_task)
+    elif isinstance(given, list | tuple):
+        is_data = for_a_task and isinstance(given, list) and all(isinstance(x, str) or _is_pair(x) for x in given)
+    else:
+        is_data = isinstance(given, torch_data.DataLoader | torch_data.Dataset) or (for_a_task and _is_iterable(given))
+    return dataset(given) if is_data else None
+
+
+def _is_pair(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and len(batch) == 2

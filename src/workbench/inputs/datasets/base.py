@@ -1,0 +1,58 @@
+"""What every kind of dataset offers."""
+
+import abc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.loaders.model import Model
+
+
+@dataclass
+class Batch:
+    inputs: Any  # as `compare` takes the inputs of one call
+    labels: Any  # with one entry for each item; None if there are none
+    count: int  # of its items; a batch of a fixed size may be filled up with more
+    sources: list[str]  # each item's text or path, where it has one
+    first: int = 0  # the number of its first item in the dataset
+
+    @property
+    def name(self) -> str:
+        return f"item {self.first}" if self.count == 1 else f"items {self.first} to {self.first + self.count - 1}"
+
+
+class Dataset(abc.ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.model: Model | None = None
+        self.batch_size: int | None = None
+        self.limit: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<Dataset: {self.name}>"
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        task = self.model.task if self.model else None
+        return ((batch.inputs, batch.labels) for batch in self.batches(self.model, task))
+
+    @abc.abstractmethod
+    def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
+        """One pass over the data, prepared for the model and the task."""
+
+    def check_labels(self, model: Model, task: str | None) -> None:
+        """Raise now if the labels cannot suit the model."""
+        return
+
+    def class_names(self, model: Model) -> list[str]:
+        """By class number, as far as they are known."""
+        return model.class_names
+
+    def notes(self, model: Model) -> list[str]:
+        return []
+
+
+def fixed_batch_size(model: Model | None) -> int | None:
+    """Of a file that takes only one."""
+    specs = model.signature.specs.values() if model and model.signature else ()
+    sizes = {spec.shape[0] for spec in specs if spec.shape}
+    return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None

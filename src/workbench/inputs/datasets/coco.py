@@ -1,0 +1,79 @@
+"""Pictures with boxes, in COCO's JSON format."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.core.errors import InputError, one_line
+from workbench.inputs.datasets.items import Item, ItemDataset
+from workbench.inputs.datasets.labels import class_named, name_table
+from workbench.inputs.reading import text_of, upright_rgb
+from workbench.loaders.model import Model
+
+
+class Coco(ItemDataset):
+    """Its labels are torchvision's: `boxes` as corners in the prepared picture's pixels, `labels` and `iscrowd`."""
+
+    def __init__(self, path: Path, data: dict[str, Any]) -> None:
+        self._categories = {int(x["id"]): str(x["name"]) for x in data.get("categories", ())}
+        boxes = defaultdict(list)
+        for annotation in data.get("annotations", ()):
+            x, y, width, height = map(float, annotation["bbox"])
+            kind = int(annotation["category_id"]), int(annotation.get("iscrowd", 0))
+            boxes[annotation["image_id"]].append(([x, y, x + width, y + height], *kind))
+        if strays := boxes.keys() - {picture["id"] for picture in data["images"]}:
+            raise InputError(f"{path.name} has boxes for the image {min(strays)!r}, which it does not list.")
+        items, labelled = [], bool(boxes)
+        for picture in data["images"]:
+            place = f"Image {picture['id']} of {path.name}"
+            file = _find(path, picture["file_name"], place)
+            size = (picture["width"], picture["height"]) if picture.get("width") else upright_rgb(file).size
+            items.append(Item(file, {"size": size, "boxes": boxes[picture["id"]]} if labelled else None, place))
+        super().__init__(path.name, items)
+
+    def class_names(self, model: Model) -> list[str]:
+        numbers = range(max(self._categories, default=-1) + 1)
+        return model.class_names or [self._categories.get(number, str(number)) for number in numbers]
+
+    def _labels(self, model: Model | None, task: str | None) -> list[Any]:
+        """A category is the model's class of the same name, if the model names them all, and otherwise its id."""
+        table = name_table(model.class_names) if model else {}
+        used = {box[1] for item in self.items if item.label for box in item.label["boxes"]}
+        named = {number: class_named(self._categories.get(number, ""), table) for number in used}
+        classes = {number: number for number in used} if None in named.values() else named
+        order = [] if table else sorted(self._categories)
+        return [item.label and item.label | {"classes": classes, "categories": order} for item in self.items]
+
+    def _label(self, label: Any, item: Item, size: tuple[int, ...]) -> Any:
+        if label is None:
+            return None
+        corners, categories, crowds = ([box[part] for box in label["boxes"]] for part in range(3))
+        scale = torch.tensor([size[1] / label["size"][0], size[0] / label["size"][1]]).repeat(2)
+        return {
+            "boxes": torch.tensor(corners).reshape(-1, 4) * scale,
+            "labels": torch.tensor([label["classes"][number] for number in categories], dtype=torch.int64),
+            "iscrowd": torch.tensor(crowds, dtype=torch.int64),
+            "categories": label["categories"],  # for a model that numbers them from 0, without gaps
+        }
+
+
+def _find(path: Path, name: str, place: str) -> Path:
+    """Beside the file, in images/, or as COCO lays it out: annotations/instances_val2017.json and val2017/."""
+    split = path.stem.rpartition("_")[2]
+    for folder in (".", "images", split, "..", "../images", f"../{split}"):
+        if (file := path.parent / folder / name.replace("\\", "/")).is_file():
+            return file
+    raise InputError(f"{place} is {name}, but there is no file {path.parent / name}.")
+
+
+def read(path: Path) -> Coco:
+    try:
+        return Coco(path, json.loads(text_of(path)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is not COCO JSON, with images, annotations and categories ({one_line(error, 100)}). "
+            "A table in JSON has one object on each line, and a name that ends in .jsonl."
+        ) from None

@@ -1,0 +1,135 @@
+"""A dataset whose items are known in advance: texts, files or rows of numbers, each with its label."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.inputs import reading
+from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
+from workbench.inputs.datasets.labels import class_numbers
+from workbench.loaders.model import Model
+
+_FEWEST_BATCHES = 8  # so that some can be set aside, to calibrate on or to check a repair
+
+
+@dataclass
+class Item:
+    content: Path | tuple[str, ...]  # a file, or a row's cells: a text, a pair of texts, or numbers
+    label: Any  # as it is written, or the Path of a mask; None if there is none
+    place: str  # where to find it, for messages
+
+    @property
+    def source(self) -> str:
+        return str(self.content) if isinstance(self.content, Path) else " | ".join(self.content)
+
+
+class ItemDataset(Dataset):
+    def __init__(self, name: str, items: list[Item]) -> None:
+        super().__init__(name)
+        if not items:
+            raise InputError(f"There are no items in {name}.")
+        self._items = items
+
+    @property
+    def items(self) -> list[Item]:
+        return self._items[: self.limit]
+
+    def __len__(self) -> int:
+        """Of items."""
+        return len(self.items)
+
+    def __repr__(self) -> str:
+        return f"<Dataset: {self.name}, {len(self):,} {'un' * (self._items[0].label is None)}labelled items>"
+
+    def check_labels(self, model: Model, task: str | None) -> None:
+        self._labels(model, task)
+
+    def _labels(self, model: Model | None, task: str | None) -> list[Any]:
+        """Numbers where they are numbers or the model's class names. Only a user's own function can take others."""
+        written = [item.label for item in self.items]
+        if task == "embedding":
+            return [None] * len(written)
+        if not isinstance(written[0], str):
+            return written
+        places, names = [item.place for item in self.items], self.class_names(model) if model else []
+        return class_numbers(written, places, names, classes_only=task == "classification")
+
+    def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
+        items, labels = self.items, self._labels(model, task)
+        usual = 1 if task == "detection" else 16 if isinstance(items[0].content, Path) else 32
+        usual = 2 if task == "detection" and model and model.preprocess_together else usual
+        size = self.batch_size or fixed_batch_size(model) or min(usual, math.ceil(len(items) / _FEWEST_BATCHES))
+        for start in range(0, len(items), size):
+            for count, inputs, sizes in _prepared(items[start : start + size], model, task):
+                group = range(start, start + count)
+                made = [self._label(labels[n], items[n], size_) for n, size_ in zip(group, sizes, strict=True)]
+                yield Batch(inputs, _together(made), count, [items[n].source for n in group])
+                start += count
+
+    def _label(self, label: Any, item: Item, size: tuple[int, ...]) -> Any:
+        """`size` is the height and width of the prepared picture."""
+        if not isinstance(label, Path):
+            return label
+        try:
+            with Image.open(label) as picture:
+                mask = np.array(picture, dtype=np.int64)
+        except OSError as error:
+            raise InputError(f"{item.place}: cannot read the mask {label}: {error}") from None
+        if mask.ndim != 2:
+            raise InputError(f"{item.place}: the mask {label} is in colour, where each pixel must be a class number.")
+        return torch.from_numpy(mask)
+
+
+def _together(labels: list[Any]) -> Any:
+    if labels[0] is None:
+        return None
+    return torch.tensor(labels) if isinstance(labels[0], int | float) else labels
+
+
+def _prepared(items: list[Item], model: Model | None, task: str | None) -> Iterator[tuple[int, Any, list[Any]]]:
+    """How many items, their inputs, and the size of each. Files of different shapes make separate batches."""
+    rows = [item.content for item in items if not isinstance(item.content, Path)]
+    if rows:
+        if model and model.tokenizer is None:
+            yield len(rows), torch.tensor([_numbers(item, model) for item in items]), [()] * len(rows)
+        else:
+            yield len(rows), reading.text([x if len(x) > 1 else x[0] for x in rows], model), [()] * len(rows)
+    elif model and model.preprocess_together:
+        inputs = model.preprocess_together([_read(item, reading.upright_rgb) for item in items])
+        yield len(items), inputs, reading.picture_sizes(inputs)
+    else:
+        tensors = [_read(item, lambda path: _tensor(path, model, task)) for item in items]
+        for shape, alike in itertools.groupby(tensors, lambda tensor: tensor.shape):
+            batch = torch.stack(list(alike))
+            yield len(batch), batch, reading.picture_sizes(batch) if len(shape) == 3 else [()] * len(batch)
+
+
+def _numbers(item: Item, model: Model) -> list[float]:
+    try:
+        return [float(cell) for cell in item.content]  # type: ignore[union-attr]
+    except ValueError:
+        raise InputError(
+            f"{item.place} holds {one_line(item.source, 60)!r}, which is neither numbers nor a picture's path, and "
+            f"{model.name} has no tokenizer. Load it from hf://owner/name, or set model.tokenizer."
+        ) from None
+
+
+def _tensor(path: Path, model: Model | None, task: str | None) -> torch.Tensor:
+    if reading.is_picture(path):  # boxes and masks refer to the whole picture
+        return reading.pixels(path, model, crop=task not in ("detection", "segmentation"))
+    return torch.as_tensor(reading.from_file(path))
+
+
+def _read(item: Item, read: Any) -> Any:
+    try:
+        return read(item.content)
+    except WorkbenchError as error:
+        raise InputError(f"{item.place}: {error}") from None

@@ -1,0 +1,140 @@
+"""One pass over a dataset, kept on disk.
+
+The reference and every backend then see the same items in the same order, whatever shuffling or augmentation there
+is. A bad item is found before anything is built, and pictures are decoded only once.
+"""
+
+import copy
+import math
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.core import progress, trees
+from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.fingerprint import fingerprint
+from workbench.core.signature import Inputs
+from workbench.core.spool import Spool
+from workbench.inputs.arguments import Sample, sample
+from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
+from workbench.inputs.datasets.streams import count_items
+from workbench.loaders.model import Model
+
+_MOST_TO_CALIBRATE = 128  # items
+
+
+@dataclass
+class Recording:
+    batches: Spool = field(default_factory=Spool)  # with named inputs, and without their sources
+    counts: list[int] = field(default_factory=list)  # of the items in each batch
+    sources: list[str] = field(default_factory=list)  # each item's text or path
+    examples: list[Sample] = field(default_factory=list)  # what a build sees
+    notes: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+
+    def add(self, batch: Batch) -> Batch:
+        self.sources += batch.sources
+        batch = replace(batch, sources=[], first=len(self.sources) - batch.count)
+        self.batches.append(batch)
+        self.counts.append(batch.count)
+        self.fingerprint = fingerprint(self.fingerprint, batch.inputs, batch.labels)
+        return batch
+
+    @classmethod
+    def of_samples(cls, samples: list[Sample]) -> "Recording":
+        """Plain inputs, for a task."""
+        recording = cls(examples=samples)
+        for given in samples:
+            count = count_items(given.inputs)
+            recording.add(Batch(trees.to_host(given.inputs), None, count, [""] * count))
+        return recording
+
+    @property
+    def calibration_batches(self) -> list[int]:
+        """Evenly spread, and about a tenth of the items. None can be spared if there is only one."""
+        total = len(self.counts)
+        wanted = min(math.ceil(total / 10), math.ceil(_MOST_TO_CALIBRATE / self.counts[0]), total - 1)
+        return [int((index + 0.5) * total / wanted) for index in range(wanted)]
+
+    def inputs_of(self, batches: Iterable[int]) -> list[Inputs]:
+        return [self.batches[index].inputs for index in batches]
+
+
+def record(data: Dataset, model: Model, task: str | None, original: Model | None = None) -> Recording:
+    """`original` lends its preprocessing and class names to a file that has none."""
+    recording, preparer = Recording(), preparer_for(data, model, original)
+    extremes: dict[tuple[str, int, int], tuple[int, int]] = {}  # (tensor, axis, sign) -> its largest signed size, batch
+    notes = data.notes(preparer)
+    for index, batch in enumerate(named_batches(data, model, task, original, notes)):
+        recording.add(batch)
+        progress.stop_if_cancelled()
+        progress.step(f"reading {data.name}: {len(recording.sources):,} items")
+        for path, tensor in trees.tensors(batch.inputs).items():
+            for axis, sign in ((axis, sign) for axis in range(tensor.ndim) for sign in (1, -1)):
+                if sign * tensor.shape[axis] > extremes.get((path, axis, sign), (-math.inf, 0))[0]:
+                    extremes[path, axis, sign] = sign * tensor.shape[axis], index
+    # The first batch is timed. With the smallest and largest along each axis, a build learns which sizes vary.
+    for index in sorted({0, *(index for _, index in extremes.values())}):
+        batch = recording.batches[index]
+        recording.examples.append(Sample(batch.name, batch.inputs))
+    recording.notes = list(dict.fromkeys(notes))
+    return recording
+
+
+def preparer_for(data: Dataset, model: Model, original: Model | None) -> Model:
+    """The model, with the preprocessing and class names of the first that has them."""
+    preparer = copy.copy(model)
+    for name in ("tokenizer", "prompt", "preprocess", "preprocess_together", "class_names"):
+        values = [getattr(x, name) for x in (data.model, model, original) if x is not None]
+        setattr(preparer, name, next((x for x in values if x not in (None, "", [])), values[0]))
+    return preparer
+
+
+def named_batches(
+    data: Dataset, model: Model, task: str | None, original: Model | None = None, notes: list[str] | None = None
+) -> Iterator[Batch]:
+    """With the inputs named and checked, and on the CPU."""
+    preparer, size, seen = preparer_for(data, model, original), fixed_batch_size(model), 0
+    try:
+        with _keeping_random_state():
+            for batch in data.batches(preparer, task):
+                where = replace(batch, first=seen).name
+                try:
+                    named = sample(preparer, _filled_up(batch, size), where)
+                except InputError as error:
+                    raise InputError(f"On {where} of {data.name}: {error}") from None
+                if notes is not None:
+                    notes += [note for note in named.notes if note not in notes]
+                yield replace(batch, inputs=trees.to_host(named.inputs), labels=trees.to_host(batch.labels))
+                seen += batch.count
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        raise InputError(f"Reading {data.name} failed after {seen:,} items: {one_line(error)}") from error
+    if not seen:
+        raise InputError(f"There are no items in {data.name}.")
+
+
+def _filled_up(batch: Batch, size: int | None) -> Any:
+    """A short batch repeats its last item, for a file that takes only one size."""
+    if size is None or batch.count >= size:
+        return batch.inputs
+    rows = torch.arange(size).clamp(max=batch.count - 1)
+    return trees.map_tensors(lambda x: x[rows] if x.shape[:1] == (batch.count,) else x, trees.from_numpy(batch.inputs))
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Shuffling draws from the user's generators."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

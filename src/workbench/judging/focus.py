@@ -1,0 +1,56 @@
+"""The part of a call's outputs that is judged: those that the user chose, without a text's padded positions."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from workbench.core import trees
+from workbench.core.errors import unknown
+
+
+@dataclass(frozen=True)
+class Focus:
+    outputs: tuple[str, ...] = ()  # names or positions; empty means all
+    tokens: torch.Tensor | None = None  # [batch, length]; False where there is padding
+
+    def on(self, inputs: Mapping[str, Any]) -> "Focus":
+        """For the call with these inputs."""
+        given = trees.tensors(inputs)
+        mask = attention_mask(inputs)
+        decoder = given.get("decoder_input_ids")  # its positions are not the mask's, unless it is the same text
+        if decoder is not None and not torch.equal(decoder, given.get("input_ids", decoder[:0])):
+            mask = None
+        return replace(self, tokens=mask if mask is not None and mask.any(1).all() and not mask.all() else None)
+
+    def chosen(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: leaf for path, leaf in leaves.items() if not self.outputs or self._names(path)}
+
+    def require(self, outputs: Any) -> None:
+        paths = list(trees.leaves(outputs, "output"))
+        for name in self.outputs:
+            if not any(name in self._names(path) for path in paths):
+                raise unknown("output", name, [path.removeprefix("output.") for path in paths])
+
+    def _names(self, path: str) -> list[str]:
+        """Those of the chosen names that cover this path."""
+        return [name for name in self.outputs if re.match(rf"(output\.)?{re.escape(name)}(\.|$)", path)]
+
+    def without_padding(self, path: str, leaf: Any) -> Any:
+        """With zeros at the padded positions, if it has a value or a vector for each token."""
+        tokens = self.tokens
+        if tokens is None or not isinstance(leaf, torch.Tensor) or leaf.shape[:2] != tokens.shape:
+            return leaf
+        if leaf.ndim != 3 and not (leaf.ndim == 2 and re.search("start|end|token", path)):  # it may be [batch, classes]
+            return leaf
+        return leaf.masked_fill(~tokens.to(leaf.device).view(*tokens.shape, *[1] * (leaf.ndim - 2)), 0)
+
+
+def attention_mask(inputs: Mapping[str, Any]) -> torch.Tensor | None:
+    """As booleans, if the call has one of ones and zeros."""
+    for path, mask in trees.tensors(inputs).items():
+        if path.rpartition(".")[2] == "attention_mask" and mask.ndim == 2 and ((mask == 0) | (mask == 1)).all():
+            return mask.bool().cpu()
+    return None

@@ -1,0 +1,98 @@
+"""What a task declares."""
+
+import abc
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from workbench.core import trees
+from workbench.core.codes import Code
+from workbench.core.errors import WorkbenchError
+from workbench.core.signature import Spec
+from workbench.inputs.datasets.base import Batch
+from workbench.judging.focus import Focus
+from workbench.judging.intervals import Estimate
+
+Row = dict[str, Any]  # plain data, for a frame and a saved report
+Scores = Sequence[Any]  # one for each item
+LABELLED_DROP = 0.01  # MLPerf's "99% of the reference"
+
+
+class Criterion(abc.ABC):
+    """Scores each item in the worker, and turns the scores into metrics. Higher is better for all of them."""
+
+    name: str
+    unlabelled_drops: dict[str, float] = {}  # the default `max_drop` of each metric that decides without labels
+
+    def __init__(self) -> None:
+        self.class_names: list[str] = []
+        self.focus = Focus()
+
+    def learn(self, reference_outputs: list[Any]) -> None:
+        """Settle how outputs are read, from the reference's on a few batches."""
+        return
+
+    @abc.abstractmethod
+    def answers(self, outputs: Any, batch: Batch) -> Sequence[Any]:
+        """What the outputs say of each item, in a small form."""
+
+    @abc.abstractmethod
+    def score(self, answer: Any, reference: Any, label: Any, item: int) -> Any:
+        """All that `estimates` and `changes` need of one item. `label` is None if there is none."""
+
+    @abc.abstractmethod
+    def estimates(self, ours: Scores, theirs: Scores) -> list[Estimate]:
+        """The metrics; the first decides."""
+
+    @abc.abstractmethod
+    def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
+        """For each item whose answer changed, by position: how, and a `loss` that is larger the worse it is."""
+
+    def class_losses(self, ours: Scores, theirs: Scores) -> list[Row]:
+        """The classes that lost, worst first: `name`, `items`, `reference` and `value`."""
+        return []
+
+    def remark(self, ours: Scores, theirs: Scores) -> str:
+        """A sentence that the metric alone would not tell."""
+        return ""
+
+    def no_evidence(self, theirs: Scores) -> str:
+        """Why any backend would meet the metric, if it would."""
+        return ""
+
+    def default_drop(self, metric: str) -> float:
+        return self.unlabelled_drops.get(metric, LABELLED_DROP)
+
+    def class_name(self, number: int) -> str:
+        name = self.class_names[number].partition(",")[0] if 0 <= number < len(self.class_names) else ""
+        return "no answer" if number < 0 else f"{number} {name}" if name not in ("", str(number)) else str(number)
+
+    def tensors(self, outputs: Any) -> dict[str, torch.Tensor]:
+        """Those that the user chose. A file that has lost their names gives all of its own."""
+        found = trees.tensors(outputs, "output")
+        return self.focus.chosen(found) or found
+
+    def the_output(self, outputs: Any, names: str, fits: Callable[[torch.Tensor], bool], needs: str) -> torch.Tensor:
+        """The one that fits: by its name if there are several, and floats before integers."""
+        found = self.tensors(outputs)
+        fitting = {path: tensor for path, tensor in found.items() if fits(tensor)}
+        named = [x for path, x in fitting.items() if re.fullmatch(names, path.rpartition(".")[2], re.IGNORECASE)]
+        for candidates in (named, [x for x in fitting.values() if x.is_floating_point()], list(fitting.values())):
+            if len(candidates) == 1:
+                return candidates[0]
+        raise self.cannot_read(outputs, needs)
+
+    def cannot_read(self, outputs: Any, needs: str) -> WorkbenchError:
+        found = ", ".join(f"{path}: {Spec.of(x)}" for path, x in list(self.tensors(outputs).items())[:8])
+        return WorkbenchError(
+            f"The task {self.name} needs {needs}, and the outputs are {found or 'no tensors'}. "
+            "Choose one with outputs=, or pass your own function as the task.",
+            code=Code.MISMATCHED_OUTPUTS,
+        )
+
+
+def binary_threshold(values: list[torch.Tensor]) -> float:
+    """Where one value decides between two classes: a half for probabilities, and zero for logits."""
+    return 0.5 if all(((x >= 0) & (x <= 1)).all() for x in values) else 0.0

@@ -1,0 +1,33 @@
+"""A task's metric beside the reference's, and the words for it."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Metric:
+    name: str
+    value: float
+    reference: float  # on the same items
+    drop: float  # the loss as a share of the reference's value; positive when worse
+    interval: tuple[float, float]  # of the drop: paired, 95%
+    items: int
+    is_share: bool = True  # it lies in 0..1, and is shown as a percentage
+    max_drop: float | None = None  # set on the one that decides
+    items_needed: int | None = None  # about how many would put the interval on one side of `max_drop`
+
+    def format(self, value: float) -> str:
+        return f"{value:.2%}" if self.is_share else f"{value:.5g}"
+
+    @property
+    def is_settled(self) -> bool:
+        return self.max_drop is None or not self.interval[0] <= self.max_drop < self.interval[1]
+
+    @property
+    def caveat(self) -> str:
+        if self.is_settled:
+            return ""
+        return f"not settled: needs about {self.items_needed:,} items" if self.items_needed else "too close to settle"
+
+    def __str__(self) -> str:
+        change = "no drop" if not self.drop else f"a {'drop' if self.drop > 0 else 'gain'} of {abs(self.drop):.2%}"
+        return f"{self.name} {self.format(self.value)} against {self.format(self.reference)}, {change}"

@@ -1,0 +1,51 @@
+"""A small classifier, and labelled pictures that it has not seen: scikit-learn's copy of the UCI handwritten digits."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+from torch import nn
+
+from workbench.core.files import PathLike
+
+_TRAINED_ON = 800  # the first of the 1,797
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    data = load_digits()
+    return (data.images * 255 / 16).round().astype(np.uint8), data.target
+
+
+def classifier() -> nn.Module:
+    """Trained on the spot, in a few seconds."""
+    pictures, labels = (torch.from_numpy(x[:_TRAINED_ON]) for x in _digits())
+    pixels = pictures[:, None].expand(-1, 3, -1, -1) / 255
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        model = nn.Sequential(
+            *(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10)),
+        )
+        optimiser = torch.optim.Adam(model.parameters(), 3e-3)
+        for rows in (rows for _ in range(20) for rows in torch.randperm(_TRAINED_ON).split(50)):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(pixels[rows]), labels[rows], label_smoothing=0.05).backward()
+            optimiser.step()
+    model.zero_grad()
+    return model.eval()
+
+
+def write_table(folder: PathLike) -> Path:
+    """The other digits as PNG files, and the CSV file that lists them with their labels."""
+    table = Path(folder) / "digits.csv"
+    table.parent.mkdir(parents=True, exist_ok=True)
+    rows = [("picture", "label")]
+    for number, (picture, label) in enumerate(zip(*(x[_TRAINED_ON:] for x in _digits()), strict=True)):
+        Image.fromarray(picture).save(table.with_name(f"{number}.png"))
+        rows.append((f"{number}.png", str(label)))
+    with table.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return table

@@ -1,0 +1,25 @@
+"""Time close results again in turns, since the machine may have been busier for one than for another."""
+
+from workbench.backends import registry
+from workbench.reports import latency
+from workbench.reports.report import Report
+from workbench.reports.result import Result
+from workbench.trials.comparison import Comparison
+from workbench.trials.trial import run_in_turns
+from workbench.trials.workload import Trial
+from workbench.workers import supervisor
+
+
+def time_in_turns(comparison: Comparison, rivals: list[tuple[Trial, Result]]) -> None:
+    arguments = comparison.frozen[0], comparison.frozen_workload, [trial for trial, _ in rivals]
+    outcome = supervisor.run(comparison.task("the leaders", run_in_turns, *arguments), comparison.executor)
+    if not outcome.status and outcome.value[0] == rivals[0][1].hardware:
+        for (_, result), samples_ms in zip(rivals, outcome.value[1], strict=True):
+            result.set_timing(samples_ms)
+
+
+def retime_leaders(comparison: Comparison, report: Report) -> None:
+    for ranked in report.rankings().values():
+        close = [ranked[index] for index in latency.rivals([x.samples_ms for x in ranked])]
+        if len(close) > 1:
+            time_in_turns(comparison, [(comparison.trial(registry.find(x.backend), x.precision), x) for x in close])

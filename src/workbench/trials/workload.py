@@ -1,0 +1,69 @@
+"""The calls that a trial makes: a few examples for the build, and perhaps a stream of data to be judged on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.backends import registry
+from workbench.backends.base import Backend
+from workbench.convert.plan import Plan
+from workbench.core.precisions import Precision, precision_of
+from workbench.inputs.arguments import Sample
+from workbench.loaders.model import Model
+from workbench.trials.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: Backend
+    precision: str
+    device: str
+    options: dict[str, bool] = field(default_factory=dict)
+    keep: tuple[str, ...] = ()  # layers that stay in fp32
+    fp32_output_layers: tuple[str, ...] = ()
+    timing: bool = False
+    stateful: bool = True  # unless the reference has shown otherwise
+    batches: tuple[int, ...] | None = None  # of the data, if not all are to be judged
+    scored_already: bool = False  # it is the reference, which has been through the data
+
+    @property
+    def label(self) -> str:
+        return f"{self.backend.name} {self.precision}"
+
+    @property
+    def target(self) -> Precision:
+        return precision_of(self.precision)
+
+    def is_reference(self, model: Model) -> bool:
+        built_at = registry.conversion(self.backend, model, self.precision)
+        return self.backend.is_reference(model) and not precision_of(built_at).reduced
+
+
+@dataclass
+class Workload:
+    samples: list[Sample]  # the build sees these, their outputs are kept, and the first is timed
+    calibration: Any = None
+    identity: str = ""  # the model's fingerprint
+    evaluation: Evaluation | None = None
+    streams: bool = False  # the evaluation's batches are a dataset's, and not the samples
+    spare_batches: list[int] = field(default_factory=list)  # to calibrate on, if there is no calibration
+
+    def set_aside(self, trial: Trial) -> list[int]:
+        """The batches that this trial calibrates on, and so is not judged on."""
+        return self.spare_batches if trial.target.calibrated and self.calibration is None else []
+
+    def judged(self, trial: Trial) -> list[int]:
+        assert self.evaluation
+        batches = range(len(self.evaluation.batches)) if trial.batches is None else trial.batches
+        return sorted({*batches} - {*self.set_aside(trial)})
+
+    def calibration_for(self, trial: Trial) -> Any:
+        if self.evaluation and (batches := self.set_aside(trial)):
+            return [self.evaluation.batches[index].inputs for index in batches]
+        return self.calibration
+
+    def plan(self, model: Model, trial: Trial) -> Plan:
+        inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)
+        layers = trial.keep, trial.fp32_output_layers
+        return Plan(
+            model, inputs, trial.precision, trial.device, calibration, {**trial.options}, *layers, self.identity
+        )

@@ -1,0 +1,63 @@
+"""The items whose answer changed, each shown as its sentence, its picture or its boxes."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageOps
+
+from workbench.inputs.reading import is_picture
+from workbench.reports.result import Result
+from workbench.views import style, tables
+
+_MOST_SHOWN, _SIDE = 12, 160
+_NOT_SHOWN = ("item", "input", "loss", "boxes", "reference_boxes")
+_ITEMS = tables.templates.from_string("""
+<div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.4; margin: 6px 0">
+<b>{{ title }}</b>
+<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 4px">
+{% for picture, text, facts in cards %}
+<div style="border: 1px solid #8a94a3; padding: 6px; width: {{ 176 if picture else 330 }}px; overflow-wrap: anywhere">
+{% if picture %}<img alt="" src="data:image/png;base64,{{ picture }}" style="display: block">{% endif %}
+<div>{{ text }}</div>
+{% for name, value in facts %}<div style="font-size: 90%"><b>{{ name }}</b> {{ value }}</div>{% endfor %}
+</div>
+{% endfor %}
+</div>
+</div>
+""")
+
+
+def changed_html(result: Result) -> str:
+    rows = result.changed_items
+    if not result.metric or not rows:
+        return ""
+    title = f"{len(rows):,} of {result.metric.items:,} answers changed on {result.name}"
+    title += f"; the worst {_MOST_SHOWN}" * (len(rows) > _MOST_SHOWN)
+    title += ". The reference's boxes are orange, and this result's blue" * ("boxes" in rows[0])
+    return _ITEMS.render(title=title, cards=map(_card, rows[:_MOST_SHOWN]))
+
+
+def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
+    picture = _thumbnail(row)
+    text = Path(row["input"]).name if picture and row["input"] else row["input"][:400]
+    facts = [(name, f"{x:.4g}" if isinstance(x, float) else x) for name, x in row.items() if name not in _NOT_SHOWN]
+    return picture, f"{row['item']}: {text}" if text else f"item {row['item']}", [x for x in facts if x[1] != ""]
+
+
+def _thumbnail(row: dict[str, Any]) -> str:
+    """Empty for a text. Boxes are drawn on a blank if their picture is not a file, or is gone."""
+    try:
+        with Image.open(row["input"] if is_picture(Path(row["input"])) else "") as opened:
+            picture = ImageOps.contain(ImageOps.exif_transpose(opened).convert("RGB"), (_SIDE, _SIDE))
+    except (OSError, ValueError):
+        if "boxes" not in row:
+            return ""
+        picture = Image.new("RGB", (_SIDE, _SIDE), style.FAINT)
+    for key, colour, width in (("reference_boxes", style.LIMIT, 4), ("boxes", style.BACKEND, 2)):
+        for left, top, right, bottom in row.get(key, ()):
+            xs, ys = sorted(picture.width * x for x in (left, right)), sorted(picture.height * y for y in (top, bottom))
+            ImageDraw.Draw(picture).rectangle((xs[0], ys[0], xs[1], ys[1]), outline=colour, width=width)
+    picture.save(buffer := io.BytesIO(), "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

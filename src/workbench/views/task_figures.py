@@ -1,0 +1,47 @@
+"""A task's metric against speed, and the classes that lost most."""
+
+import plotly.graph_objects as go
+
+from workbench.reports.report import Report
+from workbench.reports.result import Result
+from workbench.views import style
+
+_MARKS = {"agrees": "circle", "differs": "x"}
+
+
+def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
+    """In the second panel: each drop with its interval, and the budget. Untimed results stand side by side."""
+    scored = [(x, x.metric) for x in report if x.metric and x.status in _MARKS]
+    timed = all(result.samples_ms for result, _ in scored)
+    if not scored:
+        style.message(figure, "nothing was checked", 2)
+        return
+    leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
+    for (result, metric), shade in zip(scored, style.series_colours(), strict=False):
+        drop, low, high = (100 * min(x, 1) for x in (metric.drop, *metric.interval))
+        symbol = "star" if result in leaders else _MARKS[result.status]
+        point = go.Scatter(
+            x=[result.latency_ms if timed else style.plain(result.name)],
+            y=[drop],
+            error_y={"array": [high - drop], "arrayminus": [drop - low], "thickness": 1.5},
+            marker={"symbol": symbol, "color": shade, "size": 15 if result in leaders else 10},
+            hovertext=[style.plain(f"{result.name}: {metric}")],
+        )
+        figure.add_trace(point.update(name=style.plain(result.name), mode="markers", hoverinfo="text"), 1, 2)
+    metric = scored[0][1]
+    budget = {"annotation_text": "budget", "annotation_font_color": style.LIMIT, "line_color": style.LIMIT}
+    figure.add_hline(100 * (metric.max_drop or 0), line_dash="dash", row=1, col=2, **budget)
+    figure.update_yaxes(title=style.plain(f"drop in {metric.name}, % (95% interval)"), col=2)
+    if timed:
+        style.latency_axis(figure, [result.latency_ms or 1 for result, _ in scored], " (a star is best)")
+
+
+def classes_figure(result: Result) -> go.Figure:
+    rows = result.class_losses[:10][::-1]
+    figure = style.panels([f"Which classes lost most on {result.name}?"], height=130 + 34 * max(2, len(rows)))
+    names = [style.plain(f"{row['name']} ({row['items']:,})") for row in rows]
+    for key, name, shade in (("value", result.name, style.BACKEND), ("reference", "reference", style.REFERENCE)):
+        bars = go.Bar(y=names, x=[row[key] for row in rows], orientation="h", marker_color=shade)
+        figure.add_trace(bars.update(name=style.plain(name)))
+    figure.update_xaxes(title="share that is right", tickformat=".0%", range=[0, 1])
+    return figure.update_yaxes(title="class (items)", type="category")
