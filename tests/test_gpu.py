@@ -1,6 +1,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import onnx
 import pytest
 import torch
 from models import Nested, case, convnet, mlp, one, onnx_chain, onnx_file
@@ -208,9 +209,11 @@ def test_an_overflow_is_explained_and_repaired(backend):
 
 
 def test_a_graph_with_no_node_on_cuda_says_so(tmp_path):
-    ends, ones = ([64], TensorProto.UINT64), torch.ones(64, dtype=torch.uint64)
-    nodes = [helper.make_node("BitShift", ["x", "by"], ["y"], direction="LEFT")]
-    result = one(onnx_file(tmp_path / "shift.onnx", nodes, {"x": ends}, {"y": ends}, {"by": ones}), ones, device="cuda")
+    ends = [64], TensorProto.INT64  # CUDA has no kernel for an operator of classical machine learning
+    node = helper.make_node("LabelEncoder", ["x"], ["y"], domain="ai.onnx.ml", keys_int64s=[1], values_int64s=[7])
+    proto = onnx.load(onnx_file(tmp_path / "labels.onnx", [node], {"x": ends}, {"y": ends}))
+    proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+    result = one(proto, torch.arange(64), device="cuda")
     assert (result.label, result.ran_as.device) == ("agrees (no node ran on CUDA)", "cpu"), result
 
 

@@ -21,7 +21,7 @@ class _Answer(NamedTuple):
 
 class Classification(Criterion):
     name = "classification"
-    unlabelled_drops = {"same_answer": 0.02}
+    unlabelled_drops = {"same_answer": 0.03}
     _threshold = 0.0
 
     def _scores(self, outputs: Any) -> torch.Tensor:
