@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain = command(_explain, model)
     explain.add_argument("--backend", metavar="B", default="onnxruntime", help="(default: onnxruntime)")
-    explain.add_argument("--precision", metavar="P", default="fp32", help="(default: fp32)")
+    explain.add_argument("--precision", metavar="P", help="(default: fp32, or as_is for a quantised file)")
     explain.add_argument("--reproducer", metavar="DIR", help="save the smallest failing piece here")
     explain.add_argument(
         "--repair", metavar="FILE", help="also keep layers in fp32 until it agrees, and save that engine"
@@ -128,7 +128,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     if arguments.reproducer and why.culprit:
         print(f"The reproducer is in {why.save_reproducer(arguments.reproducer)}.")
     if arguments.repair:
-        print(fix := wb.repair(*call, **settings))
+        print(fix := wb.repair(*call[:3], arguments.precision or "fp32", **settings))
         if fix.result.status == "agrees":
             print(f"The engine is in {fix.save(arguments.repair)}.")
     return 0 if why.result and why.result.status == "agrees" else 1

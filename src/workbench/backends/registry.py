@@ -57,6 +57,8 @@ def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bo
 
 def conversion(backend: Backend, model: Model, precision: str) -> str:
     """The precision to build at: as_is for a file that is asked for at fp32, or at the one it was saved at."""
+    if precision_of(precision) is AS_IS and not model.is_engine:
+        return FP32.name
     as_saved = precision == model.stored_at and (model.kind == "onnx" or backend.name == native(model).name)
     return AS_IS.name if model.is_engine and (as_saved or precision_of(precision) is FP32) else precision
 

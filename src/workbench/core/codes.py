@@ -41,6 +41,8 @@ class Code(StrEnum):
     CLASS_ORDER = auto()
     NO_TASK = auto()
     OWN_REFERENCE = auto()
+    UNPAIRED_OUTPUTS = auto()
+    CONVERTED_OUTPUT = auto()
     REFERENCE_ON_CPU = auto()
     # Notes on a build and its run.
     CALIBRATION = auto()

@@ -68,7 +68,8 @@ _CHOICES = (
 AS_IS = Precision("as_is", "fp32", "float32", 1e-4, 0.01, 2**-22)  # a file runs unchanged
 FP64 = Precision("fp64", "fp64", "float64", 1e-4, 0.01, 2**-22)  # only to measure a reference's rounding noise
 
-PRECISIONS = tuple(x.name for x in _CHOICES)  # those that a user can ask for
+PRECISIONS = tuple(x.name for x in _CHOICES)  # those that a model can be converted to
+OFFERED = (*PRECISIONS, AS_IS.name)
 REPAIRABLE = tuple(x.name for x in _CHOICES if x.repairable)
 _BY_NAME = {x.name: x for x in (*_CHOICES, AS_IS, FP64)}
 _ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -85,8 +86,8 @@ def dtype_name(dtype: object) -> str:
 def precision_name(given: "str | torch.dtype") -> str:
     name = dtype_name(given).strip().lower()
     name = _ALIASES.get(name, name)
-    if name not in PRECISIONS:
-        raise unknown("precision", given, PRECISIONS)
+    if name not in OFFERED:
+        raise unknown("precision", given, OFFERED)
     return name
 
 

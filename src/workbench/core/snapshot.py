@@ -6,6 +6,7 @@ which differs after an edit, a patch or a changed global.
 
 import copy
 import copyreg
+import functools
 import importlib
 import io
 import marshal
@@ -28,7 +29,7 @@ from workbench.core import cache, files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module, patches, user_modules
 from workbench.core.spool import Spool
-from workbench.core.torch_compat import jit_load, operator_types
+from workbench.core.torch_compat import jit_load, operator_path, operator_types
 
 _being_read: ContextVar[Path] = ContextVar("snapshot")
 _registry_lock = threading.Lock()
@@ -45,6 +46,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name, which explanations cite
             return marshal.loads, (marshal.dumps(value),)
+        if (path := operator_path(value)) is not None:
+            return functools.reduce, (getattr, path, torch)
         if _poses_as_a_library_function(value):
             return self._dynamic_function_reduce(value)
         if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):

@@ -44,6 +44,15 @@ def operator_types() -> Any:
     return torch._ops.OperatorBase | torch._ops.OpOverloadPacket
 
 
+def operator_path(value: Any) -> list[str] | None:
+    """The attributes that lead from `torch` to `torch.ops` or to something in it, none of which can be pickled."""
+    if isinstance(value, torch._ops._Ops | torch._ops._OpNamespace):
+        return value.__name__.split(".")[1:]
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return ["ops", *str(value).split(".")]
+    return ["classes"] if value is torch.classes else None
+
+
 def is_dtype_assertion(operator: Any) -> bool:
     """An exported program checks its dtypes with it."""
     return operator == torch.ops.aten._assert_tensor_metadata.default

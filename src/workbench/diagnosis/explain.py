@@ -96,8 +96,9 @@ def first_trial(
     model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
 ) -> tuple[Comparison, Trial, Result]:
     """The untimed verdict that `explain` and `repair` start from."""
-    chosen, precision = registry.find(backend), precision_name(precision)
+    chosen, precision = registry.find(backend), precision and precision_name(precision)
     comparison = Comparison(model, inputs, Settings.of(settings))
+    precision = precision or comparison.model.first_precision
     if not comparison.executor:
         registry.require(chosen, comparison.model, precision, comparison.device)
     trial = replace(comparison.trial(chosen, precision), timing=False)
@@ -108,7 +109,7 @@ def first_trial(
 
 
 def explain(
-    model: Any, inputs: Any, backend: str, precision: str | torch.dtype = "fp32", **settings: Any
+    model: Any, inputs: Any, backend: str, precision: str | torch.dtype | None = None, **settings: Any
 ) -> Explanation:
     """Name the layer at fault, the cause and a remedy. Takes `compare`'s other arguments."""
     with progress.bar():
@@ -157,7 +158,7 @@ def run_search(attempt: Callable[[float], Outcome], comparison: Comparison, resu
 
 def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
     exporter = () if comparison.model.kind == "onnx" else EXPORT_IMPORTS
-    return [*exporter, *trial.backend.imports(comparison.model, trial.precision)]
+    return [*exporter, *trial.backend.imports(comparison.model, trial.asked)]
 
 
 def _investigate(

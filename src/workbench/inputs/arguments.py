@@ -1,9 +1,10 @@
 """Turn inputs, as users give them, into named tensors that fit the model."""
 
+import copy
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,25 @@ def sample(model: Model, given: Any, label: str) -> Sample:
     elif not model.variadic and (unknown := result.inputs.keys() - set(model.names)):
         raise InputError(f"There is no input {min(unknown)!r}. The model takes: {', '.join(model.names)}.")
     return result
+
+
+def in_either_layout(model: Model, given: Any) -> Model | None:
+    """The model with its pictures' sizes left open, if they would fit with the channels first or last."""
+    if not model.signature:
+        return None
+    relaxed, specs = copy.copy(model), model.signature.specs
+    pictures = {path: Spec(spec.dtype) for path, spec in specs.items() if len(spec.shape or ()) == 4}
+    relaxed.signature = replace(model.signature, inputs=model.signature.inputs | pictures)
+    try:
+        tensors = trees.tensors(sample(relaxed, given, "").inputs)
+    except InputError:
+        return None
+
+    def fits(path: str) -> bool:
+        x = tensors[path]
+        return x.ndim == 4 and any(map(specs[path].fits, (x, x.movedim(1, -1), x.movedim(-1, 1))))
+
+    return relaxed if all(map(fits, pictures)) else None
 
 
 def _named(model: Model, given: Any) -> Inputs:

@@ -15,6 +15,8 @@ from workbench.core.errors import unknown
 class Focus:
     outputs: tuple[str, ...] = ()  # names or positions; empty means all
     tokens: torch.Tensor | None = None  # [batch, length]; False where there is padding
+    partly: bool = False  # one side is a file, which may have been exported with only some of the outputs
+    lone_output: str = ""  # the name that a file gives its only output
 
     def on(self, inputs: Mapping[str, Any]) -> "Focus":
         """For the call with these inputs."""

@@ -15,9 +15,9 @@ from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32, dtype_name, precision_of
 from workbench.judging import answers, masks, slices
 from workbench.judging.focus import Focus
+from workbench.judging.pairing import EVERYTHING, pairs
 
 _NOISE_FACTOR, _MOST_NOISE = 10, 1e-5
-_EVERYTHING = Focus()
 _MOST_MASK_ERROR = 5e-2  # of a mask value, where SQNR decides
 
 
@@ -105,32 +105,6 @@ def worst(verdicts: list[Verdict]) -> Verdict:
     return replace(top, **{name: over(pick, name) for name, pick in picks.items()})
 
 
-def pairs(
-    got: Any, want: Any, *, pair_in_order: bool = False, focus: Focus = _EVERYTHING
-) -> dict[str, tuple[Any, Any]] | None:
-    """Outputs beside their references, by path. `pair_in_order` lets a file's flat outputs meet nested ones."""
-    ours, theirs = trees.leaves(trees.from_numpy(got), "output"), trees.leaves(trees.from_numpy(want), "output")
-    chosen = focus.chosen(theirs)
-    matched = _paired(focus.chosen(ours), chosen, False) or _paired(ours, theirs, pair_in_order)
-    if matched is None and focus.outputs:
-        matched = _paired(ours, chosen, pair_in_order)
-    return matched and {
-        path: (focus.without_padding(path, matched[path][0]), focus.without_padding(path, matched[path][1]))
-        for path in matched
-        if path in chosen
-    }
-
-
-def _paired(ours: dict[str, Any], theirs: dict[str, Any], in_order: bool) -> dict[str, tuple[Any, Any]] | None:
-    if ours.keys() == theirs.keys():
-        return {path: (ours[path], theirs[path]) for path in theirs}
-    ours, theirs = ({path: leaf for path, leaf in side.items() if leaf is not None} for side in (ours, theirs))
-    if not in_order or len(ours) != len(theirs):
-        return None
-    spare = iter([leaf for path, leaf in ours.items() if path not in theirs])
-    return {path: (ours[path] if path in ours else next(spare), leaf) for path, leaf in theirs.items()}
-
-
 def judge(
     got: Any,
     want: Any,
@@ -139,7 +113,7 @@ def judge(
     noise: Mapping[str, float] | None = None,
     *,
     pair_in_order: bool = False,
-    focus: Focus = _EVERYTHING,
+    focus: Focus = EVERYTHING,
 ) -> Verdict:
     """The verdict on the outputs of one call."""
     matched = pairs(got, want, pair_in_order=pair_in_order, focus=focus)

@@ -41,7 +41,7 @@ def load(source: Any, *, weights: Any = None) -> Model:
     if callable(source):
         return TorchModel(source)
     if hasattr(source, "opset_import"):
-        return OnnxModel.of(source)
+        return OnnxModel.of(source).with_maps_as_tables()
     hint = " A state dict has no model: load it into its module first." if isinstance(source, dict) else ""
     raise WorkbenchError(
         f"A model is a path, a hub name, an nn.Module or a function, not a {type(source).__name__}.{hint}"
@@ -66,7 +66,7 @@ def _from_text(text: str) -> Model:
     with captured():
         match identify(path):
             case "onnx":
-                return OnnxModel(path)
+                return OnnxModel(path).with_maps_as_tables()
             case "torchscript":
                 return ScriptModel(path.read_bytes(), path.name)
             case "exported":

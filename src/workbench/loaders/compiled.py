@@ -80,6 +80,9 @@ def _checked_inputs(source: str) -> dict[str, Spec | None]:
     return hints
 
 
+_OPENVINO_FORMATS = {"i8": "int8", "i4": "int8", "u4": "int8", "bf16": "bf16", "f16": "fp16"}  # the coarsest first
+
+
 class OpenVinoModel(FileModel):
     kind = "openvino"
     description = "an OpenVINO IR file"
@@ -95,6 +98,9 @@ class OpenVinoModel(FileModel):
         except ElementTree.ParseError as error:
             raise WorkbenchError(f"{path} is truncated or damaged: {error}.") from None
         self.declares_state = network.find(".//layer[@type='ReadValue']") is not None
+        types = {x.get("element_type") for x in network.iterfind(".//layer[@type='Const']/data")}
+        types |= {"i8" for _ in network.iterfind(".//layer[@type='FakeQuantize']")}
+        self._format = next((name for kind, name in _OPENVINO_FORMATS.items() if kind in types), self._format)
         if (saved := network.find(f"rt_info/{METADATA_KEY}")) is None:
             self.variadic = "input"
         else:

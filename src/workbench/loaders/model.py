@@ -12,6 +12,7 @@ import torch
 from workbench.core import cache
 from workbench.core.codes import Code, Note
 from workbench.core.errors import Unsupported
+from workbench.core.precisions import AS_IS, FP32, precision_of
 from workbench.core.signature import Inputs, Signature, Spec
 
 
@@ -23,6 +24,7 @@ class Model:
     stateless = False  # its format rules state out
     declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
+    _format = FP32.name  # the coarsest number format in a file
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -64,6 +66,16 @@ class Model:
     def stored_at(self) -> str:
         """The precision of an engine that the workbench saved."""
         return self.signature.precision if self.signature else "fp32"
+
+    @property
+    def holds(self) -> str:
+        """The precision whose limits apply when it runs unchanged."""
+        return self.stored_at if precision_of(self.stored_at).reduced else self._format
+
+    @property
+    def first_precision(self) -> str:
+        """To check it at, if none is named: as_is for a file that another tool has quantised or cast."""
+        return FP32.name if self.holds == self.stored_at else AS_IS.name
 
     @property
     def is_engine(self) -> bool:

@@ -9,9 +9,11 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from workbench.core import cache, trees
+from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import existing
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+from workbench.loaders import onnx_contents
 from workbench.loaders.model import FileModel
 
 _TORCH_NAMES = {
@@ -52,7 +54,8 @@ class OnnxModel(FileModel):
             )
         self.sidecars = _sidecars(proto, path, fetch)
         self.opset = opset_of(proto)
-        self.seeded = bool(_seeds(proto))
+        self.seeded, self._format = bool(_seeds(proto)), onnx_contents.coarsest_format(proto)
+        self.drops_out, self._tables = bool(onnx_contents.active_dropouts(proto)), list[str]()
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
@@ -77,11 +80,39 @@ class OnnxModel(FileModel):
         model.name, model.keep_alive = proto.graph.name or path.name, folder
         return model
 
+    def with_maps_as_tables(self) -> "OnnxModel":
+        """Converters of classical models end a classifier with a ZipMap, which no other backend has."""
+        if not self.obstacle or not (names := onnx_contents.maps_to_tables(proto := self._proto())):
+            return self
+        model = OnnxModel.of(proto)
+        model.name, model._tables = self.name, names
+        return model
+
+    def without_dropout(self) -> "OnnxModel":
+        if not self.drops_out:
+            return self
+        for node in onnx_contents.active_dropouts(proto := self._proto()):
+            del node.input[1:]
+        return OnnxModel.of(proto)
+
+    def _proto(self) -> onnx.ModelProto:
+        file = self.without_links()  # which owns its folder
+        return onnx.load(file.path, format="protobuf")
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if self.drops_out:
+            kept = "ONNX Runtime's optimiser removes it, but another runtime would keep it. Export after model.eval()."
+            notes.append(Note(f"{self.name} has a Dropout in train mode. {kept}", Code.TRAIN_MODE))
+        if self._tables:
+            table = f"The ZipMap that gives {', '.join(self._tables)} is left out, and its table is compared instead."
+            notes.append(Note(table, Code.CONVERTED_OUTPUT))
+        return notes
+
     def reseeded(self) -> "OnnxModel":
         if not self.seeded:
             return self
-        proto = onnx.load(self.path, format="protobuf")
-        for seed in _seeds(proto):
+        for seed in _seeds(proto := self._proto()):
             field = "i" if seed.type == seed.INT else "f"
             setattr(seed, field, 7 if getattr(seed, field) == 5 else 5)
         return OnnxModel.of(proto)

@@ -97,6 +97,7 @@ def trials_for(comparison: Comparison, backends: list[Backend], precisions: list
         backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
     usual = usual_precisions(gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=comparison.can_calibrate)
     usual = [model.stored_at] if precision_of(model.stored_at).reduced else usual
+    usual = usual if model.holds == model.stored_at else [model.first_precision]
     return [
         comparison.trial(backend, precision)
         for backend in backends

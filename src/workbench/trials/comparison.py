@@ -62,8 +62,10 @@ class Comparison:
         self.notes += [
             Note(f"About the reference: {x}", code_of(x)) for x in (self.other.notes() if self.other else ())
         ]
-        if precision_of(self.model.stored_at).reduced and reference is None and expected is None:
-            advice = "A saved engine is its own reference. Pass reference= to hold it to its source model."
+        if precision_of(self.model.holds).reduced and reference is None and expected is None:
+            advice = (
+                f"This {self.model.holds} file is its own reference. Pass reference= to hold it to its source model."
+            )
             self.notes.append(Note(advice, Code.OWN_REFERENCE))
         self.calibration = resolve(settings.calibration, self.model, self.other)
         if expected is not None:
@@ -166,6 +168,11 @@ class Comparison:
         for label, why in reference.rejected.items():
             self.notes.append(Note(f"Skipped {label}, which the reference rejects: {why}", Code.SKIPPED_INPUT))
         self.data.without(reference.rejected)
+        # A number of outputs that depends on the inputs is part of the answer.
+        if self.other and len({len(trees.leaves(outputs)) for outputs in reference.outputs}) == 1:
+            lone = next(iter(getattr(self.model, "output_names", ())), "")
+            partly = self.model.is_engine or self.other.is_engine
+            self.data.focus = replace(self.data.focus, partly=partly, lone_output=lone)
         embeddings = "embedding" in (self.model.task, model.task)
         return Judge(self.samples, reference, self.limits, not self.is_own_reference, embeddings, self.data.focus)
 
@@ -214,7 +221,9 @@ class Comparison:
         return evaluation
 
     def trial(self, backend: Backend, precision: str) -> Trial:
-        return Trial(backend, precision, self.device, self.options, timing=self.timing)
+        unchanged = not precision_of(precision).converts
+        precision = self.model.holds if unchanged else precision
+        return Trial(backend, precision, self.device, self.options, timing=self.timing, unchanged=unchanged)
 
     def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
         refusals = [self._refusal(trial) for trial in trials]
@@ -227,6 +236,8 @@ class Comparison:
             result = without_outputs(trial, outcome) if refusal else self.judge.result(trial, outcome)
             if not outcome.status and outcome.value.scores:
                 self._conclude(result, outcome.value, trial)
+            if self.other and (result.code == Code.MISMATCHED_OUTPUTS or self.data.misfit and outcome.status):
+                result.reason = f"{result.reason.rstrip('.')}. wb.explain looks for a step that only one side has"
             result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
             yield result
 
@@ -244,7 +255,7 @@ class Comparison:
             result.status, result.reason, result.code = "unchecked", str(blank), code_of(blank)
 
     def _refusal(self, trial: Trial) -> Outcome | None:
-        error = registry.obstacle(trial.backend, self.model, trial.precision, trial.device)
+        error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device)
         if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
             return Outcome.of(error)
         if self.workload and self.failure:
@@ -255,7 +266,7 @@ class Comparison:
         reference = self.judge.reference
         trial = replace(trial, stateful=reference.stateful or bool(reference.unusable))
         trial = replace(trial, scored_already=self._is_the_reference(trial))
-        imports = trial.backend.imports(self.model, trial.precision)
+        imports = trial.backend.imports(self.model, trial.asked)
         return self.task(trial.label, run_trial, self.frozen[0], self.frozen_workload, trial, imports=imports)
 
     @functools.cached_property

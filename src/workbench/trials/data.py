@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from workbench.core.codes import Code, Note
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import InputError, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
-from workbench.inputs.arguments import Sample, as_list, samples
+from workbench.inputs.arguments import Sample, as_list, in_either_layout, samples
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.recording import Recording, preparer_for, record
 from workbench.judging import verdict
@@ -30,6 +30,7 @@ class Data:
         self.recording: Recording | None = None
         self.criterion: Criterion | None = None
         self.streams = False
+        self.misfit = False  # the inputs suit the reference, and the model wants their channels elsewhere
         if model.obstacle:
             return
         dataset = as_dataset(inputs, for_a_task=settings.task is not None)
@@ -57,7 +58,13 @@ class Data:
         if inputs is None and other and model.example is None and not model.signature and not model.hints:
             [drawn], self.notes = samples(other, None, ())
             inputs = tuple(drawn.inputs.values())
-        self.samples, notes = samples(model, inputs, settings.more_inputs)
+        more_inputs = as_list(settings.more_inputs, "more_inputs")
+        try:
+            self.samples, notes = samples(model, inputs, more_inputs)
+        except InputError:
+            if not other or not (relaxed := in_either_layout(model, inputs)):
+                raise
+            self.misfit, (self.samples, notes) = True, samples(relaxed, inputs, more_inputs)
         self.notes += notes
 
     def without(self, rejected: dict[str, str]) -> None:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.core.codes import Code, Note, code_of
+from workbench.core.errors import one_line
 from workbench.inputs.arguments import Sample
 from workbench.judging.focus import Focus
+from workbench.judging.pairing import left_out
 from workbench.judging.verdict import Limits, Verdict, judge, worst
 from workbench.reports.result import FIGURES, Result
 from workbench.trials.reference import Reference
@@ -16,7 +18,7 @@ from workbench.workers.worker import Outcome
 
 def without_outputs(trial: Trial, outcome: Outcome) -> Result:
     """The result of a trial that was refused, or that failed."""
-    result = Result(trial.backend.name, trial.precision, outcome.status, outcome.reason, code=outcome.code)
+    result = Result(trial.backend.name, trial.asked, outcome.status, outcome.reason, code=outcome.code)
     return replace(result, log=outcome.log, worst_input=outcome.call, _crashed=outcome.crashed)
 
 
@@ -53,12 +55,22 @@ class Judge:
                 return f"once warmed up, it no longer gives its own first outputs: on {sample.label}, {moved}"
         return ""
 
+    def _unpaired(self, outputs: Any) -> list[str]:
+        sides = zip(("model's", "reference's"), left_out(outputs, self.reference.outputs[0], self.focus), strict=True)
+        return [
+            Note(
+                f"Not compared, for want of a partner: the {side} {one_line(', '.join(paths))}.", Code.UNPAIRED_OUTPUTS
+            )
+            for side, paths in sides
+            if paths
+        ]
+
     def result(self, trial: Trial, outcome: Outcome) -> Result:
         if outcome.status:
             return without_outputs(trial, outcome)
         run: Run = outcome.value
         unusable, blank, target = self.reference.unusable, self.reference.blank, trial.target
-        result = Result(trial.backend.name, trial.precision, "unchecked", str(unusable), list(run.notes), run.ran_as)
+        result = Result(trial.backend.name, trial.asked, "unchecked", str(unusable), list(run.notes), run.ran_as)
         result.code, result.threads = code_of(unusable), run.threads
         result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
         result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
@@ -66,7 +78,7 @@ class Judge:
         result.input_labels = [sample.label for sample in self.samples]
         result.set_timing(run.samples_ms)
         if run.ran_as.caveat and target.reduced:
-            shortfall = f"{target.name} was asked for, but: {run.ran_as.caveat}."
+            shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {run.ran_as.caveat}."
             limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
             result.notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))
         if unusable:
@@ -77,6 +89,8 @@ class Judge:
             result.all_outputs = run.warm_outputs + run.outputs[len(run.warm_outputs) :]
         result.status = "differs" if found.reason else "unchecked" if blank else "agrees"
         result.reason, result.code = (found.reason, found.code) if found.reason else (str(blank), code_of(blank))
+        if self.focus.partly:
+            result.notes += self._unpaired(run.outputs[0])
         figures = {name: getattr(found, name) for name in (*FIGURES, "top1_changed")}
         result._focus = self.focus.on(self.samples[found.index].inputs)
         return replace(result, worst_input=found.index, worst_output=found.output, **figures)

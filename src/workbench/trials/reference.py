@@ -22,6 +22,7 @@ from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample, described, for_other_model
 from workbench.judging import masks, verdict
 from workbench.judging.focus import Focus
+from workbench.judging.pairing import pairs
 from workbench.loaders.model import Model
 from workbench.trials.evaluation import Evaluation
 
@@ -237,7 +238,7 @@ def _random_state() -> tuple[Any, ...]:
 
 def _noise(precise: Any, outputs: Any) -> dict[str, float]:
     noise = {}
-    for path, pair in (verdict.pairs(precise, outputs) or {}).items():
+    for path, pair in (pairs(precise, outputs) or {}).items():
         a, b = map(verdict.as_numbers, pair)
         if a is not None and b is not None and a.shape == b.shape and b.numel() and b.is_floating_point():
             error, masked = (a - b).abs().nan_to_num(0, 0, 0), masks.find(b)

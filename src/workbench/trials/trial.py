@@ -87,7 +87,7 @@ def scores_of(engine: Engine, workload: Workload, trial: Trial, outputs: list[An
 
 
 def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
-    registry.require(trial.backend, model, trial.precision, trial.device)
+    registry.require(trial.backend, model, trial.asked, trial.device)
     before, start = _memory_in_use(trial.device), time.perf_counter()
     plan = workload.plan(model, trial)
     progress.step("building")
@@ -103,6 +103,10 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     progress.step("observing what ran")
     engine._unload()
     gc.collect()
+    if trial.unchanged and model.is_engine:
+        engine.precision = trial.precision  # what ran is then held against what the file holds
+        limits = f"The file ran unchanged. It holds {trial.target.arithmetic}, so those limits apply."
+        plan.notes.append(Note(limits, Code.RAN_AS_SAVED))
     ran_as = engine.ran_as
     if engine.precision != trial.precision:
         ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")

@@ -6,7 +6,7 @@ from typing import Any
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.convert.plan import Plan
-from workbench.core.precisions import Precision, precision_of
+from workbench.core.precisions import AS_IS, Precision, precision_of
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials.evaluation import Evaluation
@@ -15,7 +15,7 @@ from workbench.trials.evaluation import Evaluation
 @dataclass(frozen=True)
 class Trial:
     backend: Backend
-    precision: str
+    precision: str  # whose limits apply
     device: str
     options: dict[str, bool] = field(default_factory=dict)
     keep: tuple[str, ...] = ()  # layers that stay in fp32
@@ -24,17 +24,22 @@ class Trial:
     stateful: bool = True  # unless the reference has shown otherwise
     batches: tuple[int, ...] | None = None  # of the data, if not all are to be judged
     scored_already: bool = False  # it is the reference, which has been through the data
+    unchanged: bool = False  # as_is was asked for, so nothing is converted
+
+    @property
+    def asked(self) -> str:
+        return AS_IS.name if self.unchanged else self.precision
 
     @property
     def label(self) -> str:
-        return f"{self.backend.name} {self.precision}"
+        return f"{self.backend.name} {self.asked}"
 
     @property
     def target(self) -> Precision:
         return precision_of(self.precision)
 
     def is_reference(self, model: Model) -> bool:
-        built_at = registry.conversion(self.backend, model, self.precision)
+        built_at = registry.conversion(self.backend, model, self.asked)
         return self.backend.is_reference(model) and not precision_of(built_at).reduced
 
 
@@ -49,7 +54,7 @@ class Workload:
 
     def set_aside(self, trial: Trial) -> list[int]:
         """The batches that this trial calibrates on, and so is not judged on."""
-        return self.spare_batches if trial.target.calibrated and self.calibration is None else []
+        return self.spare_batches if precision_of(trial.asked).calibrated and self.calibration is None else []
 
     def judged(self, trial: Trial) -> list[int]:
         assert self.evaluation
@@ -64,6 +69,4 @@ class Workload:
     def plan(self, model: Model, trial: Trial) -> Plan:
         inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)
         layers = trial.keep, trial.fp32_output_layers
-        return Plan(
-            model, inputs, trial.precision, trial.device, calibration, {**trial.options}, *layers, self.identity
-        )
+        return Plan(model, inputs, trial.asked, trial.device, calibration, {**trial.options}, *layers, self.identity)

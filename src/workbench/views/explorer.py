@@ -15,7 +15,7 @@ from workbench.backends.building import device_for
 from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
-from workbench.core.precisions import PRECISIONS, precision_name, precision_of
+from workbench.core.precisions import OFFERED, precision_name, precision_of
 from workbench.diagnosis.explain import Explanation, explain
 from workbench.diagnosis.repair import Repair, repair
 from workbench.inputs.arguments import as_list
@@ -46,7 +46,7 @@ class Explorer(panel.Panel):
         inputs: Any = None,
         *,
         backend: str = "onnxruntime",
-        precision: str | torch.dtype = "fp32",
+        precision: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         backends: Sequence[str] | None = None,
         precisions: Sequence[str | torch.dtype] | None = None,
@@ -65,7 +65,7 @@ class Explorer(panel.Panel):
         self._lock, self._drawn = threading.RLock(), list[Any]()
         device = device_for(self._model, device or (report and report.device) or None)
         self.backend = panel.picker("Backend", list(registry.BACKENDS), registry.find(backend).name.lower())
-        self.precision = panel.picker("Precision", PRECISIONS, precision_name(precision))
+        self.precision = panel.picker("Precision", OFFERED, precision_name(precision or self._model.first_precision))
         self.device = panel.picker("Device", list(dict.fromkeys(["cpu", "cuda", device])), device, "200px")
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.run_all_button = panel.button(

@@ -5,7 +5,7 @@ import textwrap
 
 import plotly.graph_objects as go
 
-from workbench.core.precisions import PRECISIONS
+from workbench.core.precisions import OFFERED
 from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.result import Result
@@ -14,7 +14,7 @@ from workbench.views import style, task_figures
 
 def report_figure(report: Report) -> go.Figure:
     backends = list(dict.fromkeys(result.backend for result in report))
-    precisions = [name for name in PRECISIONS if any(result.precision == name for result in report)]
+    precisions = [name for name in OFFERED if any(result.precision == name for result in report)]
     height = max(340, 130 + 76 * len(backends))
     metric = next((result.metric for result in report if result.metric), None)
     titles = ["Is it still right?", f"How fast, for how much {metric.name if metric else 'error'}?"]

@@ -33,7 +33,8 @@ _TABLE = templates.from_string("""
 {% for cells, colour in rows %}
 <tr>{% for cell in cells %}
 <td style="padding: 2px 8px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}
-{%- if loop.index == 3 %}; background: {{ colour }}; color: #1f2937{% endif %}">{{ cell }}</td>
+{%- if loop.index == 3 %}; background: {{ colour }}; color: #1f2937
+{%- else %}; white-space: nowrap{% endif %}">{{ cell }}</td>
 {% endfor %}</tr>
 {% endfor %}
 </table>

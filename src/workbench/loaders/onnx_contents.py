@@ -1,0 +1,62 @@
+"""What another tool has put into an ONNX file: lower precisions, layers in train mode, and maps as outputs."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+_QUANTISED = re.compile("[qQ]uantize|Integer|^QLinear|^QGemm|^QAttention|^QOrdered|NBits|Bnb4")
+_HALVES = {TensorProto.BFLOAT16: "bf16", TensorProto.FLOAT16: "fp16"}
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for attribute in (x for node in graph.node for x in node.attribute if x.HasField("g")):
+        yield from _graphs(attribute.g)
+
+
+def _nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for holder in (*_graphs(proto.graph), *proto.functions) for node in holder.node]
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto:
+    return next((x for x in node.attribute if x.name == name), onnx.AttributeProto())
+
+
+def coarsest_format(proto: onnx.ModelProto) -> str:
+    """Of its weights and its arithmetic, as the name of a precision."""
+    nodes = _nodes(proto)
+    if any(_QUANTISED.search(node.op_type) for node in nodes):
+        return "int8"
+    types = {weight.data_type for graph in _graphs(proto.graph) for weight in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in proto.graph.input}
+    types |= {_attribute(node, "to").i for node in nodes if node.op_type == "Cast"}
+    return next((name for kind, name in _HALVES.items() if kind in types), "fp32")
+
+
+def active_dropouts(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Those whose `training_mode` is a constant that is true."""
+    nodes = _nodes(proto)
+    constants = {weight.name: weight for graph in _graphs(proto.graph) for weight in graph.initializer}
+    constants |= {node.output[0]: _attribute(node, "value").t for node in nodes if node.op_type == "Constant"}
+    true = {name for name, x in constants.items() if x.data_type == x.BOOL and any(x.raw_data or x.int32_data)}
+    return [node for node in nodes if node.op_type == "Dropout" and true.intersection(node.input[2:])]
+
+
+def maps_to_tables(proto: onnx.ModelProto) -> list[str]:
+    """Have each ZipMap output give its table instead, with the classes in sorted order. Returns their names."""
+    outputs, changed = {value.name: value for value in proto.graph.output}, []
+    for node in proto.graph.node:
+        if node.op_type == "ZipMap" and (name := node.output[0]) in outputs:
+            keys = [*_attribute(node, "classlabels_int64s").ints, *_attribute(node, "classlabels_strings").strings]
+            proto.graph.initializer.append(numpy_helper.from_array(np.argsort(keys), f"{name}_columns"))
+            node.CopyFrom(helper.make_node("Gather", [node.input[0], f"{name}_columns"], [name], node.name, axis=-1))
+            outputs[name].CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+            changed.append(name)
+    if changed and not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
+        proto.opset_import.append(helper.make_opsetid("", 13))
+    if changed:
+        proto.ir_version = max(proto.ir_version, 4)  # before that, weights had to be inputs too
+    return changed
