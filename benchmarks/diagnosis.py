@@ -1,5 +1,6 @@
-"""explain beside Polygraphy, and repair on MiniLM: python benchmarks/diagnosis.py [explain|repair]"""
+"""explain beside Polygraphy, and repair on MiniLM: python benchmarks/diagnosis.py [explain|original|repair]"""
 
+import copy
 import os
 import subprocess
 import sys
@@ -69,6 +70,26 @@ def explain() -> None:
     )
 
 
+def original() -> None:
+    """A file of ResNet-18 against its torch model. Each search runs twice, and the second is timed."""
+    model, x = wb.load("hf://timm/resnet18.a1_in1k").module(), torch.rand(1, 3, 224, 224)
+    stale, bgr = copy.deepcopy(model), copy.deepcopy(model)
+    stale.get_parameter("layer3.0.conv2.weight").data += 0.01 * torch.randn(256, 256, 3, 3)
+    bgr.get_parameter("conv1.weight").data = model.get_parameter("conv1.weight").flip(1) / 255
+    faulty = {"different weights": stale, "preprocessing": bgr}
+    faulty["postprocessing"] = torch.nn.Sequential(model, torch.nn.Softmax(-1)).eval()
+    seconds = {}
+    for cause, other in faulty.items():
+        path = wb.build(other, x, "onnxruntime", device="cpu").save(SCRATCH / "other.onnx")
+        for _ in range(2):
+            begin = time.perf_counter()
+            why = wb.explain(path, x, "onnxruntime", reference=model, device="cpu")
+            seconds[cause] = time.perf_counter() - begin
+        assert why.cause == cause, why
+    for cause in ("preprocessing", "postprocessing"):
+        line(f"{cause} / one stale layer", seconds[cause], seconds["different weights"], "s", "at most 1x")
+
+
 def repair() -> None:
     model, sentences = wb.load(MINILM), SENTENCES.read_text().splitlines()
     first, second = (wb.inputs.text(part, model) for part in (sentences[:24], sentences[24:]))
@@ -81,4 +102,4 @@ def repair() -> None:
 
 if __name__ == "__main__":
     start("cpu")
-    run({"repair": repair, "explain": explain})
+    run({"repair": repair, "original": original, "explain": explain})

@@ -204,7 +204,7 @@ def test_an_onnx_file_against_the_torch_model_that_it_came_from(tmp_path):
     node = [node for node in proto.graph.node if node.op_type == "MatMul"][1]
     weight = next(tensor for tensor in proto.graph.initializer if tensor.name == node.input[1])
     weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 1.05, weight.name))
-    assert explain(proto, x, "onnxruntime", reference=model).culprit == node.name
+    assert explain(proto, x, "onnxruntime", reference=model).culprit == "b"
     assert explain(tmp_path / "model.onnx", x, "onnxruntime", reference=model).culprit is None
 
 

@@ -7,9 +7,12 @@ from test_explain import Apply, Block, chain
 from torch import nn
 
 import workbench as wb
+from workbench.backends import registry
 from workbench.core.torch_compat import jit_load
+from workbench.diagnosis import repair_search
 from workbench.diagnosis.repair import speed_sentence
 from workbench.reports.result import Result
+from workbench.trials.workload import Trial
 
 
 def repair(*arguments, **settings):
@@ -98,9 +101,43 @@ def test_it_says_when_there_is_nothing_to_do_or_nothing_to_be_found(tmp_path):
     assert repair(mlp(), torch.randn(4, 16), "eager", "fp16").kept_in_fp32 == []
     model, inputs, _, _ = case("fp16_norm_overflow")
     for fix in (
-        repair(Block().eval(), torch.randn(4, 8), "eager", "fp16"),
+        repair(lambda x: x + 4096 - 4096, torch.randn(4, 8), "eager", "fp16"),
         repair(model, inputs, "eager", "fp16", time_limit=1e-3),
     ):
         assert fix.result.status == "differs" and fix.kept_in_fp32 == [] and "No repair was found" in fix.summary
         with pytest.raises(wb.WorkbenchError, match="no repaired model"):
             fix.save(tmp_path / "nothing.pt2")
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.eval()
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x / (x * x).mean(-1, keepdim=True).sqrt())
+
+
+@pytest.mark.parametrize("backend", ["eager", "torchscript"])
+def test_an_overflow_in_the_models_own_forward_keeps_those_operators(backend):
+    model, x = Scaled(), 900 * torch.randn(4, 8)
+    why, fix = wb.explain(model, x, backend, "fp16", device="cpu"), repair(model, x, backend, "fp16")
+    assert (why.culprit, why.cause) == ("(model)", "overflow") and "own forward in fp32" in why.remedy
+    assert (fix.kept_in_fp32, fix.result.status) == (["(model)"], "agrees")
+
+
+def test_a_remedy_names_no_precision_that_did_not_run():
+    why = wb.explain(lambda x: x + 4096 - 4096, torch.randn(4, 8), "eager", "fp16", device="cpu")
+    assert why.remedy.startswith("Use fp32") and "onnxruntime" not in why.remedy
+
+
+def test_a_search_that_runs_out_of_time_with_an_answer_says_so(monkeypatch):
+    def slow(self, held_out):
+        self.best = repair_search.Found(self.experiments.trial, 3, held_out)
+        self.check_time()
+
+    monkeypatch.setattr(repair_search._Search, "run", slow)
+    trial = Trial(registry.find("eager"), "fp16", "cpu")
+    assert repair_search.search(None, None, trial, None, None, [None], 0, [], -1, True, 0).cut_short

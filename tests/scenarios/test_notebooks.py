@@ -17,6 +17,7 @@ CHOICES = {
     "06_your_model": ("onnxruntime fp32",),
     "07_find_the_fault": ("eager fp16",),
     "08_task_accuracy": ("onnxruntime int8",),
+    "09_someone_elses_file": ("onnxruntime as_is",),
 }
 
 
@@ -110,3 +111,19 @@ def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
     mine = {"model": f"{tmp_path}/model.py:net", "table": str(tmp_path / "mine.csv"), "label": "truth"}
     with pytest.raises(papermill.PapermillExecutionError, match="accuracy 50.00% against 100.00%"):
         run("08_task_accuracy", tmp_path, backend="eager", precision="bf16", **mine)
+
+
+def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):
+    define = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return (x * x).sqrt()"
+    ask = "import workbench as wb\nprint(wb.explain(Net().eval(), torch.full((4,), 900.0), 'eager', 'fp16').source)"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in (define, ask)])
+    done = papermill.execute_notebook(notebook, None, kernel_name="python3", language="python", progress_bar=False)
+    assert done.cells[1].outputs[-1].text == "return (x * x).sqrt()  (cell In[1], line 4)\n"
+
+
+def test_someone_elses_file_is_explained_and_fails_the_notebook(tmp_path):
+    files = {"file": onnx_chain(tmp_path / "changed.onnx", scaled=1), "original": onnx_chain(tmp_path / "intact.onnx")}
+    with pytest.raises(papermill.PapermillExecutionError, match="onnxruntime as_is differs"):
+        run("09_someone_elses_file", tmp_path, **{name: str(path) for name, path in files.items()})
+    [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if x.source.startswith("if bool(file)")]
+    assert "different weights" in str(cell.outputs)

@@ -35,6 +35,12 @@ GPU_WHEEL = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxrun
 _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
 
 
+def failing_node(message: str) -> tuple[str, str]:
+    """The name and the operator of the node that stopped a run, if the error gives them."""
+    found = re.search(r"while running (\w+) node\. Name:'(.*?)' ", message)
+    return (found[2], found[1]) if found else ("", "")
+
+
 class OrtEngine(FlatEngine):
     _format = file_formats.ONNX
     _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take

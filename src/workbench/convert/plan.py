@@ -18,6 +18,7 @@ from workbench.core.precisions import AS_IS, FP32, Precision, precision_of
 from workbench.core.signature import Inputs, Signature, Spec, same_constant
 from workbench.loaders.model import Model
 
+ROOT = "(model)"  # the outermost module, whose path is empty. As a layer, it is the code in its own `forward`
 _LOG = "build.log"
 
 

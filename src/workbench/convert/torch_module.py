@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from workbench.convert import torch_int8
-from workbench.convert.plan import Plan
+from workbench.convert.plan import ROOT, Plan
 from workbench.core import trees
 from workbench.core.torch_compat import map_weights
 
@@ -35,11 +35,11 @@ def cast(module: Any, dtype: torch.dtype) -> None:
 def _cast_except(module: nn.Module, plan: Plan) -> None:
     """Cast all but the kept layers, which convert their inputs up and their outputs back down."""
     half = plan.target.dtype
-    kept = {path: module.get_submodule(path) for path in plan.keep}
+    kept = {path: module.get_submodule(path) for path in plan.keep if path != ROOT}
     inside = {part for layer in kept.values() for part in layer.modules()}
     originals = [
         (part, name, tensor.detach())
-        for part in inside
+        for part in [*inside, *[module] * (ROOT in plan.keep)]
         for name, tensor in itertools.chain(part.named_parameters(recurse=False), part.named_buffers(recurse=False))
     ]
     cast(module, half)
@@ -50,7 +50,20 @@ def _cast_except(module: nn.Module, plan: Plan) -> None:
         layer.register_forward_pre_hook(lambda _, *call: trees.cast(call, torch.float32), with_kwargs=True)
         if path not in plan.fp32_output_layers:
             layer.register_forward_hook(lambda _, args, output: trees.cast(output, half))
-    if plan.fp32_output_layers:
-        for part in module.modules():
-            if part not in inside and (list(part.parameters(recurse=False)) or not list(part.children())):
+    called = _called_by(module) if ROOT in plan.keep else []
+    if plan.fp32_output_layers or called:
+        for part in itertools.islice(module.modules(), ROOT in plan.keep, None):
+            computes = part in called or list(part.parameters(recurse=False)) or not list(part.children())
+            if computes and part not in inside:
                 part.register_forward_pre_hook(lambda _, *call: trees.cast(call, half), with_kwargs=True)
+    if ROOT in plan.keep:
+        for part in called:
+            part.register_forward_hook(lambda _, args, output: trees.cast(output, torch.float32))
+        module.register_forward_pre_hook(lambda _, *call: trees.cast(call, torch.float32), with_kwargs=True)
+        if ROOT not in plan.fp32_output_layers:
+            module.register_forward_hook(lambda _, args, output: trees.cast(output, half))
+
+
+def _called_by(module: nn.Module) -> list[nn.Module]:
+    holders = nn.ModuleList | nn.ModuleDict
+    return [x for child in module.children() for x in (_called_by(child) if isinstance(child, holders) else [child])]

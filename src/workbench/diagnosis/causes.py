@@ -10,12 +10,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from workbench.backends import registry
+from workbench.convert.plan import ROOT
 from workbench.core import progress, trees
 from workbench.core.codes import Code
 from workbench.core.errors import InputError
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
-from workbench.diagnosis.steps import ROOT
 from workbench.judging import verdict
 from workbench.loaders.python import TorchModel
 from workbench.trials.reference import run_reference
@@ -37,6 +37,10 @@ CAUSES = {
     "ties": "equal values are put in another order; both answers may be valid",
     "train mode": "the model is in train mode",
     "random layer": "the layer draws random numbers, so the model does not even agree with itself",
+    "preprocessing": "only one side scales, standardises or rearranges its input",
+    "input order": "its inputs have each other's places or names",
+    "output order": "its outputs have each other's places or names",
+    "postprocessing": "only one side has a last step such as a softmax or pooling",
     "different weights": "its weights are not those of the reference",
     "different operator": "it computes something else than the reference does there",
     "cannot run": "the backend cannot build or run this layer",
@@ -76,8 +80,8 @@ def _other_backend(experiments: Experiments) -> str | None:
     """Another quick backend that agrees; the reference itself comes last."""
     others = [x for x in registry.BUILT_IN.values() if x.quick and x.name != experiments.trial.backend.name]
     for backend in sorted(others, key=lambda x: x.is_reference(experiments.model)):
-        if experiments.agrees(backend=backend):
-            return f"Run it on {backend.name}, where it agrees at {experiments.trial.precision}."
+        if experiments.really_agrees(backend=backend):
+            return f"Run it on {backend.name}, where it agrees at {experiments.trial.asked}."
     return None
 
 
@@ -93,13 +97,13 @@ def _train_mode(experiments: Experiments, finding: Finding, failing: int) -> Dia
     return ("train mode", "Call model.eval() before exporting: it then agrees.") if fixed else None
 
 
-class _NoDropout(TorchFunctionMode):
+class NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **kwargs or {})
 
 
 def _random(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis:
-    with _NoDropout():
+    with NoDropout():
         repeatable = not run_reference(
             experiments.model, experiments.judge.samples, experiments.reference_device
         ).random
@@ -115,33 +119,36 @@ def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diag
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
     cause = _outlier(experiments, finding) if target.quantised else _range(experiments, finding)
     remedy = _keeping(experiments, finding)
-    on_eager = experiments.trial.backend.is_reference(
-        experiments.model
-    )  # others may agree only by computing bf16 in fp32
-    if (
-        not remedy
-        and cause == "overflow"
-        and target.dtype == torch.float16
-        and on_eager
-        and experiments.agrees(precision="bf16")
-    ):
+    overflows = cause == "overflow" and target.dtype == torch.float16 and not experiments.trial.unchanged
+    if not remedy and overflows and experiments.really_agrees(precision="bf16"):
         remedy = "Use bf16, at which it agrees."
     fewer = " wb.repair looks for fewer layers to keep in fp32." if _can_keep(experiments) else ""
     return cause or "lost precision", remedy or f"Use fp32, at which it agrees.{fewer}"
 
 
 def _can_keep(experiments: Experiments) -> bool:
-    return experiments.trial.precision in experiments.trial.backend.mixed and experiments.model.kind in (
-        "torch",
-        "onnx",
-    )
+    return experiments.trial.asked in experiments.trial.backend.mixed and experiments.model.kind in ("torch", "onnx")
 
 
 def _keeping(experiments: Experiments, finding: Finding) -> str | None:
     layer = finding.step.layer
-    if layer != ROOT and _can_keep(experiments) and experiments.agrees(keep=(layer,)):
-        return f"Keep {layer} in fp32, as wb.repair does: it then agrees."
+    own_forward = layer == ROOT and experiments.model.kind == "torch" and experiments.trial.target.half
+    own_forward = own_forward and len(list(experiments.model.module().children())) > 0  # or nothing would be left
+    if (layer != ROOT or own_forward) and _can_keep(experiments) and experiments.agrees_keeping(layer):
+        kept = "the operators in the model's own forward" if layer == ROOT else layer
+        return f"Keep {kept} in fp32: it then agrees. wb.repair builds such a model."
     return None
+
+
+def better_to_keep(experiments: Experiments, finding: Finding) -> str | None:
+    """Another suspect that mends the model when it alone stays in fp32, if the culprit does not."""
+    culprit = finding.step.layer
+    rows = [row for row in finding.layers if (row.effect or 0) > 0.3 and ": " not in row.layer]
+    rivals = [row for row in rows if not f"{culprit}.".startswith(f"{row.layer}.")]
+    if not rivals or not _can_keep(experiments) or _keeping(experiments, finding):
+        return None
+    rivals.sort(key=lambda row: -(row.effect or 0))
+    return next((row.layer for row in rivals[:2] if experiments.agrees_keeping(row.layer)), None)
 
 
 def _range(experiments: Experiments, finding: Finding) -> str | None:

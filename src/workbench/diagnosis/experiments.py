@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.backends.building import build_engine, calibrate
@@ -37,6 +37,12 @@ def _outputs(model: Model, workload: Workload, trial: Trial, seed: int) -> list[
     return [outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1]
 
 
+def _caveat(model: Model, workload: Workload, trial: Trial) -> str:
+    engine = build_engine(trial.backend, workload.plan(model, trial))
+    outputs_of(engine, workload.samples[:1])
+    return engine.ran_as.caveat or ""
+
+
 def _failing_parts(model: Model, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
     """Those of these groups of batches on which the data's own criterion is not met."""
     engine = build_engine(trial.backend, data.plan(model, trial))
@@ -57,6 +63,7 @@ class Experiments:
     data: Workload | None = None  # if a task or a dataset decides whether the whole model agrees
     isolate: float = 0  # if the model or a piece crashes or hangs: seconds for each experiment, in a process of its own
     builds: int = 0
+    _kept: dict[str, bool] = field(default_factory=dict)
 
     @functools.cached_property
     def reference_device(self) -> str:
@@ -103,6 +110,16 @@ class Experiments:
 
     def agrees(self, **changes: Any) -> bool:
         return self.wrong_on(**changes) == set()
+
+    def really_agrees(self, **changes: Any) -> bool:
+        """At a precision that really ran: a runtime may compute fp16 in fp32, and hide the fault."""
+        trial = replace(self.trial, **changes)
+        return self.agrees(**changes) and not self._attempt(_caveat, self.model, self.workload, trial)
+
+    def agrees_keeping(self, layer: str) -> bool:
+        if layer not in self._kept:
+            self._kept[layer] = self.agrees(keep=(layer,))
+        return self._kept[layer]
 
     def aim(self, failing: int) -> float:
         """Set a numeric limit that ranks layers by their share in a metric's drop, and return the model's severity.

@@ -1,95 +1,34 @@
 """Where does a model go wrong on a backend, and why?"""
 
-import dataclasses
-import linecache
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from workbench.backends import registry
-from workbench.core import files, progress
+from workbench.core import progress
 from workbench.core.codes import Code, code_of
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.precisions import precision_name
 from workbench.core.torch_compat import EXPORT_IMPORTS
-from workbench.diagnosis import causes, match_reference, reproducer, search
+from workbench.diagnosis import causes, reproducer, search
+from workbench.diagnosis.against_reference import explain_difference
 from workbench.diagnosis.experiments import Experiments
-from workbench.diagnosis.steps import Layer
+from workbench.diagnosis.explanation import Explanation, in_notebook
+from workbench.diagnosis.match_reference import Pair
 from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
 from workbench.trials.judge import Judge
-from workbench.trials.reference import run_reference
 from workbench.trials.settings import Settings
 from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
 _TRIALS_IN_A_SEARCH = 5  # the whole search gets this many times the time-out of one trial
-
-
-@dataclass(repr=False)
-class Explanation:
-    result: Result | None = None  # the verdict that is being explained
-    culprit: str | None = None  # a module's path, a node's name, or "(model)" for the outermost forward
-    cause: str | None = None  # a key of CAUSES
-    remedy: str | None = None
-    operator: str = ""
-    source: str = ""  # file:line
-    involved: list[str] = field(default_factory=list)  # when it takes several operators together
-    layers: list[Layer] = field(default_factory=list)
-    builds: int = 0
-    notes: list[str] = field(default_factory=list)
-    _files: dict[str, bytes] | str = "nothing was found to be wrong"  # the reproducer, or why there is none
-
-    def _lines(self) -> list[tuple[str, str]]:
-        file, _, number = self.source.rpartition(":")
-        code = linecache.getline(file, int(number)).strip() if file else ""
-        lines = [
-            ("Verdict", repr(self.result)),
-            ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
-            ("Together", ", ".join(self.involved)),
-            ("Source", f"{code}  [{Path(file).name}:{number}]".strip() if file else ""),
-            ("Cause", f"{self.cause}: {causes.CAUSES.get(self.cause, '')}".rstrip(": ") if self.cause else ""),
-            ("Remedy", self.remedy or ""),
-            *(("Note", note) for note in self.notes),
-        ]
-        return [(name, text) for name, text in lines if text]
-
-    def __repr__(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_text(self._lines())
-
-    def _repr_html_(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_html(self._lines())
-
-    def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
-
-    def plot(self) -> Any:
-        """Each layer's own and accumulated error, and its range of values against the format's limits."""
-        from workbench.views import layer_figures
-
-        return layer_figures.explanation_figure(self)
-
-    def save_reproducer(self, folder: files.PathLike) -> Path:
-        """Write the smallest failing piece, its inputs, and a script that needs only torch and the runtime."""
-        if isinstance(self._files, str):
-            raise WorkbenchError(f"There is no reproducer: {self._files}.")
-        for name, content in (self._files | {"README.txt": f"{self!r}\n\nRun: python reproduce.py\n".encode()}).items():
-            with files.writing(Path(folder) / name) as draft:
-                draft.write_bytes(content)
-        return files.existing(folder)
 
 
 def first_trial(
@@ -118,11 +57,10 @@ def explain(
         if result.status == "agrees":
             return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
         unusable = judge.reference.unusable or result.reason * (result.status == "unchecked")
-        if unusable and not judge.reference.random or comparison.model.device:
-            why = unusable or f"{comparison.model.description} cannot be taken apart"
-            return Explanation(
-                result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {why}."]
-            )
+        if judge.reference.random and comparison.other:
+            return _random_reference(comparison, result)
+        if unusable and not judge.reference.random or comparison.model.device and not judge.external:
+            return _no_search(unusable or f"{comparison.model.description} cannot be taken apart", result)
         workload, judge, failing = worst_calls(comparison, result, trial)
         other = comparison.other and (
             comparison.other.portable() if comparison.executor else comparison.other,
@@ -144,7 +82,22 @@ def explain(
         raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
     if comparison.workload.streams:
         outcome.value.notes.append(f"The search ran on {judge.samples[failing].label}, where most was lost.")
-    return replace(outcome.value, result=result)
+    for found in (outcome.value, *outcome.value.others):
+        found.result, found.source = result, in_notebook(found.source)
+    return outcome.value
+
+
+def _no_search(reason: str, result: Result | None = None) -> Explanation:
+    return Explanation(result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {reason}."])
+
+
+def _random_reference(comparison: Comparison, result: Result) -> Explanation:
+    """Nothing can be held against it, so it is the reference that is explained."""
+    assert comparison.other
+    first, *more = (sample.inputs for sample in comparison.for_reference(comparison.samples))
+    where: dict[str, Any] = {"device": comparison.device, "executor": comparison.executor}
+    why = explain(comparison.other, first, registry.native(comparison.other).name, more_inputs=more, **where)
+    return replace(why, result=result, notes=[*why.notes, "This is about the reference, which is random."])
 
 
 def run_search(attempt: Callable[[float], Outcome], comparison: Comparison, result: Result) -> Outcome:
@@ -176,24 +129,17 @@ def _investigate(
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
     experiments = Experiments(model, workload, trial, judge, data, isolate)
+    comparable = judge.external and not judge.reference.random and not isolate
+    if comparable and (why := explain_difference(Pair(experiments, other, failing))):
+        return why
+    if model.device:
+        return _no_search(f"{model.description} cannot be taken apart")
     if data and built:
-        severity, judge = experiments.aim(failing), experiments.judge
-    if judge.external and built and not judge.reference.random:  # is it the model itself that differs, on any backend?
-        own = run_reference(model, judge.samples, "cpu", workload.identity, thorough=False)
-        itself = judge.verdict(own.outputs, trial.precision)
-        if itself.reason and other:
-            finding, cause, confirmed = match_reference.locate(
-                experiments, other[0], other[1][itself.index], itself.index
-            )
-            remedy = f"Make {finding.step.layer} compute what the reference does: given its value, the model agrees."
-            return _explanation(experiments, finding, cause, remedy if confirmed else None)
-        if itself.reason:
-            note = "The model itself does not give the expected outputs, on any backend. Pass reference= to find where."
-            return Explanation(
-                None, search.ROOT, "unknown", causes.NO_REMEDY, notes=[note], _files="no layer was found at fault"
-            )
+        severity = experiments.aim(failing)
     try:
         finding = search.locate(experiments, failing, severity, built=built)
+        if built and (layer := causes.better_to_keep(experiments, finding)):
+            finding = search.locate(experiments, failing, severity, built=built, through=layer)
     except Unsupported as error:
         raise WorkbenchError(f"the model cannot be taken apart: {error}") from error
     return _explanation(experiments, finding, *causes.diagnose(experiments, finding, failing, built=built), built=built)

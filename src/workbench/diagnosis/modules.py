@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.convert.plan import ROOT
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
 from workbench.diagnosis.experiments import Experiments
-from workbench.diagnosis.steps import ROOT, Piece, Step, Steps, Values, in_place_of, users_line
+from workbench.diagnosis.steps import Piece, Step, Steps, Values, in_place_of, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging import verdict
 from workbench.loaders.model import Model
@@ -122,7 +123,7 @@ class ModuleTree:
         root = self._fresh() if self._reusable is None else self._reusable
         first = 0 if self._reusable is None or self.judge.reference.random else self.failing
         seed(0)
-        with _hooks(root, paths, before, after):
+        with hooks(root, paths, before, after):
             for index in range(len(self.judge.samples)) if everything else range(first, self.failing + 1):
                 self.index = index
                 given = trees.cast(self.judge.samples[index].inputs, torch.float32)
@@ -147,7 +148,7 @@ class ModuleTree:
 
 
 @contextmanager
-def _hooks(
+def hooks(
     root: nn.Module, paths: list[str], before: Callable[..., Any] | None, after: Callable[..., Any]
 ) -> Iterator[None]:
     with ExitStack() as handles:

@@ -13,13 +13,16 @@ import torch
 from workbench.convert import onnx_export, onnx_graph
 from workbench.convert.plan import Plan
 from workbench.core import cache, trees
-from workbench.diagnosis.steps import Piece, Step, Steps, Values, line_in
+from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, line_in
+from workbench.engines.onnx_profile import CPU
 from workbench.inputs.arguments import Sample
 from workbench.judging.verdict import Verdict
 from workbench.loaders.onnx_file import ONNX_TYPES, OnnxModel
 
+_WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 
-class NodeSteps(Steps):
+
+class NodeSteps(Steps, Graph):
     def __init__(self, model: OnnxModel, sample: Sample, judge: Callable[[Any], Verdict]) -> None:
         self.judge, self.label, self.file = judge, sample.label, model
         # The weights are written once; every piece of the graph refers to that file.
@@ -30,14 +33,15 @@ class NodeSteps(Steps):
         self.nodes = {str(node.name): node for node in self._model.graph if not constants.issuperset(node.outputs)}
         given = trees.tensors(sample.inputs)
         inputs = {name: given[name].contiguous() for name in model.input_names}
+        self.inputs = {name: name for name in inputs}
+        self._last: tuple[Any, Any] = None, None  # session, with the nodes and outputs that it is for
         self.values = [inputs | self._run(list(self.nodes), inputs, [x for n in self.nodes.values() for x in _made(n)])]
         self.steps = []
         for name, node in self.nodes.items():
             reads = [str(value.name) for value in onnx_graph.reads(node) if value not in constants]
             if all(key in self.values[0] for key in reads + _made(node)):  # sequences cannot be cut at
                 source_line = line_in(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
-                weights = (x for x in map(onnx_graph.weight, node.inputs) if x and x.dtype == ir.DataType.FLOAT)
-                own = [torch.tensor(weight.numpy()) for weight in weights]
+                own = [x for value in node.inputs if value in constants for x in _stored(value)]
                 self.steps.append(Step(name, node.op_type, _made(node), source_line, reads, own))
 
     def _cut_out(self, groups: list[list[str]], values: Values, outputs: list[str]) -> tuple[Path, Values]:
@@ -70,9 +74,11 @@ class NodeSteps(Steps):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
-        path, feeds = self._cut_out([nodes], values, outputs)
-        session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
-        arrays = session.run(outputs, {name: trees.as_array(x.contiguous()) for name, x in feeds.items()})
+        if self._last[0] != (nodes, outputs):
+            path, _ = self._cut_out([nodes], values, outputs)
+            self._last = (nodes, outputs), onnxruntime.InferenceSession(os.fspath(path), options, [CPU])
+        feeds = {port.name: values[port.name.removesuffix("_given")] for port in self._last[1].get_inputs()}
+        arrays = self._last[1].run(outputs, {name: trees.as_array(x.contiguous()) for name, x in feeds.items()})
         pairs = zip(outputs, arrays, strict=True)
         return {name: trees.as_tensor(x) for name, x in pairs if isinstance(x, np.ndarray) and x.dtype != object}
 
@@ -88,21 +94,46 @@ class NodeSteps(Steps):
         model.keep_alive = self._folder
         return Piece(model, [Sample(self.label, inputs)], [{name: values[name] for name in outputs}])
 
-    def effect(self, got: list[Values]) -> Verdict:
-        """Only what lies downstream of the new values is run again."""
-        values = self.values[0] | {name: x.to(self.values[0][name].dtype) for name, x in got[0].items()}
-        changed, nodes = set(got[0]), []
+    def _downstream(self, given: Values) -> tuple[Values, list[str]]:
+        """The values with these in place, and the nodes that must then run again."""
+        values = self.values[0] | {name: x.to(self.values[0][name].dtype) for name, x in given.items()}
+        changed, nodes = set(given), []
         for name, node in self.nodes.items():
             made, reads = _made(node), (value.name for value in onnx_graph.reads(node))
-            if not all(key in values for key in made) or (changed.intersection(reads) and not got[0].keys() & made):
+            if not all(key in values for key in made) or (changed.intersection(reads) and not given.keys() & made):
                 nodes.append(name)
                 changed.update(made)
-        again = [x for x in self.file.output_names if x not in values or (x in changed and x not in got[0])]
+        return values, nodes
+
+    def _outputs(self, values: Values) -> Any:
+        return self.file.signature.unflatten(values[name] for name in self.file.output_names)
+
+    def _constant_outputs(self) -> list[str]:
+        return [name for name in self.file.output_names if name not in self.values[0]]
+
+    def rerun(self, given: Values, steps: list[Step] | None = None) -> tuple[Values, Any]:
+        values, nodes = self._downstream(given)
+        nodes = nodes if steps is None else [step.layer for step in steps if step.layer in nodes]
+        made = [key for name in nodes for key in _made(self.nodes[name]) if key in values]
+        values |= self._run(nodes, values, made + self._constant_outputs())
+        return values, self._outputs(values)
+
+    def effect(self, got: list[Values]) -> Verdict:
+        values, nodes = self._downstream(got[0])
+        made = {key for name in nodes for key in _made(self.nodes[name])}
         try:
-            values |= self._run(nodes, values, again)
+            values |= self._run(nodes, values, [x for x in self.file.output_names if x in made or x not in values])
         except Exception as error:  # the wrong value broke the model outright
             return Verdict(str(error), float("inf"))
-        return self.judge(self.file.signature.unflatten(values[name] for name in self.file.output_names))
+        return self.judge(self._outputs(values))
+
+
+def _stored(value: ir.Value | None) -> list[torch.Tensor]:
+    """The weights that a constant is made from."""
+    if value is not None and (tensor := ir.convenience.get_const_tensor(value)) is not None:
+        return [torch.tensor(tensor.numpy())] if tensor.dtype in _WEIGHT_TYPES else []
+    node = value and value.producer()
+    return [weight for read in (node.inputs if node else ()) for weight in _stored(read)]
 
 
 def _made(node: ir.Node) -> list[str]:

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from workbench.convert import export
-from workbench.convert.plan import Plan
+from workbench.convert.plan import ROOT, Plan
 from workbench.core import trees
 from workbench.core.torch_compat import is_dtype_assertion
-from workbench.diagnosis.steps import ROOT, Piece, Step, Steps, Values, in_place_of, line_in
+from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, in_place_of, line_in
 from workbench.inputs.arguments import Sample
 from workbench.judging.verdict import Verdict
 from workbench.loaders.model import Model
@@ -32,21 +32,22 @@ class _Run(fx.Interpreter):
         return trees.with_tensors(value, [in_place_of(old, new) for new, old in pairs])
 
 
-class OperatorSteps(Steps):
+class OperatorSteps(Steps, Graph):
     def __init__(self, model: Model, sample: Sample, judge: Callable[[Any], Verdict]) -> None:
         program, self.signature = export.program(Plan(model, [sample.inputs]).unconverted())
         # Functional, so that no recorded value is changed in place afterwards.
         self.module: Any = program.run_decompositions({}).module(check_guards=False)
         self.judge, self.label = judge, sample.label
-        self.inputs = [x.contiguous() for x in trees.tensors(trees.cast(sample.inputs, torch.float32)).values()]
+        self._given = [x.contiguous() for x in trees.tensors(trees.cast(sample.inputs, torch.float32)).values()]
         graph = self.module.graph
         for node in reversed(graph.nodes):
             if node.target == torch.ops.aten.copy_.default or is_dtype_assertion(node.target):
                 node.replace_all_uses_with(node.args[1] if node.users else node)
                 graph.erase_node(node)
-        recorded = self._run({})[1]
+        placeholders = [node.name for node in graph.nodes if node.op == "placeholder"]
+        self.inputs = dict(zip(trees.tensors(sample.inputs), placeholders, strict=False))
         self.nodes: dict[str, fx.Node] = {node.name: node for node in graph.nodes}
-        self.values = [{node.name: value for node, value in recorded.items()}]
+        self.values = [self.rerun({})[0]]
         self.steps = [self._step(node, model) for node in graph.nodes if self._computes(node)]
 
     def _computes(self, node: fx.Node) -> bool:
@@ -64,12 +65,12 @@ class OperatorSteps(Steps):
         source = line_in(node.meta.get("stack_trace") or "")
         return Step(layer, name, [node.name], source, reads, [x for x in weights if isinstance(x, torch.Tensor)])
 
-    def _run(self, replacements: Values) -> tuple[Any, dict[fx.Node, Any]]:
+    def rerun(self, given: Values, steps: list[Step] | None = None) -> tuple[Values, Any]:
         seed(0)
-        run = _Run(self.module, replacements)
+        run = _Run(self.module, given)
         with torch.no_grad():
-            outputs = run.run(*self.inputs, enable_io_processing=False)
-        return self.signature.unflatten(export.as_list(outputs)), run.env
+            outputs = run.run(*self._given, enable_io_processing=False)
+        return {node.name: x for node, x in run.env.items()}, self.signature.unflatten(export.as_list(outputs))
 
     def piece(self, groups: list[list[Step]]) -> Piece:
         graph, holder, values = fx.Graph(), torch.nn.Module(), self.values[0]
@@ -105,7 +106,7 @@ class OperatorSteps(Steps):
 
     def effect(self, got: list[Values]) -> Verdict:
         try:
-            outputs = self._run(got[0])[0]
+            outputs = self.rerun(got[0])[1]
         except Exception as error:  # the wrong value broke the model outright
             return Verdict(str(error), float("inf"))
         return self.judge(outputs)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from workbench.backends.building import build_engine
+from workbench.convert.plan import ROOT
 from workbench.core import files, progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
@@ -102,13 +103,21 @@ def repair(
         if outcome.status or isinstance(outcome.value, Failure):
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
         trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
-        summary = f"{len(trial.keep)} of {candidates} layers {'stays' if len(trial.keep) == 1 else 'stay'} in fp32."
+        summary = _kept_sentence(trial.keep, candidates)
+        if outcome.value.cut_short:
+            summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
         if not (recording := comparison.data.recording):
             return _finish(comparison, trial, [comparison.samples[index].label for index in unused], summary)
         if not unused:
             return _finish(comparison, trial, [], summary)
         items = sum(recording.counts[index] for index in parts[1] or ())
         return _finish(comparison, replace(trial, batches=parts[1]), [f"{items:,} items"], summary)
+
+
+def _kept_sentence(keep: tuple[str, ...], candidates: int) -> str:
+    count = sum(layer != ROOT for layer in keep)
+    layers = f"{count} of {candidates} layers {'stays' if count == 1 else 'stay'} in fp32."
+    return f"The operators in the model's own forward stay in fp32, and {layers}" if ROOT in keep else layers
 
 
 def _split(comparison: Comparison, trial: Trial, result: Result) -> tuple[list[tuple[int, ...] | None], list[int]]:

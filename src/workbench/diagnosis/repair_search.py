@@ -1,6 +1,5 @@
 """The search for the fewest layers to keep in fp32. It runs in a worker."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -10,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from workbench.core import progress
+from workbench.convert.plan import ROOT
+from workbench.core import progress, trees
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree
-from workbench.diagnosis.search import Suspect, graph_level, suspects, together
+from workbench.diagnosis.search import Suspect, graph_level, suspects, together, worst_suspect
 from workbench.diagnosis.steps import Steps, Values, size_of
 from workbench.judging.verdict import Verdict
 from workbench.loaders.model import Model
@@ -29,6 +29,7 @@ class Found:
     trial: Trial
     candidates: int
     unused: list[int]  # the inputs that the search never looked at
+    cut_short: bool = False  # by the time limit, so that fewer layers may do
 
 
 class _OutOfTime(Exception):
@@ -45,6 +46,7 @@ class _Search:
     best: Found | Failure = field(default_factory=lambda: Failure("the time ran out"))
     problem: str = "it differs even with every layer in fp32"
     slowest: float = 0.0
+    always: Keep = ()  # kept beside the layers that are tried
     overflowing: set[str] = field(default_factory=set)
     tried: dict[Keep, set[int]] = field(default_factory=dict)
 
@@ -79,17 +81,23 @@ class _Search:
             found = [
                 x for x in suspects(self.experiments, level, steps, most=None) if x.effect and size_of(x.own) > 1e-5
             ]
-        return sorted(found, key=lambda suspect: -suspect.effect)
+        first = worst_suspect(found)  # the one that `explain` would name
+        return sorted(found, key=lambda suspect: (suspect is not first, -suspect.effect))
 
     def trial(self, keep: Keep) -> Trial:
         """A kept layer's output stays in fp32 if it would overflow, or if it goes straight into another kept one."""
-        tree, trial = self.tree, self.experiments.trial
+        tree, trial, keep = self.tree, self.experiments.trial, self.always + keep
         if tree is None or not trial.target.half:
             return replace(trial, keep=keep)
         fp32_output_layers = tuple(
-            path for path in keep if path in self.overflowing or tree.feeds[path].intersection(keep)
+            path
+            for path in keep
+            if path in self.overflowing or tree.feeds[path].intersection(keep) or self._feeds_root(path)
         )
         return replace(trial, keep=keep, fp32_output_layers=fp32_output_layers)
+
+    def _feeds_root(self, path: str) -> bool:
+        return bool(self.always and self.tree and path in self.tree.children[""])
 
     def check_time(self) -> None:
         if time.monotonic() + self.slowest > self.deadline:
@@ -100,8 +108,8 @@ class _Search:
         if keep not in self.tried:
             self.check_time()
             progress.task(f"trying {len(keep)} layers in fp32")
-            start, outputs = time.monotonic(), self.trial(keep).fp32_output_layers
-            wrong = self.experiments.wrong_on(self.parts, keep=keep, fp32_output_layers=outputs)
+            start, trial = time.monotonic(), self.trial(keep)
+            wrong = self.experiments.wrong_on(self.parts, keep=trial.keep, fp32_output_layers=trial.fp32_output_layers)
             self.slowest = max(self.slowest, time.monotonic() - start)
             if isinstance(wrong, Failure):
                 self.problem, wrong = wrong.reason, {-1}
@@ -126,6 +134,28 @@ class _Search:
         return keep
 
     def run(self, held_out: list[int]) -> None:
+        self.among_layers(held_out)
+        if isinstance(self.best, Failure) and self.tree and self.experiments.trial.target.half:
+            self.with_own_forward(held_out)
+        if isinstance(self.best, Failure):
+            self.best = Failure(self.problem)
+
+    def with_own_forward(self, held_out: list[int]) -> None:
+        """For a fault in the outermost `forward`, outside every layer."""
+        assert self.tree
+        outputs = trees.tensors(self.experiments.judge.reference.outputs).values()
+        limit = torch.finfo(self.experiments.trial.target.dtype).max
+        if any((x.nan_to_num(0, 0, 0).abs() > limit).any() for x in outputs if x.is_floating_point()):
+            self.overflowing.add(ROOT)
+        self.always, self.tried = (ROOT,), {}
+        if not self.tree.children[""]:
+            self.problem = "it has no layers, so nothing would be left at this precision"
+        elif not self.wrong_on(()):
+            self.best = Found(self.trial(()), len(self.tree.units(0)), held_out)
+        else:
+            self.among_layers(held_out)
+
+    def among_layers(self, held_out: list[int]) -> None:
         for level in self.levels():
             ranked = self.ranking(level)
             keep = self.settle(level, ranked, held_out) if ranked else None
@@ -134,8 +164,6 @@ class _Search:
             if keep:
                 self.problem = "it agrees only with every layer in fp32"
                 break
-        if isinstance(self.best, Failure):
-            self.best = Failure(self.problem)
 
 
 def search(
@@ -155,8 +183,10 @@ def search(
     state = _Search(experiments, failing, time.monotonic() + seconds, built, parts)
     if data and built:
         experiments.aim(failing)
-    with contextlib.suppress(_OutOfTime):
+    try:
         state.run(held_out)
+    except _OutOfTime:
+        return replace(state.best, cut_short=True) if isinstance(state.best, Found) else state.best
     return state.best
 
 
@@ -186,6 +216,9 @@ def _shrinking(
             yield names[:count]
         else:
             failed = attempt
+    if count > 1 and (single := next(filter(agrees, [(name,) for name in names[1 : min(count, _BORDER)]]), None)):
+        yield single
+        return
     # Errors also cancel and conspire, so a set with a gap, or with one layer in place of two, may still do.
     keep: Keep | None = names[:count]
     while keep and len(keep) > 1:
@@ -194,5 +227,7 @@ def _shrinking(
         fewer += [
             (*(x for x in keep if x not in pair), added) for pair in itertools.combinations(last, 2) for added in spare
         ]
-        if keep := next(filter(agrees, sorted(fewer, key=predicted)[:3]), None):
+        # The prediction may be wrong, so in the end each layer is left out in a real build.
+        each = [tuple(x for x in keep if x != dropped) for dropped in reversed(keep)]
+        if keep := next(filter(agrees, sorted(fewer, key=predicted)[:3] + each), None):
             yield keep

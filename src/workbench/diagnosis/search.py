@@ -12,13 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.convert.plan import ROOT
 from workbench.core import progress
 from workbench.core.errors import Unsupported, root_cause
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree, Tapped
 from workbench.diagnosis.nodes import NodeSteps
 from workbench.diagnosis.operators import OperatorSteps
-from workbench.diagnosis.steps import ROOT, Layer, Piece, Step, Steps, Values, only, size_of, users_line
+from workbench.diagnosis.steps import Layer, Piece, Step, Steps, Values, only, size_of, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging import verdict
 from workbench.loaders.model import Model
@@ -85,8 +86,10 @@ def together(found: list[Suspect]) -> list[Values]:
     ]
 
 
-def _worst_suspect(found: list[Suspect]) -> Suspect | None:
+def worst_suspect(found: list[Suspect], through: str = "") -> Suspect | None:
     """A layer that amplifies its input's rounding has as large an effect as the one before it, but a larger error."""
+    if chosen := [x for x in found if f"{through}.".startswith(f"{x.step.layer}.")]:
+        return max(chosen, key=lambda x: x.effect)
     top = max((x.effect for x in found), default=0.0)
     return max((x for x in found if top and x.effect >= top / 3), key=lambda x: x.own.severity, default=None)
 
@@ -98,13 +101,22 @@ def _rows(level: Steps, found: list[Suspect]) -> list[Layer]:
     return rows
 
 
-def locate(experiments: Experiments, failing: int, severity: float, *, built: bool) -> Finding:
-    """`severity` is the whole model's, on the call `failing`. If it was not `built`, look for what cannot be."""
+def locate(experiments: Experiments, failing: int, severity: float, *, built: bool, through: str = "") -> Finding:
+    """`severity` is the whole model's, on the call `failing`. If it was not `built`, look for what cannot be.
+
+    `through` is a layer that is known to hold the fault.
+    """
     judge, precision = experiments.judge, experiments.trial.precision
     if experiments.model.kind != "torch":
         finding = undivided(experiments)
         _into_graph(
-            experiments, finding, judge.samples[failing], lambda x: judge.one(x, precision, failing), severity, built
+            experiments,
+            finding,
+            judge.samples[failing],
+            lambda x: judge.one(x, precision, failing),
+            severity,
+            built,
+            through=through,
         )
         return finding
     tree = ModuleTree(experiments, failing)
@@ -116,8 +128,9 @@ def locate(experiments: Experiments, failing: int, severity: float, *, built: bo
         if built:
             found = suspects(experiments, level, level.steps)
             finding.layers[position:position] = _rows(level, found)
-            worst = _worst_suspect(found)
-            if worst and worst.effect < min(1.0, severity):  # none is enough alone: do they add up?
+            worst = worst_suspect(found, through)
+            known = worst and f"{through}.".startswith(f"{worst.step.layer}.")
+            if worst and not known and worst.effect < min(1.0, severity):  # none is enough alone: do they add up?
                 worst = worst if level.effect(together(found)).severity >= _EXPLAINS * min(severity, 3.0) else None
             if not worst:
                 break
@@ -167,6 +180,7 @@ def _into_graph(
     severity: float,
     built: bool,
     position: int = 0,
+    through: str = "",
 ) -> None:
     """Narrow `finding` down to operators, where its piece can be exported."""
     progress.task(f"looking into {finding.step.layer}")
@@ -186,9 +200,9 @@ def _into_graph(
         window = [step] if (step := _unbuildable(experiments, level)) else []
     else:
         found = suspects(experiments, level, level.steps)
-        finding.layers[position:position], worst = _graph_rows(experiments, level, found), _worst_suspect(found)
+        finding.layers[position:position], worst = _graph_rows(experiments, level, found), worst_suspect(found, through)
         rounding = experiments.trial.target.reduced and worst is not None and worst.effect >= enough / 10
-        if worst and (worst.effect >= enough or rounding):
+        if worst and (worst.effect >= enough or rounding or through):
             window = [worst.step]
         elif len(level.steps) == 1:  # the piece is this operator, even if it behaves once cut out of its module
             finding.step.operator = level.steps[0].operator

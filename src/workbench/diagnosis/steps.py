@@ -17,7 +17,6 @@ from workbench.inputs.arguments import Sample
 from workbench.judging import verdict
 from workbench.loaders.model import Model
 
-ROOT = "(model)"  # the name of the outermost module, whose path is empty
 Values = dict[str, Any]  # outputs of steps, by key
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent) + "/",
@@ -66,21 +65,12 @@ class Layer:
     largest: float | None = None
 
 
-class Steps(abc.ABC):
+class Recording:
+    """What each step of a model gave."""
+
     steps: list[Step]
-    values: list[Values]  # the reference's, for each call
-
-    @abc.abstractmethod
-    def piece(self, groups: list[list[Step]]) -> Piece:
-        """The steps of a group feed each other; the groups are independent."""
-
-    @abc.abstractmethod
-    def effect(self, got: list[Values]) -> verdict.Verdict:
-        """The verdict on the reference's outputs when it is given these values in place of its own."""
-
-    def own(self, got: list[Values], precision: str) -> verdict.Verdict:
-        pairs = zip(got, self.values, strict=True)
-        return verdict.worst([verdict.judge(x, {key: want[key] for key in x}, precision) for x, want in pairs if x])
+    values: list[Values]  # for each call
+    inputs: dict[str, str]  # in a graph: the key of each input, by its path
 
     def row(self, step: Step) -> Layer:
         outputs = [call.get(key) for call in self.values for key in step.keys]
@@ -93,6 +83,26 @@ class Steps(abc.ABC):
                 max(float(x.max()) for x in sizes),
             )
         return row
+
+
+class Graph(Recording, abc.ABC):
+    @abc.abstractmethod
+    def rerun(self, given: Values, steps: list[Step] | None = None) -> tuple[Values, Any]:
+        """Every value and the outputs, when some values are given. With `steps`, only theirs need be right."""
+
+
+class Steps(Recording, abc.ABC):
+    @abc.abstractmethod
+    def piece(self, groups: list[list[Step]]) -> Piece:
+        """The steps of a group feed each other; the groups are independent."""
+
+    @abc.abstractmethod
+    def effect(self, got: list[Values]) -> verdict.Verdict:
+        """The verdict on the reference's outputs when it is given these values in place of its own."""
+
+    def own(self, got: list[Values], precision: str) -> verdict.Verdict:
+        pairs = zip(got, self.values, strict=True)
+        return verdict.worst([verdict.judge(x, {key: want[key] for key in x}, precision) for x, want in pairs if x])
 
 
 def only(values: list[Values], keys: Iterable[str]) -> list[Values]:

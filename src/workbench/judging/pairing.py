@@ -24,10 +24,15 @@ def pairs(
     }
 
 
+def partners(got: Any, want: Any, focus: Focus) -> Partners:
+    """Against another model's outputs. Empty if they cannot be paired."""
+    return _partners(_leaves(got), _leaves(want), True, focus) or {}
+
+
 def left_out(got: Any, want: Any, focus: Focus) -> tuple[list[str], list[str]]:
     """The paths of ours, and of the reference's, that have no partner although others have."""
     ours, theirs = _leaves(got), _leaves(want)
-    found = _partners(ours, theirs, True, focus)
+    found = partners(got, want, focus)
     if not found or focus.outputs:
         return [], []
     return (

@@ -45,6 +45,16 @@ def active_dropouts(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in nodes if node.op_type == "Dropout" and true.intersection(node.input[2:])]
 
 
+def small_whole_numbers(proto: onnx.ModelProto) -> list[int]:
+    """Those in its small constants, where a size that tracing froze would be. Scalars come first."""
+    tensors = [_attribute(node, "value").t for node in proto.graph.node if node.op_type == "Constant"]
+    inline = (
+        x for x in (*tensors, *proto.graph.initializer) if x.data_type in (x.INT64, x.FLOAT) and not x.external_data
+    )
+    arrays = sorted((numpy_helper.to_array(x) for x in inline if np.prod(x.dims) <= 6), key=np.size)
+    return list(dict.fromkeys(int(x) for array in arrays for x in array.flat if 0 < x <= 4096 and x == int(x)))
+
+
 def maps_to_tables(proto: onnx.ModelProto) -> list[str]:
     """Have each ZipMap output give its table instead, with the classes in sorted order. Returns their names."""
     outputs, changed = {value.name: value for value in proto.graph.output}, []

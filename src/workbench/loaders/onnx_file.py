@@ -55,7 +55,7 @@ class OnnxModel(FileModel):
         self.sidecars = _sidecars(proto, path, fetch)
         self.opset = opset_of(proto)
         self.seeded, self._format = bool(_seeds(proto)), onnx_contents.coarsest_format(proto)
-        self.drops_out, self._tables = bool(onnx_contents.active_dropouts(proto)), list[str]()
+        self.dropouts, self._tables = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
@@ -89,11 +89,14 @@ class OnnxModel(FileModel):
         return model
 
     def without_dropout(self) -> "OnnxModel":
-        if not self.drops_out:
+        if not self.dropouts:
             return self
         for node in onnx_contents.active_dropouts(proto := self._proto()):
             del node.input[1:]
         return OnnxModel.of(proto)
+
+    def small_whole_numbers(self) -> list[int]:
+        return onnx_contents.small_whole_numbers(onnx.load(self.path, format="protobuf", load_external_data=False))
 
     def _proto(self) -> onnx.ModelProto:
         file = self.without_links()  # which owns its folder
@@ -101,7 +104,7 @@ class OnnxModel(FileModel):
 
     def notes(self) -> list[str]:
         notes = super().notes()
-        if self.drops_out:
+        if self.dropouts:
             kept = "ONNX Runtime's optimiser removes it, but another runtime would keep it. Export after model.eval()."
             notes.append(Note(f"{self.name} has a Dropout in train mode. {kept}", Code.TRAIN_MODE))
         if self._tables:

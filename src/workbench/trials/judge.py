@@ -33,10 +33,12 @@ class Judge:
     embeddings: bool = False  # the outputs are known to hold no classes
     focus: Focus = Focus()
 
-    def one(self, outputs: Any, precision: str, index: int) -> Verdict:
+    def one(self, outputs: Any, precision: str, index: int, want: Any = None) -> Verdict:
+        """`want` takes the place of the reference's outputs."""
+        want = self.reference.outputs[index] if want is None else want
         noise = self.reference.noise[index] if self.reference.noise else None
         pairing: dict[str, Any] = {"pair_in_order": self.external, "focus": self.focus.on(self.samples[index].inputs)}
-        found = judge(outputs, self.reference.outputs[index], precision, self.limits, noise, **pairing)
+        found = judge(outputs, want, precision, self.limits, noise, **pairing)
         found.top1_changed = None if self.embeddings else found.top1_changed
         return replace(found, index=index, reason=found.reason and f"on {self.samples[index].label}, {found.reason}")
 

@@ -16,7 +16,8 @@ from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
 from workbench.core.precisions import OFFERED, precision_name, precision_of
-from workbench.diagnosis.explain import Explanation, explain
+from workbench.diagnosis.explain import explain
+from workbench.diagnosis.explanation import Explanation
 from workbench.diagnosis.repair import Repair, repair
 from workbench.inputs.arguments import as_list
 from workbench.loaders import load

@@ -10,6 +10,7 @@ import torch
 from workbench.core import trees
 from workbench.judging import verdict
 from workbench.judging.focus import Focus
+from workbench.judging.pairing import pairs
 from workbench.reports.result import Result
 from workbench.views import style
 
@@ -44,7 +45,7 @@ def _worst_pair(result: Result) -> tuple[str, torch.Tensor | None, torch.Tensor 
         return "output", None, None
     got = result.all_outputs[result.worst_input]
     pairing: dict[str, Any] = {"pair_in_order": True, "focus": result._focus or Focus()}
-    matched = result.references and pairing.pairs(got, result.references[result.worst_input], **pairing)
+    matched = result.references and pairs(got, result.references[result.worst_input], **pairing)
     matched = matched or {path: (leaf, None) for path, leaf in trees.leaves(got, "output").items()}
     numeric = [path for path, pair in matched.items() if verdict.as_numbers(pair[0]) is not None]
     if not numeric:

@@ -45,7 +45,9 @@ _TABLE = templates.from_string("""
 _FACTS = templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore"
  style="display: grid; grid-template-columns: max-content auto; gap: 2px 12px; line-height: 1.5; margin: 6px 0">
-{% for name, text in facts %}<b>{{ name }}</b><span style="overflow-wrap: anywhere">{{ text }}</span>{% endfor %}
+{% for name, (text, _, code) in facts %}<b>{{ name }}</b><span style="overflow-wrap: anywhere; min-width: 0">
+{{- text }}{% if code %}<pre style="white-space: pre-wrap; margin: 4px 0">{{ code }}</pre>{% endif %}</span>
+{% endfor %}
 </div>
 """)
 
@@ -123,8 +125,10 @@ def report_csv(report: Report) -> str:
 
 def facts_text(facts: list[tuple[str, str]]) -> str:
     width = max(len(name) for name, _ in facts) + 2
-    return printable("\n".join(f"{name + ':':<{width}}{text}" for name, text in facts))
+    lines = (f"{name + ':':<{width}}{text}".replace("\n", "\n" + " " * width) for name, text in facts)
+    return printable("\n".join(lines))
 
 
 def facts_html(facts: list[tuple[str, str]]) -> str:
-    return _FACTS.render(facts=facts)
+    """What follows a text's first line is code."""
+    return _FACTS.render(facts=[(name, text.partition("\n")) for name, text in facts])

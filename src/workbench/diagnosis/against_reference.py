@@ -1,0 +1,82 @@
+"""The explanation for a model that differs from its `reference=` or `expected=` on any backend."""
+
+from dataclasses import replace
+
+from workbench.convert.plan import ROOT
+from workbench.core import progress
+from workbench.core.errors import one_line
+from workbench.core.precisions import AS_IS
+from workbench.diagnosis import causes, reproducer
+from workbench.diagnosis.experiments import Failure
+from workbench.diagnosis.explanation import Explanation
+from workbench.diagnosis.match_reference import Fault, Pair, find_faults
+from workbench.diagnosis.match_reference.pair import with_inputs_mended
+from workbench.diagnosis.search import Finding
+
+
+def explain_difference(pair: Pair) -> Explanation | None:
+    """None if the model itself is right, so that the backend is at fault."""
+    if not pair.verdict(at=pair.limits).reason:
+        return None
+    if not pair.verdict().reason:
+        remedy = f"It holds {pair.holds.name}, and agrees within those limits: check it at {AS_IS.name}."
+        return Explanation(None, ROOT, "lost precision", remedy, _files="the file as a whole is the reproducer")
+    settled = find_faults(pair)
+    if not pair.faults:
+        return _unexplained(pair)
+    outcome = _outcome(pair) if settled else "That is not all: it still differs, and no further cause was found."
+    first, *others = (_explanation(pair, fault, outcome) for fault in pair.faults)
+    return replace(first, others=others, notes=[] if settled else pair.notes)
+
+
+def _unexplained(pair: Pair) -> Explanation | None:
+    if isinstance(pair.outputs(), Failure) and not pair.model.is_engine:
+        return None
+    why = Explanation(None, ROOT, "unknown", causes.NO_REMEDY, _files="no layer was found at fault")
+    if isinstance(failure := pair.outputs(), Failure):
+        return replace(why, notes=[f"The model does not run on these inputs, on any backend: {failure.reason}"])
+    if pair.holds.reduced and pair.theirs and pair.ours:
+        gradual = f"No layer makes the error jump: it grows gradually, as rounding to {pair.holds.name} would make it."
+        pair.notes.append(f"{gradual} Judge it by a task's metric, or give its original to wb.repair.")
+    return replace(why, notes=["The model itself does not give these outputs, on any backend.", *pair.notes])
+
+
+def _outcome(pair: Pair) -> str:
+    """What was tried on the whole model."""
+    count, trial = len(pair.faults), pair.experiments.trial
+    if any(fault.layers for fault in pair.faults):
+        where = f" on {pair.sample.label}" * (len(pair.judge.samples) > 1)
+        mended = "Given the reference's value there" if count == 1 else f"With all {count} faults mended"
+        return f"{mended}, the model agrees{where}."
+    if not any(fault.before or fault.after for fault in pair.faults):
+        return ""
+    samples = [with_inputs_mended(sample, pair.faults) for sample in pair.judge.samples]
+    got = pair.experiments.outputs(pair.model, replace(pair.experiments.workload, samples=samples))
+    if pair.verdict(got if isinstance(got, Failure) else dict(enumerate(got)), pair.faults, pair.limits).reason:
+        return f"With this code the model itself agrees, but {trial.label} has a fault of its own:"
+    return "With this code, it agrees:"
+
+
+def _code(faults: list[Fault]) -> list[str]:
+    before, after = [line for x in faults for line in x.before], [line for x in faults for line in x.after]
+    heading = "# after the call; outputs and reference list each side's tensors"
+    return (
+        ["# before the call; inputs holds the tensors by name"] * bool(before)
+        + before
+        + [heading] * bool(after)
+        + after
+    )
+
+
+def _explanation(pair: Pair, fault: Fault, outcome: str) -> Explanation:
+    lines = [f"{fault.what} {outcome}".strip(), *_code(pair.faults if fault.before or fault.after else [])]
+    why = Explanation(None, fault.step.layer, fault.cause, "\n".join(lines), fault.step.operator, fault.step.source)
+    why.builds, why._files = pair.experiments.builds, "the model and its reference are the smallest that show it"
+    why.layers = fault.layers
+    if fault.piece:
+        progress.task("writing the reproducer")
+        try:
+            why._files = reproducer.files_for(pair.experiments, Finding(fault.step, fault.piece))
+        except Exception as error:  # the finding stands without one
+            why._files = one_line(error)
+    return why
