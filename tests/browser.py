@@ -1,5 +1,6 @@
 """JupyterLab as `workbench lab` starts it, and headless Chromium."""
 
+import json
 import os
 import secrets
 import shutil
@@ -9,12 +10,27 @@ import sys
 import time
 from contextlib import contextmanager
 
+import nbformat
 import psutil
 import pytest
 
+KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+
+
+def write_notebook(path, *sources):
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=KERNEL), path)
+    return path
+
+
+def screenshot(page, name):
+    """Kept in WORKBENCH_SCREENSHOTS, if that is set."""
+    if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
+        page.wait_for_timeout(1000)
+        page.screenshot(path=f"{folder}/{name}.png")
+
 
 @contextmanager
-def chromium(height=1300):
+def chromium(height=1300, width=1280):
     from playwright.sync_api import sync_playwright
 
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -24,20 +40,23 @@ def chromium(height=1300):
         browser = playwright.chromium.launch(
             executable_path=path, args=["--disable-quic", "--enable-unsafe-swiftshader"]
         )
-        page = browser.new_page(viewport={"width": 1280, "height": height})
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(120_000)
         yield page
         browser.close()
 
 
 @contextmanager
-def jupyterlab(folder):
+def jupyterlab(folder, theme="Light"):
     """Yields the server's process, and a function from a notebook's path to its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     token = secrets.token_hex()
     private = {f"JUPYTER{name}_DIR": str(folder / "jupyter" / name) for name in ("_CONFIG", "_RUNTIME", "_DATA")}
+    chosen = folder / "jupyter/_CONFIG/lab/user-settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
+    chosen.parent.mkdir(parents=True)
+    chosen.write_text(json.dumps({"theme": f"JupyterLab {theme}"}))
     settings = os.environ | private | {"JUPYTER_PORT": str(port), "JUPYTER_TOKEN": token, "BROWSER": "true"}
     with (folder / "server.log").open("w") as log:
         server = psutil.Popen(
@@ -56,7 +75,11 @@ def jupyterlab(folder):
         server.wait(60)
 
 
+def choose(page, menu, command):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(f'.lm-Menu-item[data-command="{command}"]').click()
+
+
 def run_all_cells(page):
     page.get_by_text("| Idle").wait_for()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator('.lm-Menu-item[data-command="runmenu:run-all"]').click()
+    choose(page, "Run", "runmenu:run-all")

@@ -37,4 +37,5 @@ def command(folder: Path) -> list[str]:
         "--LabApp.default_url=/lab/tree/notebooks/01_onnx_precision.ipynb",
     ]
     settings += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    settings += ['--ServerApp.tornado_settings={"websocket_max_message_size": 2147483647}']  # an upload is one message
     return [sys.executable, "-m", "jupyterlab", *settings, *["--allow-root"] * (os.geteuid() == 0)]

@@ -127,3 +127,14 @@ def test_someone_elses_file_is_explained_and_fails_the_notebook(tmp_path):
         run("09_someone_elses_file", tmp_path, **{name: str(path) for name, path in files.items()})
     [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if x.source.startswith("if bool(file)")]
     assert "different weights" in str(cell.outputs)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("02_strided_tensors", "int8"), ("03_dlrm", "fp32")])
+def test_an_unsupported_choice_runs_to_the_last_cell_and_fails_there(name, precision, tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="was asked for, but never checked") as caught:
+        run(name, tmp_path, backend="openvino", precision=precision)
+    assert "fp32 was asked for" not in caught.value.evalue
+    assert (
+        caught.value.source
+        == [x for x in nbformat.read(tmp_path / "in.ipynb", 4).cells if x.cell_type == "code"][-1].source
+    )

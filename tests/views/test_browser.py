@@ -1,22 +1,19 @@
-"""Screenshots go to WORKBENCH_SCREENSHOTS, if that is set."""
-
-import os
 import re
 import time
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 import gallery
 import nbformat
 import papermill
 import pytest
 import torch
-from browser import chromium, jupyterlab, run_all_cells
-from models import mlp
+from browser import chromium, jupyterlab, run_all_cells, screenshot, write_notebook
+from models import ROOT, mlp
 
 import workbench as wb
 
+NOTEBOOK = ROOT / "notebooks/06_your_model.ipynb"
 CELL = """
 import time, torch, workbench as wb
 class Net(torch.nn.Module):
@@ -29,16 +26,9 @@ class Net(torch.nn.Module):
         return self.layer(x).tanh()
 wb.Explorer(Net().eval(), torch.randn(2, 16), backend="eager", device="cpu")
 """
-KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-
-
-def write_notebook(path, source):
-    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=KERNEL), path)
-    return path
 
 
 def test_the_explorer_in_jupyterlab(tmp_path):
-    shots = Path(os.environ.get("WORKBENCH_SCREENSHOTS", tmp_path))
     write_notebook(tmp_path / "explore.ipynb", CELL)
     with chromium() as page, jupyterlab(tmp_path) as (server, address):
         with pytest.raises(urllib.error.HTTPError, match="403"):
@@ -61,12 +51,12 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         run.click()
         assert figure_of("torchscript bf16") != exact
         output.get_by_text(re.compile("Best on")).wait_for()
-        page.screenshot(path=shots / "explorer.png")
+        screenshot(page, "explorer")
 
         backend.select_option(label="aoti")
         run.click()
         output.get_by_text("aoti bf16: compiling with AOTInductor").wait_for()
-        page.screenshot(path=shots / "building.png")
+        screenshot(page, "building")
         backend.select_option(label="torchscript")  # the kernel still answers
         figure_of("torchscript bf16")
         worker = max(server.children(recursive=True), key=lambda process: len(process.parents()))
@@ -74,7 +64,7 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         output.get_by_text("Cancelled.").wait_for()
         time.sleep(0.5)
         assert not worker.is_running() or worker.status() == "zombie"
-        page.screenshot(path=shots / "cancelled.png")
+        screenshot(page, "cancelled")
 
 
 def test_reports_and_the_gallery_draw_their_figures_offline(tmp_path):
@@ -82,15 +72,21 @@ def test_reports_and_the_gallery_draw_their_figures_offline(tmp_path):
         mlp(), torch.randn(4, 16), backends=["eager"], precisions=["fp32", "bf16"], tolerance=1e-4, device="cpu"
     )
     source = f"import torch, workbench as wb\nr = wb.load_report({str(report.save(tmp_path / 'run.json'))!r})\n"
-    source += "display(r.plot())\nwb.Explorer(torch.relu, torch.ones(1), report=r)"
+    source += "display(r.plot())\nm, x = torch.nn.Linear(4, 4).eval(), torch.ones(2, 4)\n"
+    source += "wb.Explorer(m, x, report=wb.compare(m, x, backends='eager', precisions='fp32', timing=False))"
     executed = papermill.execute_notebook(write_notebook(tmp_path / "n.ipynb", source), None, progress_bar=False)
     (tmp_path / "gallery.html").write_text(gallery.page(executed, "n"))
-    with chromium() as page:
+    with chromium(width=600) as page:
         requests = []
         page.route(re.compile("^https?:"), lambda route: (requests.append(route.request.url), route.abort()))
         for path in (report.save(tmp_path / "run.html"), tmp_path / "gallery.html"):
             page.goto(path.as_uri())
             page.locator(".js-plotly-plot .main-svg").last.wait_for()
             assert page.locator(".js-plotly-plot").count() == 2
-            page.screenshot(path=Path(os.environ.get("WORKBENCH_SCREENSHOTS", tmp_path)) / f"{path.stem}.png")
+            assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+            screenshot(page, path.stem)
+        (tmp_path / "index.html").write_text(gallery.index({"gallery": nbformat.read(NOTEBOOK, 4)}))
+        page.goto((tmp_path / "index.html").as_uri())
+        page.get_by_role("link", name="Is my own model right on this backend?").click()
+        assert page.url.endswith("gallery.html")
     assert requests == []

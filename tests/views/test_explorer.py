@@ -1,8 +1,12 @@
+import html
+import pickle
+
+import pytest
 import torch
 from models import case, mlp
 
 import workbench as wb
-from workbench.scenarios import operator_conformance
+from workbench.core.torch_compat import jit_trace
 
 
 def finished(explorer, action):
@@ -77,13 +81,78 @@ def test_run_all_then_explain_and_repair():
     assert "1 of 3 layers stays in fp32" in shown(finished(explorer, explorer.repair_button.click))
 
 
-def test_the_suite_explorer_takes_the_readers_ir():
-    explorer = wb.SuiteExplorer(operator_conformance.stronger_checks(), backends=["torchscript"], device="cpu")
-    assert len(finished(explorer, explorer.run_button.click).report.checks) == 3
-    assert "aten::atan2" in finished(explorer, explorer.ir_button.click).details.value
-    [*_, last_cell] = explorer.children[-1].children[0].children
-    last_cell.click()
-    assert "int32 [1]  7" in explorer.details.value and "3.5" in explorer.details.value
-    explorer.ir.value = "graph(%x : Tensor):\n  %y : Tensor = aten::relu(%x))\n  return (%y)"
-    explorer.check_ir()
-    assert explorer.wait(60) and "line 2" in explorer.message.value
+def test_only_buttons_that_can_work_are_offered():
+    def offered(model, backend, precision):
+        explorer = wb.Explorer(model, torch.full((2, 2), 900.0), backend=backend, precision=precision, timing=False)
+        finished(explorer, explorer.run)
+        return explorer.result.status, [
+            x.layout.display is None for x in (explorer.explain_button, explorer.repair_button)
+        ]
+
+    def fragile(x):
+        if x.dtype == torch.bfloat16:
+            raise ValueError("no")
+        return x * x
+
+    assert offered(fragile, "eager", "bf16") == ("failed", [True, True])
+    assert offered(jit_trace(torch.square, torch.ones(1)), "eager", "fp16") == ("differs", [True, False])
+
+
+def test_a_report_of_something_else_is_not_shown(tmp_path):
+    model, x = mlp(), torch.randn(4, 16)
+    report = wb.compare(model, x, backends="eager", precisions="fp16", device="cpu", timing=False)
+    for given in (report, wb.load_report(report.save(tmp_path / "run.json"))):
+        assert wb.Explorer(model, x, report=given).report == report
+        for subject, settings, words in (
+            ((mlp(), x), {}, "another model"),
+            ((model, x + 1), {}, "other inputs"),
+            ((model, x), {"tolerance": 1e-9}, "other limits"),
+            ((model, x), {"reference": mlp()}, "another reference"),
+        ):
+            explorer = wb.Explorer(*subject, report=given, **settings)
+            assert explorer.report is None and words in explorer.message.value
+
+
+def test_a_reports_further_inputs_are_taken_over():
+    x, loud = torch.ones(2), [torch.full((2,), 1e3)]
+    report = wb.compare(torch.square, x, more_inputs=loud, backends="eager", precisions="fp16", timing=False)
+    explorer = wb.Explorer(torch.square, x, backend="eager", precision="fp16", report=report, timing=False)
+    assert finished(explorer, explorer.run).result.status == "differs"
+    assert pickle.loads(pickle.dumps(report)) == report
+
+
+@pytest.mark.parametrize("opened", [str, wb.load])
+def test_an_overwritten_torchscript_file_is_read_again(opened, tmp_path):
+    jit_trace(torch.relu, x := torch.full((2,), 1e3)).save(str(path := tmp_path / "m.pt"))
+    explorer = wb.Explorer(opened(path), x, backend="eager", precision="fp16", device="cpu", timing=False)
+    assert finished(explorer, explorer.run).result.status == "agrees"
+    jit_trace(torch.square, x).save(str(path))
+    with pytest.raises(wb.WorkbenchError, match="have changed"):
+        explorer.save(tmp_path / "stale.html")
+    assert finished(explorer, explorer.run).result.status == "differs"
+
+
+def test_an_edit_that_cannot_be_seen_in_the_model_still_drops_earlier_results():
+    layer = torch.nn.Linear(2, 2).eval()
+
+    def model(x):
+        import models  # noqa: F401  (code that is imported late has no fingerprint)
+
+        return layer(x)
+
+    explorer = wb.Explorer(model, torch.ones(2), backend="eager", precision="fp16", device="cpu", timing=False)
+    finished(explorer, explorer.run)
+    layer.bias.data += 1e6
+    explorer.precision.value = "bf16"
+    assert [result.precision for result in finished(explorer, explorer.run).report] == ["bf16"]
+
+
+def test_a_file_is_replaced_only_at_the_second_press(tmp_path):
+    explorer = wb.Explorer(mlp(), torch.randn(4, 16), backend="eager", precision="fp16", device="cpu", timing=False)
+    assert "'input' is copied" in html.unescape(finished(explorer, explorer.run)._view.table.value)
+    (path := tmp_path / "mine.json").write_text("mine")
+    row = explorer._saves[0]
+    row.path.value = str(path)
+    row.button.click()
+    assert explorer.wait(60) and "exists already" in explorer.message.value and path.read_text() == "mine"
+    assert finished(explorer, row.button.click).report == wb.load_report(path)

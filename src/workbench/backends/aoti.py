@@ -65,6 +65,7 @@ class AotiEngine(FlatEngine):
                 try:
                     with torch.cuda.device(self._place), plain_torch(self.device):
                         self._call = cuda_graph.capture(self._launch, [x.clone() for x in tensors])
+                        self._always_copied = tuple(self._specs)
                 except RuntimeError as error:
                     obstacle = f"capture failed ({one_line(error, 120)})"
             self.notes.append(cuda_graph.note(obstacle))

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class Backend:
             raise Unsupported(f"{self.name} cannot take {model.description}")
         if model.device and precision_of(precision).reduced:
             raise Unsupported(f"{model.description} is compiled already, so its precision cannot change")
+
+    def suffix(self, model: Model) -> str:
+        """Of a saved engine. Empty if it cannot be saved."""
+        return Path(self.script[0]).suffix if self.script else ""
 
     def is_reference(self, model: Model) -> bool:
         """At fp32, is this the very thing that `model` is judged against?"""

@@ -84,6 +84,9 @@ class Eager(TorchBackend):
             return ScriptEngine(plan, optimise=False)
         return ModuleEngine(plan, prepare(plan), self.name)
 
+    def suffix(self, model: Model) -> str:
+        return ".pt" if model.kind == "torchscript" else ".pt2"
+
     def is_reference(self, model: Model) -> bool:
         return True
 

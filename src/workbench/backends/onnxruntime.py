@@ -117,6 +117,7 @@ class OrtEngine(FlatEngine):
             return "it does not run on buffers of the shapes that its file declares"
         launch.capture()
         self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
+        self._always_copied = tuple(self._specs)
         return ""
 
     def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:

@@ -69,11 +69,18 @@ class Plan:
     def placed(self, inputs: Inputs) -> Inputs:
         """A contiguous copy at the plan's precision, on its device."""
 
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            layout = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
-            return tensor.to(self.device, copy=True, memory_format=layout)
+        def place(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            layout = torch.contiguous_format if leaf.layout == torch.strided else torch.preserve_format
+            dtype = self.float_type(path) if leaf.is_floating_point() else None
+            return leaf.to(self.device, dtype, copy=True, memory_format=layout)
 
-        return trees.map_tensors(place, trees.cast(inputs, precision_of(self.runs_at).dtype))
+        return trees.map_leaves(place, inputs)
+
+    def float_type(self, path: str) -> torch.dtype:
+        """That a float input is cast to."""
+        return self.model.fixed_types.get(path) or precision_of(self.runs_at).dtype
 
     @functools.cached_property
     def dynamic(self) -> dict[str, list[int]]:
@@ -101,11 +108,10 @@ class Plan:
     def signature(self) -> Signature:
         """What the engine will take. Its outputs are filled in by whoever runs the model."""
         inputs = trees.leaves(self.example)
-        float_type = precision_of(self.runs_at).dtype
         for path, axes in self.dynamic.items():
             tensor = inputs[path]
             shape = tuple("?" if axis in axes else size for axis, size in enumerate(tensor.shape))
-            inputs[path] = Spec(float_type if tensor.is_floating_point() else tensor.dtype, shape)
+            inputs[path] = Spec(self.float_type(path) if tensor.is_floating_point() else tensor.dtype, shape)
         names = self.model.positional_names(len(self.example))
         return Signature(names, inputs, precision=self.runs_at, required=self._required_constants())
 

@@ -1,7 +1,7 @@
 """The errors that a user can cause, and how any error is put into one line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class WorkbenchError(Exception):
@@ -10,6 +10,13 @@ class WorkbenchError(Exception):
     def __init__(self, *message: object, code: str = "") -> None:
         super().__init__(*message)
         self.code = code  # a `Code`, where the error's class and its cause do not tell
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        """IPython shows the message alone, unless the user's own code may be the cause."""
+        if self.__cause__:
+            raise AttributeError
+        return lambda: [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", ())]
 
 
 class InputError(WorkbenchError):

@@ -20,7 +20,7 @@ def existing(given: PathLike) -> Path:
     """The path of a folder, or of a file that really has content."""
     path = Path(given).expanduser().absolute()
     if not os.path.exists(path):
-        raise WorkbenchError(f"There is no file {path}.")
+        raise WorkbenchError(f"There is no file {path}: check its name and its folder.")
     if path.is_file():
         head = first_bytes(path)
         if not head:
@@ -28,6 +28,14 @@ def existing(given: PathLike) -> Path:
         if head.startswith(b"version https://git-lfs"):
             raise WorkbenchError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return path
+
+
+def stamp(given: PathLike) -> list[tuple[str, int, int]]:
+    """Changes when the file does, or any file in the folder. It also takes `file.py:name`."""
+    text = os.path.abspath(os.path.expanduser(given))
+    path = Path(text if os.path.exists(text) or ".py:" not in text else text.rpartition(":")[0])
+    found = sorted(path.rglob("*")) if os.fspath(given) and os.path.isdir(path) else [path]
+    return [(str(x), x.stat().st_mtime_ns, x.stat().st_size) for x in found if os.path.isfile(x)]
 
 
 def first_bytes(path: Path, count: int = 4096) -> bytes:

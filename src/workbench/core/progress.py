@@ -1,11 +1,13 @@
 """Name the current step of long work, to a progress bar or to whoever is watching, and let them cancel it."""
 
+import html
 import io
 import logging
 import os
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -48,21 +50,46 @@ def bar() -> Iterator[None]:
     if _watcher.get():
         yield
         return
-    from tqdm.auto import tqdm
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    with _cell_bar() if hasattr(shell, "kernel") else _terminal_bar() as show, watching(Watcher(show)):
+        yield
+
+
+@contextmanager
+def _terminal_bar() -> Iterator[Callable[[str, float], None]]:
+    from tqdm import tqdm
 
     layout = "{percentage:3.0f}%|{bar}| {elapsed} {desc}"
-    # disable=None draws it in a notebook or a terminal, and not in a log, which would keep every refresh.
+    # disable=None leaves it out of a log, which would keep every refresh.
     with tqdm(total=1.0, delay=1, leave=False, miniters=0, mininterval=0.2, bar_format=layout, disable=None) as meter:
 
         def show(text: str, done: float) -> None:
             meter.set_description_str(text, refresh=False)
             meter.update(done - meter.n)
 
-        try:
-            with watching(Watcher(show)):
-                yield
-        finally:
-            meter.n = meter.total  # in a notebook, a bar that is not full stays on the page
+        yield show
+
+
+@contextmanager
+def _cell_bar() -> Iterator[Callable[[str, float], None]]:
+    """Plain HTML that is emptied at the end. tqdm's widget would stay in a saved notebook, as "model not found"."""
+    from IPython.display import DisplayHandle
+
+    handle, start, drawn = DisplayHandle(), time.monotonic(), 0.0
+
+    def show(text: str, done: float) -> None:
+        nonlocal drawn
+        if (elapsed := time.monotonic() - start) > max(1, drawn + 0.2):
+            words = f'<span class="tex2jax_ignore mathjax_ignore">{elapsed:.0f} s {html.escape(text)}</span>'
+            draw = handle.update if drawn else handle.display
+            draw({"text/html": f'<progress value="{done:.2f}"></progress> {words}'}, raw=True)
+            drawn = elapsed
+
+    try:
+        yield show
+    finally:
+        if drawn:
+            handle.update({}, raw=True)
 
 
 def task(name: str, done: float | None = None) -> None:

@@ -87,6 +87,12 @@ def explain(
     return outcome.value
 
 
+def can_explain(model: Model, result: Result, *, has_reference: bool) -> bool:
+    """Whether a search makes sense. A compiled file can only be held against another model."""
+    wrong = result.status in ("differs", "failed", "unsupported") or result.code == Code.RANDOM_REFERENCE
+    return wrong and (has_reference or not model.device)
+
+
 def _no_search(reason: str, result: Result | None = None) -> Explanation:
     return Explanation(result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {reason}."])
 

@@ -1,5 +1,6 @@
 """Keep as few layers as possible in fp32, so that a half-precision or int8 build agrees."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.backends.building import build_engine
+from workbench.backends import registry
 from workbench.convert.plan import ROOT
 from workbench.core import files, progress
 from workbench.core.codes import Code
@@ -24,7 +25,8 @@ from workbench.reports import latency
 from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
 from workbench.trials.leaders import time_in_turns
-from workbench.trials.workload import Trial, Workload
+from workbench.trials.rebuild import save_engine
+from workbench.trials.workload import Trial
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
@@ -38,14 +40,13 @@ class Repair:
     baseline: Result | None = None  # plain fp32 on the same backend
     held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
     summary: str = ""
-    _save: Callable[[Path], None] | None = None
+    _save: Callable[[files.PathLike], Path] | None = None
 
     def save(self, path: files.PathLike) -> Path:
         """Write the repaired engine in its runtime's own format, which runs without the workbench."""
         if self._save is None or self.result.status != "agrees":
             raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
-        self._save(Path(path).expanduser().absolute())
-        return files.existing(path)
+        return self._save(path)
 
     def _lines(self) -> list[tuple[str, str]]:
         kept = [("Kept in fp32", ", ".join(self.kept_in_fp32))] * bool(self.kept_in_fp32)
@@ -75,8 +76,7 @@ def repair(
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
         if result.status == "agrees":
             return _finish(comparison, trial, [], "It agrees as it is, with no layer kept in fp32.")
-        # One layer may be all that stops a half build: it has no such kernel, or a constant that does not fit.
-        refused = trial.target.half and not (result.all_outputs or result._crashed)
+        refused = _is_refused(result)
         if result.status != "differs" and (not refused or comparison.judge.reference.unusable):
             return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
         if comparison.model.kind not in ("torch", "onnx"):
@@ -114,6 +114,17 @@ def repair(
         return _finish(comparison, replace(trial, batches=parts[1]), [f"{items:,} items"], summary)
 
 
+def _is_refused(result: Result) -> bool:
+    """One layer may be all that stops a half build: it has no such kernel, or a constant that does not fit."""
+    return precision_of(result.precision).half and not (result.ran_as or result._crashed)
+
+
+def can_repair(model: Model, result: Result) -> bool:
+    """Whether a search makes sense."""
+    wrong = result.status == "differs" or (result.status in ("failed", "unsupported") and _is_refused(result))
+    return wrong and result.precision in registry.find(result.backend).mixed and model.kind in ("torch", "onnx")
+
+
 def _kept_sentence(keep: tuple[str, ...], candidates: int) -> str:
     count = sum(layer != ROOT for layer in keep)
     layers = f"{count} of {candidates} layers {'stays' if count == 1 else 'stay'} in fp32."
@@ -148,15 +159,7 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
         time_in_turns(comparison, list(zip(trials, (result, fix.baseline), strict=True)))
         fix.summary += f" {speed_sentence(result, fix.baseline)}"
-
-    def save(path: Path) -> None:
-        outcome = supervisor.run(
-            comparison.task("saving", _save, comparison.frozen[0], comparison.frozen_workload, trial, path)
-        )
-        if outcome.status:
-            raise WorkbenchError(outcome.reason)
-
-    fix._save = save
+    fix._save = functools.partial(save_engine, comparison, result)
     return fix
 
 
@@ -166,7 +169,3 @@ def speed_sentence(result: Result, baseline: Result) -> str:
     verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
     doubt = ", which the timing cannot tell apart" if not faster and ours < plain else ""
     return f"It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
-
-
-def _save(model: Model, workload: Workload, trial: Trial, path: Path) -> None:
-    build_engine(trial.backend, workload.plan(model, trial)).save(path)

@@ -10,7 +10,6 @@ import torch
 from workbench.convert.plan import Plan
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
-from workbench.core.precisions import precision_of
 from workbench.core.signature import Inputs, bind
 from workbench.engines.engine import Engine, form_of
 from workbench.engines.probe import watch
@@ -23,7 +22,6 @@ class CallableEngine(Engine):
     def __init__(self, plan: Plan, function: Callable[..., Any], provider: str) -> None:
         super().__init__(plan)
         self._function, self._provider = function, provider
-        self._dtype = precision_of(self.precision).dtype
         self._direct = not plan.model.flat  # `_run` adds nothing to the function, once it has seen such a call
         self._known: Any = None  # the form of a call that the function took as it was, and left as it was
 
@@ -60,7 +58,7 @@ class CallableEngine(Engine):
         value = trees.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
         if not isinstance(value, torch.Tensor):
             return value
-        tensor = value.to(self._place, self._dtype if value.is_floating_point() else None)
+        tensor = value.to(self._place, self._float_type(path) if value.is_floating_point() else None)
         if tensor is not value:
             self.copied.append(path)
         return tensor

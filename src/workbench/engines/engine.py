@@ -13,7 +13,6 @@ from workbench.convert.plan import Plan
 from workbench.core import files, progress, trees
 from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
-from workbench.core.precisions import precision_of
 from workbench.core.signature import Inputs, Signature, Spec, bind
 from workbench.engines.file_formats import FileFormat
 from workbench.reports.ran_as import RanAs
@@ -27,6 +26,7 @@ class Engine(abc.ABC):
 
     _optimises_itself = False  # the runtime rewrites itself during the first few calls
     _format: FileFormat | None = None  # that it is saved in
+    _always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -51,7 +51,10 @@ class Engine(abc.ABC):
         return
 
     def _float_type(self, path: str) -> torch.dtype | None:
-        return precision_of(self.precision).dtype
+        return self._plan.float_type(path)
+
+    def _input_type(self, path: str, given: torch.Tensor) -> torch.dtype:
+        return given.dtype in FLOAT_FORMATS and self._float_type(path) or given.dtype
 
     def _as_engine_inputs(self, inputs: Inputs) -> Inputs:
         """A copy in the engine's float type and on its device, with the strides that the user gave."""
@@ -59,7 +62,7 @@ class Engine(abc.ABC):
         def place(path: str, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            return trees.clone(leaf, self._place).to(self._float_type(path) if leaf.dtype in FLOAT_FORMATS else None)
+            return trees.clone(leaf, self._place).to(self._input_type(path, leaf))
 
         return trees.map_leaves(place, inputs)
 
@@ -175,7 +178,7 @@ class FlatEngine(Engine):
             raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        self.copied, found = [], list[torch.Tensor]()
+        self.copied, found = [*self._always_copied], list[torch.Tensor]()
         form, (known, route) = form_of(args, kwargs, found), self._known
         if form == known:  # a call can be shorter than the checks below, so they are not repeated
             return [found[index] if as_is else self._converted(path, found[index]) for path, index, as_is in route]
@@ -198,7 +201,7 @@ class FlatEngine(Engine):
             return value
         tensor = value.to(self._place, dtype if convertible else None)
         tensor = tensor if self._strided else tensor.contiguous()
-        if tensor is not value:
+        if tensor is not value and not self._always_copied:
             self.copied.append(path)
         return tensor.detach() if tensor.requires_grad else tensor
 

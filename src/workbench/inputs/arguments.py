@@ -84,7 +84,7 @@ def sample(model: Model, given: Any, label: str) -> Sample:
         if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             return leaf
         tensor = leaf.detach() if isinstance(leaf, torch.Tensor) else trees.as_tensor(leaf)
-        wanted = spec.dtype if spec else torch.float32
+        wanted = spec.dtype if spec else model.fixed_types.get(path, torch.float32)
         if tensor.dtype == torch.float32 and wanted in (torch.float16, torch.bfloat16):
             return tensor.to(wanted)
         if tensor.dtype != torch.float64 or wanted not in FLOAT_FORMATS or wanted == torch.float64:

@@ -47,10 +47,14 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
         raise
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} is damaged or holds more than tensors; loading other objects could run code."
+            f"{path} is damaged or holds more than tensors, which could run code: save only the tensors again."
         ) from None
     except Exception as error:
-        raise InputError(f"Cannot read inputs from {path}: {one_line(error)}") from error
+        if suffix == ".txt" or path.is_dir() or is_picture(path):
+            raise InputError(f"Cannot read inputs from {path}: {one_line(error)}") from error
+        # NumPy's own message advises allow_pickle, which would let the file run code.
+        advice = "it is damaged or holds more than arrays of numbers, so save it again"
+        raise InputError(f"Cannot read inputs from {path}: {advice}.") from None
     raise InputError(f"Cannot read inputs from {path.name}. Use .npy, .npz, .safetensors, .pt, .txt or pictures.")
 
 

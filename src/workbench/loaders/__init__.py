@@ -26,11 +26,15 @@ def load(source: Any, *, weights: Any = None) -> Model:
     weights: a state dict or its file, for a Python model. A copy of the model gets them, and is put in eval mode.
     """
     if weights is not None:
-        return with_weights(load(source), weights)
+        model = with_weights(load(source), weights)
+        model.read_from = None
+        return model
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        return _from_text(os.fspath(source))
+        stamp, model = files.stamp(source), _from_text(os.fspath(source))
+        model.read_from = (os.path.abspath(os.path.expanduser(source)), stamp) if stamp else None
+        return model
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         with captured():
             return ScriptModel.of(source)
@@ -46,6 +50,15 @@ def load(source: Any, *, weights: Any = None) -> Model:
     raise WorkbenchError(
         f"A model is a path, a hub name, an nn.Module or a function, not a {type(source).__name__}.{hint}"
     )
+
+
+def reloaded(model: Model) -> Model:
+    """The model itself, or a new one if the file that it was read from has changed."""
+    if not model.read_from or files.stamp(model.read_from[0]) == model.read_from[1]:
+        return model
+    new = load(model.read_from[0])
+    new.tokenizer, new.preprocess = new.tokenizer or model.tokenizer, new.preprocess or model.preprocess
+    return new
 
 
 def _from_text(text: str) -> Model:

@@ -24,6 +24,7 @@ class Model:
     stateless = False  # its format rules state out
     declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
+    fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
     _format = FP32.name  # the coarsest number format in a file
 
     def __init__(self, name: str) -> None:
@@ -45,6 +46,7 @@ class Model:
         self.prompt = ""  # what goes before each text
         self.task: str | None = None  # if its repository says what it is for
         self.origin = ""  # a sentence that names the files and revision of a hub model
+        self.read_from: tuple[str, Any] | None = None  # the path that was loaded, with its stamp at the time
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"

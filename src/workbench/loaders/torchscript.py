@@ -1,7 +1,6 @@
 """TorchScript files and TorchScript IR text."""
 
 import io
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.core.torch_compat import jit_load
+from workbench.loaders import ir_syntax
 from workbench.loaders.interpreter import Interpreter
 from workbench.loaders.model import Model
 
@@ -70,41 +70,19 @@ class IrModel(ScriptModel):
         self.names = [value.debugName() for value in graph.inputs()]
         self.names = [name if name.isidentifier() else f"input_{name.replace('.', '_')}" for name in self.names]
         self.hints = {name: _spec(value.type()) for name, value in zip(self.names, graph.inputs(), strict=True)}
-        self._require_operators(graph, graph)
+        declared = {name: spec.dtype for name, spec in self.hints.items() if spec}
+        self.fixed_types = {name: x for name, x in declared.items() if x in (torch.double, torch.half, torch.bfloat16)}
+        ir_syntax.check_operators(self.text, graph)
 
     @classmethod
     def read(cls, path: Path) -> "IrModel":
         return cls(path.read_text(encoding="utf-8-sig", errors="replace"), path.name)
 
     def graph(self) -> Any:
-        try:
-            graph = torch_compat.parse_ir(self.text, True)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise WorkbenchError(f"Bad IR{self._line_of(str(error))}: {str(error).strip()}") from None
+        graph = ir_syntax.parse(self.text)
         if len(list(graph.outputs())) > 1:
             graph.makeMultiOutputIntoTuple()
         return graph
-
-    def _line_of(self, message: str) -> str:
-        """The parser quotes and underlines the line at fault, but does not number it."""
-        quoted = re.search(r"((?:.*\n){1,2}) *~+ <--- HERE", message)
-        for context in (quoted[1], quoted[1].splitlines()[-1]) if quoted else ():
-            if context in self.text:
-                return f" at line {self.text[: self.text.index(context) + len(context) - 1].count(chr(10)) + 1}"
-        return ""
-
-    def _require_operators(self, graph: Any, block: Any) -> None:
-        for node in block.nodes():
-            if not node.kind().startswith("prim::") and node.schema() == "(no schema)":
-                uses = [n for n, line in enumerate(self.text.splitlines(), 1) if re.search(rf"{node.kind()}\b", line)]
-                alike = [other.schema() == node.schema() for other in graph.findAllNodes(node.kind())]
-                number = uses[min(alike.index(True), len(uses) - 1)]
-                types = ", ".join(str(value.type()) for value in node.inputs())
-                known = [f"\n  {schema}" for schema in torch_compat.operator_schemas(node.kind())]
-                hint = f" It takes:{''.join(known)}" if known else ""
-                raise WorkbenchError(f"Bad IR at line {number}: there is no operator {node.kind()}({types}).{hint}")
-            for inner in node.blocks():
-                self._require_operators(graph, inner)
 
     def script(self, device: str = "cpu") -> Any:
         return torch_compat.function_from_graph("forward", self.graph())

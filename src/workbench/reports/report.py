@@ -32,6 +32,11 @@ class Report:
     hardware: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     created: str = ""
+    # The inputs and the settings themselves, which an Explorer takes over. They are neither saved nor pickled.
+    _asked: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_asked": None}
 
     @property
     def named_backends(self) -> list[str]:
@@ -99,6 +104,8 @@ class Report:
             sentences.append(sentence + (f", in a tie with {' and '.join(names[1:])}." if others else "."))
             if best.metric and not best.is_reference:
                 sentences.append(f"It has {best.metric}.")
+            elif (changed := best.top1_changed) is not None and not best.is_reference:
+                sentences.append(f"It changes {changed or 'no'} top-1 answer{'s' * (changed > 1)}.")
         agreeing = sum(result.status == "agrees" for result in self)
         return " ".join(sentences) or (
             f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
@@ -107,12 +114,15 @@ class Report:
     def problems(self) -> list[str]:
         """Why `assert_agrees` would fail."""
         found = [f"{x.name} {x.label}: {x.reason}" for x in self if x.status in ("differs", "failed")]
+        unchecked: list[str] = []
         for name in self.named_backends + self.named_precisions:
             group = [x for x in self if name in (x.backend, x.precision)]
-            counted = [x for x in group if not x.is_reference] if name in self.named_precisions else group
-            if not any(x.status in ("agrees", "differs", "failed") for x in counted or group):
-                reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in counted or group))
+            counted = ([x for x in group if not x.is_reference] if name in self.named_precisions else group) or group
+            said_already = counted and all(x.backend in unchecked for x in counted)
+            if not said_already and not any(x.status in ("agrees", "differs", "failed") for x in counted):
+                reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in counted))
                 found.append(f"{name} was asked for, but never checked ({reasons})")
+                unchecked.append(name)
         others = [x for x in self if not x.is_reference] or self.results * bool(self.named_backends)
         if not found and not any(x.status == "agrees" for x in others):
             reasons = "; ".join(f"{x.name} {x.status}: {x.reason}" for x in others)
@@ -132,6 +142,7 @@ class Report:
                 *(getattr(x, name) for name in _COLUMNS),
                 *(getattr(x.ran_as, name, None) for name in ran),
                 " ".join(x.notes),
+                ", ".join(x.kept_in_fp32),
             ]
             for x in self
         ]
@@ -145,7 +156,7 @@ class Report:
             }
             for result in self
         ]
-        table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes"])
+        table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32"])
         return table.join(pd.DataFrame(metrics).rename(columns=lambda name: name + "_metric" * (name in table)))
 
     def __repr__(self) -> str:

@@ -28,6 +28,7 @@ class Result:
     ran_as: RanAs | None = None
     code: str = ""  # what kind of reason it is: a `Code`
     is_reference: bool = False
+    kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
     max_error: float | None = None  # absolute
     relative_error: float | None = None  # over the output's scale
     sqnr_db: float | None = None
@@ -51,6 +52,8 @@ class Result:
     all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
     references: list[Any] = _unsaved(default_factory=list)
     input_labels: list[str] = field(default_factory=list)
+    copied: list[str] | None = None  # those of `inputs` that the engine copies, where it reads the rest in place
+    _fp32_output_layers: tuple[str, ...] = _unsaved(default=())
     _crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
     _focus: Any = _unsaved(default=None)  # what was judged of the worst input's outputs
     _worst_batches: list[int] = _unsaved(default_factory=list)  # of the data
@@ -87,8 +90,12 @@ class Result:
         return f"{self.status} ({remark})" if remark else self.status
 
     @property
+    def variant(self) -> str:
+        return self.precision + " repaired" * bool(self.kept_in_fp32)
+
+    @property
     def name(self) -> str:
-        return f"{self.backend} {self.precision}"
+        return f"{self.backend} {self.variant}"
 
     def __repr__(self) -> str:
         figures = [f"max error {self.max_error:.2g}"] if self.max_error is not None else []

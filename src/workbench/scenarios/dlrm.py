@@ -1,5 +1,6 @@
 """DLRM, a recommendation model: embedding bags and an MLP meet in pairwise dot products."""
 
+import functools
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -134,10 +135,23 @@ def interactions_figure(model: DLRM, inputs: Batch, row: int = 0) -> go.Figure:
     return figure.update_yaxes(autorange="reversed", showgrid=False).update_xaxes(showgrid=False)
 
 
+def rates(engine: Any, batches: Sequence[Batch]) -> dict[int, float]:
+    """Rows a second at each batch size. The curve ends once a call takes a second."""
+    found, device = {}, engine.device
+    for dense, offsets, indices in sorted(batches, key=lambda inputs: len(inputs[0])):
+        progress.step(f"timing a batch of {len(dense)}")
+        placed = dense.to(device), offsets.to(device), [x.to(device) for x in indices]
+        [samples] = timing.measure([functools.partial(engine, *placed)], device)
+        found[len(dense)] = 1e3 * len(dense) / statistics.median(samples)
+        if min(samples) > 1000:
+            break
+    return found
+
+
 def throughput(
     model: Any, batches: Sequence[Batch], backends: Sequence[str], precision: str = "fp32", device: str = "cpu"
 ) -> Any:
-    """Rows a second at each batch size, from one build for each backend. A curve ends once a call takes a second."""
+    """Rows a second at each batch size, from one build for each backend."""
     import pandas as pd
 
     table: dict[str, dict[int, float]] = {}
@@ -147,19 +161,15 @@ def throughput(
         except (Unsupported, Unavailable) as error:
             print(f"{backend} is left out: {error}")
             continue
-        for dense, offsets, indices in sorted(batches, key=lambda inputs: len(inputs[0])):
-            placed = dense.to(device), offsets.to(device), [x.to(device) for x in indices]
-            [samples] = timing.measure([lambda: engine(*placed)], device)  # noqa: B023
-            table.setdefault(backend, {})[len(dense)] = 1e3 * len(dense) / statistics.median(samples)
-            if min(samples) > 1000:
-                break
+        table[backend] = rates(engine, batches)
     return pd.DataFrame(table).rename_axis("batch size")
 
 
-def throughput_figure(table: Any) -> go.Figure:
-    figure = style.panels(["How does throughput grow with the batch?"])
+def throughput_figure(table: Any, precision: str = "") -> go.Figure:
+    figure = style.panels([f"How does throughput grow with the batch{f', at {precision}' * bool(precision)}?"])
     for backend in table:
         figure.add_trace(go.Scatter(x=table.index, y=table[backend], name=style.plain(backend), showlegend=True))
+    figure.update_layout(margin_b=90)
     return figure.update_xaxes(type="log", title="batch size", tickvals=table.index).update_yaxes(
         type="log", title="rows a second", dtick=1
     )

@@ -11,11 +11,21 @@ import torch
 from torch import nn
 
 from workbench.backends.building import build
+from workbench.core.errors import Unavailable, Unsupported
 from workbench.inputs import columns
 from workbench.trials import timing
 from workbench.views import style
 
-__all__ = ["copy_cost_figure", "copy_costs", "layout_figure", "linear_layer", "matrices_figure", "outputs_figure"]
+__all__ = [
+    "copies",
+    "copy_cost_figure",
+    "copy_costs",
+    "engine_for",
+    "layout_figure",
+    "linear_layer",
+    "matrices_figure",
+    "outputs_figure",
+]
 
 
 def linear_layer() -> nn.Linear:
@@ -23,6 +33,25 @@ def linear_layer() -> nn.Linear:
     layer = nn.utils.skip_init(nn.Linear, 3, 2, bias=False)
     layer.weight.data = torch.tensor([[-0.1, 0.2, 2.0], [0.1, -2.3, 4.0]])
     return layer.eval()
+
+
+def engine_for(model: Any, inputs: Any, backend: str, precision: str, device: str) -> Any:
+    """If the choice cannot work, say why, and go on with plain torch."""
+    try:
+        return build(model, inputs, backend, precision, device=device)
+    except (Unsupported, Unavailable) as error:
+        print(f"{backend} {precision} is {type(error).__name__.lower()}: {error}")
+        print("The next cells use eager fp32 instead.")
+        return build(model, inputs, "eager", device=device)
+
+
+def copies(engine: Any) -> dict[str, str]:
+    """What the engine's last `run_into` did with each buffer."""
+    return {name: _fate(name, engine.copied) for name in ("input", "out")}
+
+
+def _fate(name: str, copied: Sequence[str]) -> str:
+    return "copied" if name in copied else "read in place"
 
 
 def layout_figure(view: torch.Tensor) -> go.Figure:
@@ -80,7 +109,8 @@ def matrices_figure(matrices: dict[str, torch.Tensor]) -> go.Figure:
 
 
 def outputs_figure(result: Any) -> go.Figure:
-    return matrices_figure({"reference": result.references[0], result.name: result.outputs})
+    title = f"{result.name}: input {_fate('input', result.copied or ())}, output copied"
+    return matrices_figure({"reference": result.references[0], title: result.outputs})
 
 
 def copy_costs(
@@ -98,7 +128,8 @@ def copy_costs(
         packed = view.contiguous()
         calls = [lambda x=packed: engine(x), lambda x=view: engine(x), view.contiguous]
         table.append([statistics.median(samples) for samples in timing.measure(calls, device)])  # type: ignore[arg-type]
-    names = [f"{backend}, contiguous rows", f"{backend}, padded columns", "the copy alone"]
+    ran = f"{backend} {precision}" + f" ({engine.ran_as.caveat})" * bool(engine.ran_as.caveat)
+    names = [f"{ran}, contiguous rows", f"{ran}, padded columns", "the copy alone"]
     return pd.DataFrame(table, index=pd.Index(rows, name="rows"), columns=names)
 
 

@@ -239,6 +239,7 @@ class Comparison:
             if self.other and (result.code == Code.MISMATCHED_OUTPUTS or self.data.misfit and outcome.status):
                 result.reason = f"{result.reason.rstrip('.')}. wb.explain looks for a step that only one side has"
             result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
+            result.kept_in_fp32, result._fp32_output_layers = list(trial.keep), trial.fp32_output_layers
             yield result
 
     def _is_the_reference(self, trial: Trial) -> bool:

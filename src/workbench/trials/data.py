@@ -1,12 +1,13 @@
 """What a comparison runs on: the inputs as the user gave them, their task, and what its scores say of a result."""
 
+import functools
 from collections import Counter
 from typing import Any
 
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
-from workbench.inputs.arguments import Sample, as_list, in_either_layout, samples
+from workbench.inputs.arguments import Sample, in_either_layout, samples
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.recording import Recording, preparer_for, record
 from workbench.judging import verdict
@@ -44,7 +45,7 @@ class Data:
         if dataset is None:
             self._take_plain_inputs(model, other, inputs, settings)
             return
-        if as_list(settings.more_inputs, "more_inputs") or settings.expected is not None:
+        if settings.more_inputs or settings.expected is not None:
             raise WorkbenchError("more_inputs and expected go with plain inputs, and not with a dataset.")
         self.streams = True
         self.recording = record(dataset, model, self.criterion.name if self.criterion else None, other)
@@ -58,7 +59,7 @@ class Data:
         if inputs is None and other and model.example is None and not model.signature and not model.hints:
             [drawn], self.notes = samples(other, None, ())
             inputs = tuple(drawn.inputs.values())
-        more_inputs = as_list(settings.more_inputs, "more_inputs")
+        more_inputs = settings.more_inputs
         try:
             self.samples, notes = samples(model, inputs, more_inputs)
         except InputError:
@@ -69,11 +70,12 @@ class Data:
 
     def without(self, rejected: dict[str, str]) -> None:
         """Drop the edge cases that the reference does not take. For a task, the other samples are then the data."""
+        self.fingerprint  # noqa: B018  (it is of the inputs as they were given)
         self.samples = [sample for sample in self.samples if sample.label not in rejected]
         if self.criterion and not self.streams:
             self.recording = Recording.of_samples(self.samples)
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str | None:
         if self.streams and self.recording:
             return self.recording.fingerprint

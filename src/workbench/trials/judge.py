@@ -79,6 +79,7 @@ class Judge:
         result.all_outputs, result.references = run.outputs, self.reference.outputs
         result.input_labels = [sample.label for sample in self.samples]
         result.set_timing(run.samples_ms)
+        result.copied = run.copied
         if run.ran_as.caveat and target.reduced:
             shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {run.ran_as.caveat}."
             limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."

@@ -1,10 +1,10 @@
 """Time close results again in turns, since the machine may have been busier for one than for another."""
 
-from workbench.backends import registry
 from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
+from workbench.trials.rebuild import trial_of
 from workbench.trials.trial import run_in_turns
 from workbench.trials.workload import Trial
 from workbench.workers import supervisor
@@ -22,4 +22,4 @@ def retime_leaders(comparison: Comparison, report: Report) -> None:
     for ranked in report.rankings().values():
         close = [ranked[index] for index in latency.rivals([x.samples_ms for x in ranked])]
         if len(close) > 1:
-            time_in_turns(comparison, [(comparison.trial(registry.find(x.backend), x.precision), x) for x in close])
+            time_in_turns(comparison, [(trial_of(comparison, x), x) for x in close])

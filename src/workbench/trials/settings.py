@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from workbench.core.errors import WorkbenchError, unknown
+from workbench.inputs.arguments import as_list
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Settings:
     outputs: Sequence[str | int] | str | None = None
 
     def __post_init__(self) -> None:
+        self.more_inputs = as_list(self.more_inputs, "more_inputs")  # a generator serves only once
         if self.reference is not None and self.expected is not None:
             raise WorkbenchError("Pass reference= or expected=, not both.")
         if not isinstance(self.timeout, int | float) or not self.timeout > 0:

@@ -138,8 +138,9 @@ def _references(cases: list[_Case], device: str) -> list[Reference]:
 
 
 def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
-    if len(cases) == 1 or any(case.model.kind == "onnx" or trial.backend.is_reference(case.model) for case in cases):
-        return [run_trial(case.model, Workload(case.samples), trial) for case in cases]  # these need no export
+    models = [case.model for case in cases]
+    if len(cases) == 1 or any(x.kind == "onnx" or x.fixed_types or trial.backend.is_reference(x) for x in models):
+        return [run_trial(case.model, Workload(case.samples), trial) for case in cases]
     calls = [
         Sample(
             f"call {index}",
@@ -147,10 +148,10 @@ def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
         )
         for index in range(max(len(case.samples) for case in cases))
     ]
-    run = run_trial(Bundle([case.model for case in cases]), Workload(calls), trial)
+    run = run_trial(Bundle(models), Workload(calls), trial)
     shared = f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."
     notes: list[str] = [Note(shared, Code.BUILT_TOGETHER)]
     return [
-        replace(run, outputs=[call[n] for call in run.outputs[: len(case.samples)]], notes=notes)
+        replace(run, outputs=[call[n] for call in run.outputs[: len(case.samples)]], notes=notes, copied=None)
         for n, case in enumerate(cases)
     ]

@@ -45,15 +45,22 @@ class Run:
     warm_outputs: list[Any]  # the same inputs again, after the warm-up
     log: str
     scores: Scores | None = None  # on all the data
+    copied: list[str] | None = None  # of the first call's inputs
 
 
-def outputs_of(engine: Engine, samples: list[Sample], seed_: int = 0) -> list[Any]:
-    """Run the inputs in order, each on a fresh copy."""
+def outputs_of(
+    engine: Engine, samples: list[Sample], seed_: int = 0, copies: list[list[str]] | None = None
+) -> list[Any]:
+    """Run the inputs in order, each on a fresh copy. `copies` gets the inputs that each call had to copy."""
     seed(seed_)
     outputs = []
     for index, sample in enumerate(samples):
         progress.step(f"running {sample.label}", index)
         outputs.append(_call(engine, sample))
+        if copies is not None:
+            given = trees.tensors(sample.inputs)
+            cast = [path for path, x in given.items() if engine._input_type(path, x) != x.dtype]
+            copies.append([path for path in given if path in (*cast, *engine.copied)])
     return outputs
 
 
@@ -68,10 +75,8 @@ def _call(engine: Engine, sample: Sample) -> Any:
         failure = Outcome.of(error)
         kind = Unsupported if failure.status == "unsupported" else WorkbenchError
         raise kind(f"on {sample.label}: {failure.reason}", code=failure.code) from error
-    if engine.copied:
-        engine.notes.append(
-            Note(f"It had to copy {', '.join(engine.copied)} into contiguous memory.", Code.COPIED_INPUT)
-        )
+    if strided := [path for path in engine.copied if path not in engine._always_copied]:
+        engine.notes.append(Note(f"It had to copy {', '.join(strided)} into contiguous memory.", Code.COPIED_INPUT))
     return outputs
 
 
@@ -92,7 +97,8 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     plan = workload.plan(model, trial)
     progress.step("building")
     engine = build_engine(trial.backend, plan)
-    outputs = outputs_of(engine, workload.samples)
+    copies: list[list[str]] = []
+    outputs = outputs_of(engine, workload.samples, copies=copies)
     build_s = time.perf_counter() - start
     scores, samples_ms = scores_of(engine, workload, trial, outputs), []
     if trial.timing:
@@ -116,7 +122,8 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
         plan.notes += calibration.notes_on(plan)
     where = hardware(trial.device), socket.gethostname(), torch.get_num_threads()
     costs = build_s, bool(plan.fetched) and all(plan.fetched), max(0, peak) / 1e6
-    return Run(outputs, ran_as, *where, list(dict.fromkeys(plan.notes)), *costs, samples_ms, warm, engine.log, scores)
+    notes = list(dict.fromkeys(plan.notes))
+    return Run(outputs, ran_as, *where, notes, *costs, samples_ms, warm, engine.log, scores, copies[0])
 
 
 def _once_warm(engine: Engine, workload: Workload, trial: Trial) -> list[Any]:

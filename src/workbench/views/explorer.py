@@ -1,36 +1,34 @@
 """The Explorer: pick a backend, a precision and a device, and see whether the model is right and how fast."""
 
-import os
-import threading
+import functools
+import re
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
 import torch
+from IPython import get_ipython
 
 from workbench.backends import registry
 from workbench.backends.building import device_for
+from workbench.core import files
 from workbench.core.errors import Unavailable, WorkbenchError
-from workbench.core.fingerprint import known_fingerprint
-from workbench.core.patches import library_patches
-from workbench.core.precisions import OFFERED, precision_name, precision_of
-from workbench.diagnosis.explain import explain
-from workbench.diagnosis.explanation import Explanation
-from workbench.diagnosis.repair import Repair, repair
-from workbench.inputs.arguments import as_list
-from workbench.loaders import load
+from workbench.core.precisions import OFFERED, precision_name
+from workbench.diagnosis.explain import can_explain
+from workbench.diagnosis.repair import can_repair
 from workbench.reports.report import Report
 from workbench.reports.result import Result
-from workbench.trials.compare import backend_list, precision_list, trials_for
+from workbench.trials.compare import backend_list, precision_list
 from workbench.trials.comparison import Comparison
-from workbench.trials.leaders import retime_leaders
-from workbench.trials.settings import Settings
-from workbench.views import panel, style, tables, task_figures
-from workbench.views.changed_items import changed_html
-
-Key = tuple[str, str, str]  # backend, precision, device
+from workbench.trials.rebuild import save_engine
+from workbench.views import panel
+from workbench.views.explorer_view import ExplorerView
+from workbench.views.save_row import SaveRow
+from workbench.views.session import Key, Session
+from workbench.views.source_picker import SourcePicker
 
 
 class Explorer(panel.Panel):
@@ -38,7 +36,9 @@ class Explorer(panel.Panel):
 
     backend, precision, device: where the pickers start.
     figure: `result -> Plotly figure`, drawn above the standard figures.
-    report: results to show at once, from `compare` with the same model and inputs.
+    report: results to show at once, from `compare` with the same model and inputs. Its settings are taken over.
+    choose: add boxes in which to name or upload another model, its data and its original.
+    time_limit: seconds for Repair's search.
     """
 
     def __init__(
@@ -53,117 +53,164 @@ class Explorer(panel.Panel):
         precisions: Sequence[str | torch.dtype] | None = None,
         figure: Callable[[Result], go.Figure] | None = None,
         report: Report | None = None,
+        choose: bool = False,
+        time_limit: float = 60,
         **settings: Any,
     ) -> None:
         super().__init__()
-        Settings.of(settings)
-        settings["more_inputs"] = as_list(settings.get("more_inputs"), "more_inputs")  # a generator serves only once
-        self._model, self._inputs, self._settings, self._figure = load(model), inputs, settings, figure
-        self._all = backend_list(backends), precision_list(precisions)
-        self._reports = {report.device: replace(report, results=list(report))} if report else {}
-        self._findings: dict[Key, Explanation | Repair] = {}
-        self._content = self._fingerprint() if report else ""
-        self._lock, self._drawn = threading.RLock(), list[Any]()
-        device = device_for(self._model, device or (report and report.device) or None)
+        session = self._session = Session(model, inputs, settings)
+        self._all, self._relabelling = (backend_list(backends), precision_list(precisions)), False
+        if report:
+            self._guarded(lambda: session.adopt(report))
+        device = device_for(session.model, device or (report and report.device) or None)
         self.backend = panel.picker("Backend", list(registry.BACKENDS), registry.find(backend).name.lower())
-        self.precision = panel.picker("Precision", OFFERED, precision_name(precision or self._model.first_precision))
-        self.device = panel.picker("Device", list(dict.fromkeys(["cpu", "cuda", device])), device, "200px")
+        self.precision = panel.picker("Precision", OFFERED, precision_name(precision or session.model.first_precision))
+        self.device = panel.picker("Device", list(dict.fromkeys(["cpu", "cuda", device])), device, "150px")
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.run_all_button = panel.button(
             "Run all", self.run_all, tooltip="The quick backends, at the usual precisions"
         )
         self.explain_button = panel.button("Explain", self.explain, tooltip="Find the layer at fault, and the cause")
         self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in fp32")
-        self._verdict, self._finding, self._advice = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._outputs, self._diagnosis, self._overview = widgets.Output(), widgets.Output(), widgets.Output()
-        self._changed = widgets.HTML()
-        self.children = [
+        self.time_limit = widgets.FloatText(time_limit, description="Time limit, s", layout={"width": "170px"})
+        self._saves = [
+            SaveRow("report", self._save_report, self._start),
+            SaveRow("engine", self._save_engine, self._start),
+        ]
+        self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
+        self._loaded, self._view = self.sources.texts, ExplorerView(figure)
+        self._lay_out(
+            *[self.sources] * choose,
+            self._view.answer,
             panel.row(self.backend, self.precision, self.device),
             panel.row(self.run_button, self.run_all_button, self.cancel_button, self._bar, self._step),
             self.message,
-            self._verdict,
-            panel.row(self.explain_button, self.repair_button),
-            self._finding,
-            self._diagnosis,
-            self._changed,
-            self._outputs,
-            self._overview,
-            self._advice,
-        ]
-        self._relabelling = False
+            self._view.table,
+            panel.row(self.explain_button, self.repair_button, self.time_limit),
+            *self._view.findings,
+            *self._saves,
+            *self._view.figures,
+        )
         for choice in (self.backend, self.precision, self.device):
             choice.observe(self._picked, "value")
-        self._redraw()
 
     @property
     def report(self) -> Report | None:
         """Everything computed so far on the chosen device."""
-        return self._reports.get(self.device.value)
+        return self._session.reports.get(self.device.value)
 
     @property
     def result(self) -> Result | None:
         """For the pickers' choice, if it has been run."""
-        return next((x for x in self.report or () if (x.backend.lower(), x.precision) == self._key[:2]), None)
+        return next((x for x in self.report or () if (x.backend.lower(), x.variant) == self._key[:2]), None)
 
     @property
     def _key(self) -> Key:
         return self.backend.value, self.precision.value, self.device.value
 
+    def load(self) -> None:
+        """Take what the boxes name."""
+        self._start(self._load_sources)
+
     def run(self) -> None:
-        backend, precision, device = self._key
-        self._start(lambda: self._check([registry.find(backend)], [precision], device))
+        self._start(lambda: self._check(None))
 
     def run_all(self) -> None:
-        device = self.device.value
-        self._start(lambda: self._check(*self._all, device))
+        self._start(lambda: self._check(self._all))
 
     def explain(self) -> None:
-        self._diagnose(explain)
+        self._start(functools.partial(self._if_current, self._session.explain, self._key))
 
     def repair(self) -> None:
-        self._diagnose(repair)
+        self._start(functools.partial(self._if_current, self._session.repair, self._key, self.time_limit.value))
 
-    def _diagnose(self, method: Callable[..., Any]) -> None:
-        key = backend, precision, device = self._key
+    def save(self, path: files.PathLike) -> Path:
+        """Every result in the table, as .html, .json or .csv."""
+        return self._if_current(lambda: self.report and self.report.save(path))
 
-        def job() -> None:
-            self._findings[key] = method(self._model, self._inputs, backend, precision, device=device, **self._settings)
+    def save_engine(self, path: files.PathLike) -> Path:
+        """The chosen engine in its runtime's own format; the repaired one, if there is one."""
+        result, session = self._engine_result(), self._session
+        return self._if_current(lambda: result and save_engine(session.comparison(self.device.value), result, path))
 
-        self._start(job)
+    def _save_report(self, path: Path) -> str:
+        return f"Saved {self.save(path)}"
 
-    def _fingerprint(self) -> str | None:
-        settings = {name: value for name, value in self._settings.items() if name != "executor"}
-        given = [self._inputs, *settings["more_inputs"], *settings.values()]
-        paths = [os.path.expanduser(x) for x in given if isinstance(x, str | os.PathLike)]
-        changed = [os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)]
-        return known_fingerprint(self._model, self._inputs, settings, changed, library_patches())
+    def _save_engine(self, path: Path) -> str:
+        result = self._engine_result()
+        return f"Saved {result and result.name}, which {result and result.label}, as {self.save_engine(path)}"
 
-    def _forget_if_edited(self) -> None:
-        """Drop results after an edit; keep them if edits cannot be detected."""
-        if (content := self._fingerprint()) and content != self._content:
-            self._content, self._reports, self._findings = content, {}, {}
+    def _engine_result(self) -> Result | None:
+        repaired = (x for x in self.report or () if x.kept_in_fp32 and x.status == "agrees")
+        result = next((x for x in repaired if (x.backend.lower(), x.precision) == self._key[:2]), self.result)
+        return result if result and result.ran_as else None
 
-    def _picked(self, _: object) -> None:
-        if self._reports and self._idle.is_set() and not self._relabelling:
-            self._guarded(self._forget_if_edited)
+    def _if_current(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        self._drop_stale()
+        if not self.report:
+            raise WorkbenchError("There are no results yet: press Run.")
+        if (done := action(*arguments)) is None and not arguments:
+            raise WorkbenchError("This choice has not run, so it has no engine.")
+        return done
+
+    def _drop_stale(self) -> None:
+        if self._session.forget_if_edited():
+            raise WorkbenchError("The model or its inputs have changed, so the results were dropped: press Run.")
+
+    def _load_sources(self) -> None:
+        self._session.forget()  # they would pass for the new model's
+        model, inputs, reference = self.sources.sources
+        if model is None:
+            raise WorkbenchError("Name a model, or upload its file.")
+        kept = {
+            name: x
+            for name, x in self._session.settings.items()
+            if name not in ("more_inputs", "expected", "calibration")
+        }
+        session = Session(model, inputs, kept | {"reference": reference})
+        session.comparison(device_for(session.model, session.model.device or self.device.value))  # checks the data
+        first, self._session, self._loaded = self._session.model.first_precision, session, self.sources.texts
+        if self.precision.value == first:
+            self.precision.value = session.model.first_precision
+
+    def _check(self, chosen: tuple[list[Any], list[str]] | None) -> None:
+        key = self._key
+        if self.sources.texts != self._loaded:
+            self._load_sources()
+            key = self._key
+        comparison = self._session.comparison(key[2])
         self._redraw()
-
-    def _check(self, backends: list[Any], precisions: list[str], device: str) -> None:
-        self._forget_if_edited()
-        comparison = Comparison(self._model, self._inputs, Settings(device=device, **self._settings))
-        for result in comparison.run(trials_for(comparison, backends, precisions)):
-            earlier = [x for x in self._reports.get(device, ()) if x.name != result.name]
-            self._reports[device] = comparison.report([*earlier, result])
-            self._findings.pop((result.backend.lower(), result.precision, device), None)
+        for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [key[1]])):
+            self._measure(comparison, result)
             self._redraw()
-        report = self._reports[device]
-        retime_leaders(comparison, report)
-        self._reports[device] = replace(report)
+
+    def _measure(self, comparison: Comparison, result: Result) -> None:
+        """For a scenario that has more to measure."""
+
+    def _ipython_display_(self) -> None:
+        super()._ipython_display_()
+        get_ipython().events.register("post_run_cell", self._after_cell)
+
+    def _after_cell(self, _: object = None) -> None:
+        """Any cell may have edited the model. One that takes long to read is looked at only when it is used."""
+        start = time.monotonic()
+        if self.comm and self._session.reports and self._idle.is_set():
+            self._guarded(self._drop_stale)
+            self._redraw()
+        if not self.comm or time.monotonic() - start > 0.5:
+            get_ipython().events.unregister("post_run_cell", self._after_cell)
+
+    def _picked(self, *_: object) -> None:
+        if not self._relabelling:
+            self.message.value = ""
+            if self._session.reports and self._idle.is_set():
+                self._guarded(self._drop_stale)
+            self._redraw()
 
     def _obstacle(self, *key: str) -> WorkbenchError | None:
         backend, precision, device = key
-        error = registry.obstacle(registry.find(backend), self._model, precision, device)
-        return None if self._settings.get("executor") and isinstance(error, Unavailable) else error
+        error = registry.obstacle(registry.find(backend), self._session.model, precision, device)
+        return None if self._session.settings.get("executor") and isinstance(error, Unavailable) else error
 
     def _relabel(self) -> None:
         """Mark the choices that cannot work with the other two."""
@@ -177,50 +224,36 @@ class Explorer(panel.Panel):
                 choice.value = key[position]
 
     def _refresh(self) -> None:
-        with self._lock:
-            if self._relabelling:
-                return
-            self._relabelling = True
-            try:
-                self._relabel()
-            finally:
-                self._relabelling = False
-            self._draw()
+        self._relabelling = True
+        try:
+            self._relabel()
+        finally:
+            self._relabelling = False
+        model, settings, result, idle = self._session.model, self._session.settings, self.result, self._idle.is_set()
+        obstacle, external = (
+            self._obstacle(*self._key),
+            any(settings.get(x) is not None for x in ("reference", "expected")),
+        )
+        tried = None if obstacle else result
+        panel.offer(self.explain_button, tried and can_explain(model, tried, has_reference=external))
+        for control in (self.repair_button, self.time_limit):
+            panel.offer(control, tried and can_repair(model, tried))
+        self._offer_saves()
+        buttons = self.run_all_button, self.explain_button, self.repair_button, self.sources.load_button
+        for button in (*buttons, *(row.button for row in self._saves)):
+            button.disabled = not idle
+        self.run_button.disabled = bool(obstacle) or not idle
+        self._view.draw(self._session, self._key, result, obstacle, idle=idle)
 
-    def _draw(self) -> None:
-        result, report, finding = self.result, self.report, self._findings.get(self._key)
-        obstacle, idle = self._obstacle(*self._key), self._idle.is_set()
-        self.run_button.disabled, self.run_all_button.disabled = bool(obstacle) or not idle, not idle
-        wrong = result is not None and result.status == "differs"
-        for action, offered in (
-            (self.explain_button, wrong),
-            (self.repair_button, wrong and precision_of(self._key[1]).repairable),
-        ):
-            action.layout.display, action.disabled = None if offered else "none", not idle
-        choice = "{} at {} on {}".format(*self._key)
-        if obstacle:
-            self._verdict.value = panel.paragraph(
-                f"{choice} is {type(obstacle).__name__.lower()}: {obstacle}", style.LIMIT
-            )
-        elif result:
-            notes = []
-            if result.ran_as and report:
-                notes = [f"Ran with {result.ran_as.provider} on {result.hardware}, against {report.reference}."]
-            self._verdict.value = tables.results_html([result], notes=notes) + panel.folded("Log", result.log)
-        else:
-            self._verdict.value = panel.paragraph(f"Press Run to check {choice}." if idle else "")
-        self._finding.value = finding._repr_html_() if finding else ""
-        self._advice.value = panel.paragraph(report.recommendation) if report else ""
-        before, self._drawn = self._drawn or [self] * 3, [result, finding, report]
-        if result is not before[0]:
-            self._changed.value = changed_html(result) if result else ""
-            figures = [task_figures.classes_figure(result)] if result and result.class_losses else []
-            if result and result.all_outputs:
-                figures += [*([self._figure(result)] if self._figure else []), result.plot()]
-            panel.show(self._outputs, *figures)
-        if finding is not before[1]:
-            panel.show(
-                self._diagnosis, *([finding.plot()] if isinstance(finding, Explanation) and finding.layers else [])
-            )
-        if report is not before[2]:
-            panel.show(self._overview, *([report.plot()] if report else []))
+    def _offer_saves(self) -> None:
+        model, result = self._session.model, self._engine_result()
+        stem = re.sub(r"\W+", "_", Path(model.name.partition(":")[0]).stem).strip("_") or "model"
+        suffix = result and registry.find(result.backend).suffix(model)
+        panel.offer(self._saves[0], self.report)
+        panel.offer(self._saves[1], suffix)
+        self._saves[0].suggest(f"{stem}_report.html")
+        if result and suffix:
+            self._saves[1].suggest(f"{stem}_{result.name.replace(' ', '_')}{suffix}")
+
+    def _summary(self) -> str:
+        return self._view.summary(self._session, self._key[2])

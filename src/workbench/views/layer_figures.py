@@ -18,28 +18,30 @@ def explanation_figure(why: Any) -> go.Figure:
         figure = style.panels(titles[:1], height=160)
         style.message(figure, "No layer was at fault." if why.culprit is None else "No errors could be measured.")
         return figure
-    figure = style.panels(titles, columns=1, height=560, shared_xaxes=True, vertical_spacing=0.1)
+    figure = style.panels(titles, columns=1, height=600, shared_xaxes=True, vertical_spacing=0.1)
     # A module that the search went on into is shown by its children.
     rows = [row for row in why.layers if not f"{why.culprit}".startswith(f"{row.layer}.")]
     x = list(range(len(rows)))
     names = [style.plain(f"{row.layer} ({row.operator})") for row in rows]
-    guilty = [row.layer.partition(": ")[0] == why.culprit and (row.own_error or 0) > 0 for row in rows]
-    shades = [style.LIMIT if flag else style.BACKEND for flag in guilty]
+    blamed = [_blamed(rows, fault) for fault in (why, *why.others)]
+    guilty = [any(row is x for x in blamed) for row in rows]
 
     def drawn(name: str) -> list[float | None]:
         return [None if (error := getattr(row, name)) is None else style.on_error_axis(error) for row in rows]
 
-    figure.add_trace(
-        go.Bar(
-            x=x, y=drawn("own_error"), name="own error (the culprit in orange)", hovertext=names, marker_color=shades
-        ),
-        1,
-        1,
-    )
+    # A layer's own error can be large and harmless, so only a culprit gets a bar.
+    own = drawn("own_error")
+    bars = go.Bar(x=x, y=[y if flag else None for y, flag in zip(own, guilty, strict=True)], hovertext=names)
+    figure.add_trace(bars.update(name="the culprit's own error", marker_color=style.LIMIT), 1, 1)
+    dots = go.Scatter(x=x, y=[None if flag else y for y, flag in zip(own, guilty, strict=True)], hovertext=names)
+    ring = {"color": style.BACKEND, "symbol": "circle-open", "size": 10}
+    figure.add_trace(dots.update(name="own error of the others", mode="markers", marker=ring), 1, 1)
     inherited = go.Scatter(
-        x=x, y=drawn("accumulated_error"), name="accumulated error", hovertext=names, connectgaps=True
+        x=x, y=drawn("accumulated_error"), name="error in place, with what it inherits", hovertext=names
     )
-    figure.add_trace(inherited.update(mode="lines+markers", line_color="#1f2937"), 1, 1)
+    figure.add_trace(
+        inherited.update(mode="lines+markers", line={"color": style.REFERENCE, "width": 1}, marker_size=4), 1, 1
+    )
     style.error_axis(figure, row=1)
 
     spans = go.Scatter(
@@ -74,3 +76,10 @@ def explanation_figure(why: Any) -> go.Figure:
     labelled = [index for index in x if index % every == 0 or guilty[index]]
     figure.update_xaxes(tickvals=labelled, ticktext=[style.plain(rows[index].layer[-28:]) for index in labelled], row=2)
     return figure.update_xaxes(zeroline=False).update_yaxes(type="log", title="magnitude", row=2)
+
+
+def _blamed(rows: list[Any], why: Any) -> Any:
+    """The row of the operator at fault, or else of its layer."""
+    inside = [row for row in rows if row.layer.partition(": ")[0] == why.culprit]
+    operators = [row for row in inside if row.operator == why.operator]
+    return max(operators or inside, key=lambda row: (row.effect or 0, row.own_error or 0), default=None)

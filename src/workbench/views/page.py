@@ -10,6 +10,7 @@ _PAGE = tables.templates.from_string("""<!DOCTYPE html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{{ report.model }}: inference workbench</title>
 <style>
 body { font: 14px system-ui, sans-serif; color: #1f2937; max-width: 1150px; margin: 2em auto; padding: 0 1em }

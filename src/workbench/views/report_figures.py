@@ -2,7 +2,9 @@
 
 import math
 import textwrap
+from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from workbench.core.precisions import OFFERED
@@ -14,12 +16,14 @@ from workbench.views import style, task_figures
 
 def report_figure(report: Report) -> go.Figure:
     backends = list(dict.fromkeys(result.backend for result in report))
-    precisions = [name for name in OFFERED if any(result.precision == name for result in report)]
-    height = max(340, 130 + 76 * len(backends))
+    precisions = list(dict.fromkeys(x.variant for x in sorted(report, key=lambda x: OFFERED.index(x.precision))))
+    timed = sum(bool(result.samples_ms or result.metric) for result in report)
+    heights = [20 + 62 * len(backends), max(200, 18 * timed) if timed else 40]
     metric = next((result.metric for result in report if result.metric), None)
     titles = ["Is it still right?", f"How fast, for how much {metric.name if metric else 'error'}?"]
-    figure = style.panels(titles, height=height, column_widths=[0.56, 0.44], horizontal_spacing=0.12)
-    cells = {(backends.index(x.backend), precisions.index(x.precision)): (x, _cell_text(x)) for x in report}
+    layout: dict[str, Any] = {"columns": 1, "row_heights": heights, "vertical_spacing": 70 / (sum(heights) + 70)}
+    figure = style.panels(titles, height=sum(heights) + 190, **layout).update_layout(margin_b=75)
+    cells = {(backends.index(x.backend), precisions.index(x.variant)): (x, _cell_text(x)) for x in report}
     style.status_grid(figure, backends, precisions, cells)
     (task_figures.add_metric_against_speed if metric else _add_speed)(figure, report)
     return figure
@@ -28,7 +32,7 @@ def report_figure(report: Report) -> go.Figure:
 def _cell_text(result: Result) -> str:
     unsettled = result.metric and result.metric.caveat
     label = result.label.replace(unsettled, "not settled") if unsettled else result.label
-    lines = textwrap.wrap(label.removeprefix(result.status).strip(), 14)[: 2 if result.metric else 3]
+    lines = textwrap.wrap(label.removeprefix(result.status).strip(), 22)[: 1 if result.metric else 2]
     lines += [result.metric.format(result.metric.value)] if result.metric else []
     lines += [f"{result.latency_ms:.3g} ms"] if result.samples_ms else []
     return "<br>".join([f"<b>{style.plain(result.status)}</b>", *map(style.plain, lines)])
@@ -42,7 +46,7 @@ def _error(result: Result) -> float:
 def _add_speed(figure: go.Figure, report: Report) -> None:
     timed = [result for result in report if result.samples_ms and result.status in ("agrees", "differs")]
     if not timed:
-        style.message(figure, "nothing was both checked and timed", 2)
+        style.message(figure, "nothing was both checked and timed", row=2)
         return
     leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
     mixed = len({result.hardware for result in timed}) > 1
@@ -52,7 +56,13 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
         "agrees": ([x for x in timed if x.status == "agrees" and x not in leaders], "circle", "#22a559", 9),
         "differs": ([x for x in timed if x.status == "differs"], "x", "#dc2626", 9),
     }
-    order = sorted(timed, key=lambda x: x.latency_ms or 0)
+    footnote = " (* not wholly at that precision)" * any(result.caveat for result in timed)
+    column = style.latency_axis(figure, [result.latency_ms or 1 for result in timed], footnote)
+    named = [
+        (x.latency_ms or 1, _error(x), x.name + " *" * bool(x.caveat) + f" on {x.hardware}" * mixed) for x in timed
+    ]
+    style.name_points(figure, named, column, np.logspace(-9.8, 2.6, 2 * len(timed) + 1)[1::2].tolist())
+    style.error_axis(figure, row=2)
     for name, (results, symbol, shade, size) in groups.items():
         if not results:
             continue
@@ -65,14 +75,7 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
                 "arrayminus": [x - low for x, low, _ in spans],
                 "thickness": 1,
             },
-            text=[style.plain(x.name + " *" * bool(x.caveat) + f" on {x.hardware}" * mixed) for x in results],
             hovertext=[style.plain(f"{x.name}: {x.label}, {x.latency_ms:.3g} ms on {x.hardware}") for x in results],
-            textposition=[("top center", "bottom center")[order.index(x) % 2] for x in results],
         )
-        points.update(
-            name=name, mode="markers+text", hoverinfo="text", textfont_size=10, cliponaxis=False, showlegend=True
-        )
-        figure.add_trace(points.update(marker={"symbol": symbol, "color": shade, "size": size}), 1, 2)
-    footnote = " (* not wholly at that precision)" * any(result.caveat for result in timed)
-    style.latency_axis(figure, [result.latency_ms or 1 for result in timed], footnote)
-    style.error_axis(figure, col=2)
+        points.update(name=name, mode="markers", hoverinfo="text", showlegend=True)
+        figure.add_trace(points.update(marker={"symbol": symbol, "color": shade, "size": size}), 2, 1)

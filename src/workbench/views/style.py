@@ -47,13 +47,26 @@ def error_axis(figure: go.Figure, **panel: int) -> None:
     figure.update_yaxes(tickvals=list(ticks), ticktext=list(ticks.values()), **panel)
 
 
-def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "") -> None:
-    """Of the second panel."""
+def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "") -> float:
+    """Of the second row, with room on the right for `name_points`. Returns where the names start."""
     fastest, slowest = math.log10(min(latencies)), math.log10(max(latencies))
-    margin = 0.1 + 0.2 * (slowest - fastest)
-    ticks = [float(f"{x:.2g}") for x in np.logspace(fastest - margin / 2, slowest + margin / 2, 5)]
-    figure.update_xaxes(type="log", range=[fastest - margin, slowest + margin], col=2)
-    figure.update_xaxes(title=f"median latency, ms{footnote}", tickvals=ticks, tickformat="~g", col=2)
+    margin = 0.05 + 0.1 * (slowest - fastest)
+    low, high = fastest - margin, slowest + margin
+    ticks = sorted({float(f"{x:.2g}") for x in np.logspace(low + margin / 4, high - margin / 4, 5)})
+    figure.update_xaxes(type="log", range=[low, high + 0.6 * (high - low)], row=2)
+    figure.update_xaxes(title=f"median latency, ms{footnote}", tickvals=ticks, tickformat="~g", row=2)
+    return 10**high
+
+
+def name_points(figure: go.Figure, points: list[tuple[float, float, str]], x: float, heights: Sequence[float]) -> None:
+    """In the second row. The names stand in a column, each joined to its point, so that none can cover another."""
+    ordered = sorted(points, key=lambda point: (point[1], -point[0]))
+    ends = [(point[axis], (x, y)[axis], None) for axis in (0, 1) for point, y in zip(ordered, heights, strict=True)]
+    xs, ys = ([value for line in half for value in line] for half in (ends[: len(points)], ends[len(points) :]))
+    quiet: dict[str, Any] = {"hoverinfo": "skip", "showlegend": False}
+    figure.add_trace(go.Scatter(x=xs, y=ys, mode="lines", line={"color": FAINT, "width": 1}, **quiet), 2, 1)
+    names = go.Scatter(x=[x] * len(points), y=list(heights), text=[f" {plain(point[2])}" for point in ordered], **quiet)
+    figure.add_trace(names.update(mode="text", textposition="middle right", textfont_size=11, cliponaxis=False), 2, 1)
 
 
 def series_colours() -> Iterator[str]:
@@ -77,12 +90,11 @@ def panels(titles: Sequence[str], *, height: int = 360, columns: int | None = No
     return figure.update_layout(template=_TEMPLATE, height=height, modebar_remove=["sendChartToCloud"])
 
 
-def message(figure: go.Figure, text: str, column: int = 1) -> None:
+def message(figure: go.Figure, text: str, column: int = 1, row: int = 1) -> None:
     """Say why a panel is empty."""
-    figure.add_trace(
-        go.Scatter(x=[0], y=[0], text=[plain(text)], mode="text", showlegend=False, hoverinfo="skip"), 1, column
-    )
-    figure.update_xaxes(visible=False, col=column).update_yaxes(visible=False, col=column)
+    words = go.Scatter(x=[0], y=[0], text=[plain(text)], mode="text", showlegend=False, hoverinfo="skip")
+    figure.add_trace(words, row, column)
+    figure.update_xaxes(visible=False, row=row, col=column).update_yaxes(visible=False, row=row, col=column)
 
 
 def status_grid(
@@ -113,6 +125,6 @@ def status_grid(
     figure.add_trace(heatmap, 1, 1)
     for update, names in ((figure.update_xaxes, columns), (figure.update_yaxes, rows)):
         update(
-            tickvals=list(range(len(names))), ticktext=list(map(plain, names)), showgrid=False, zeroline=False, col=1
+            tickvals=list(range(len(names))), ticktext=list(map(plain, names)), showgrid=False, zeroline=False, row=1
         )
-    figure.update_yaxes(autorange="reversed", col=1)
+    figure.update_yaxes(autorange="reversed", row=1)

@@ -1,6 +1,6 @@
 """A suite as a clickable check x backend matrix, with a box for the reader's own IR."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ipywidgets as widgets
@@ -9,14 +9,16 @@ import torch
 from workbench.backends import registry
 from workbench.core.devices import device_name
 from workbench.core.errors import WorkbenchError
+from workbench.core.fingerprint import fingerprint, known_fingerprint
 from workbench.core.precisions import PRECISIONS, precision_name
-from workbench.inputs import random
+from workbench.inputs import ir_values
 from workbench.loaders.torchscript import IrModel
 from workbench.trials.compare import backend_list
 from workbench.trials.suite import Check, SuiteReport, compare_suite
 from workbench.views import panel, style, suite_figures
 
 _OWN = "your IR"
+_WORST_FIRST = ["differs", "failed", "unchecked", "unsupported", "agrees", "unavailable"]
 _EXAMPLE = """graph(%x : Float(3, 4), %y : Float(4)):
   %z : Tensor = aten::atan2(%x, %y)
   return (%z)"""
@@ -37,29 +39,38 @@ class SuiteExplorer(panel.Panel):
         super().__init__()
         self._checks, self._device = list(checks), device_name(device or (report and report.device) or None)
         self._reports = {report.precision: report} if report else {}
+        ours = {check.name: check for check in self._checks}
+        self._drop(lambda name: not report or not _alike(report.checks[name], ours.get(name)))
         chosen = [backend.name for backend in backend_list(backends)]
         self.backends = {
             name: widgets.Checkbox(name in chosen, description=name, indent=False, layout={"width": "110px"})
             for name in registry.BACKENDS
         }
         self.precision = panel.picker("Precision", PRECISIONS, precision_name(precision))
-        self.ir = widgets.Textarea(_EXAMPLE, rows=4, layout={"width": "560px"})
+        box = {"rows": 5, "layout": {"flex": "1 1 300px"}}
+        self.ir = widgets.Textarea(_EXAMPLE, **box)
+        self.values = widgets.Textarea(placeholder="Check IR draws the inputs' values here, for you to edit.", **box)
+        self._values_for = ""  # the IR's inputs, as they were declared when the values were drawn
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.ir_button = panel.button("Check IR", self.check_ir)
-        self.details = widgets.HTML(layout={"flex": "1 1 420px", "margin": "0 0 0 12px"})
+        self.details = widgets.HTML(layout={"flex": "1 1 340px", "min_width": "0"})
         self._matrix = widgets.GridBox(
-            layout={"max_height": "430px", "overflow": "auto", "flex": "0 0 auto", "align_items": "center"}
+            layout={"max_height": "430px", "overflow": "auto", "flex": "0 1 auto", "align_content": "flex-start"}
         )
-        self._drawn: SuiteReport | None = None
-        self.children = [
+        self._drawn: tuple[SuiteReport | None, list[str]] = None, []
+        self._content, self._absent = self._fingerprint(), widgets.HTML()
+        self._lay_out(
             panel.row(*self.backends.values()),
-            panel.row(self.precision, self.run_button, self.cancel_button, self._bar, self._step),
-            panel.row(self.ir, self.ir_button),
+            panel.row(self.precision, self.run_button, self.ir_button, self.cancel_button, self._bar, self._step),
+            panel.row(self.ir, self.values),
             self.message,
+            self._absent,
             widgets.HBox([self._matrix, self.details], layout={"flex_flow": "row wrap"}),
-        ]
-        self.precision.observe(self._redraw, "value")
-        self._redraw()
+        )
+        for control in (self.precision, *self.backends.values()):
+            control.observe(self._picked, "value")
+        for control in (self.ir, self.values):
+            control.observe(self._edited, "value")
 
     @property
     def report(self) -> SuiteReport | None:
@@ -69,47 +80,106 @@ class SuiteExplorer(panel.Panel):
         self._start(lambda: self._check(self._checks))
 
     def check_ir(self) -> None:
-        """Inputs are random, in the shapes that the IR declares; a bare `Tensor` is float32 [3, 4]."""
+        """On the values in the box beside it, which are drawn anew when the graph's inputs change."""
 
         def job() -> None:
-            model = IrModel(self.ir.value)
-            inputs = random(model, sizes={name: (3, 4) for name, spec in model.hints.items() if spec is None})
-            self._check([Check(_OWN, model, inputs)])
+            self._drop(lambda name: name == _OWN)
+            model = IrModel(text := self.ir.value)
+            graph = model.graph()
+            declared = ", ".join(f"{x.debugName()}: {x.type().annotation_str}" for x in graph.inputs()) + str(
+                model.hints
+            )
+            if not self.values.value.strip() or self._values_for not in ("", declared):
+                self.values.value = ir_values.as_text(ir_values.draw(model))
+            self._values_for, values = declared, self.values.value
+            self._check([Check(_OWN, model, ir_values.from_text(model, values))])
+            if (text, values) != (self.ir.value, self.values.value):  # edited meanwhile
+                self._drop(lambda name: name == _OWN)
 
         self._start(job)
 
+    def _fingerprint(self) -> list[str | None]:
+        return [known_fingerprint(vars(check)) for check in self._checks]
+
+    def _edited(self, _: object) -> None:
+        if self._idle.is_set():
+            self._drop(lambda name: name == _OWN)
+            self._picked()
+
+    def _drop(self, is_stale: Callable[[str], bool]) -> None:
+        for precision, report in list(self._reports.items()):
+            if any(map(is_stale, report.checks)):
+                checks = {name: check for name, check in report.checks.items() if not is_stale(name)}
+                results = {key: result for key, result in report.results.items() if key[0] in checks}
+                self._reports[precision] = replace(report, checks=checks, results=results)
+        self._reports = {precision: report for precision, report in self._reports.items() if report.checks}
+
+    def _ticked(self) -> list[str]:
+        return [name for name, box in self.backends.items() if box.value]
+
     def _check(self, checks: list[Check]) -> None:
-        backends = [name for name, box in self.backends.items() if box.value]
-        if not backends:
+        if not self._ticked():
             raise WorkbenchError("Tick at least one backend.")
-        new = compare_suite(checks, backends=backends, precision=self.precision.value, device=self._device)
+        before, self._content = self._content, self._fingerprint()
+        edited = [check.name for check, old, new in zip(self._checks, before, self._content, strict=True) if old != new]
+        self._drop(edited.__contains__)
+        self._redraw()
+        new = compare_suite(checks, backends=self._ticked(), precision=self.precision.value, device=self._device)
         if old := self._reports.get(new.precision):
-            kept = {key: result for key, result in old.results.items() if key[0] != _OWN or _OWN not in new.checks}
             columns = list(dict.fromkeys(old.backends + new.backends))
             rows = new.checks | {name: check for name, check in old.checks.items() if name not in new.checks}
-            new = replace(new, checks=rows, backends=columns, results=kept | new.results)
+            new = replace(new, checks=rows, backends=columns, results=old.results | new.results)
         self._reports[new.precision] = new
+
+    def _columns(self) -> tuple[list[str], list[str]]:
+        """The ticked backends that have results, and a sentence for each that could not run any check."""
+        columns, absent = [], []
+        for backend in self._ticked():
+            results = [
+                result for key, result in (self.report.results if self.report else {}).items() if key[1] == backend
+            ]
+            refused = {x.status for x in results} <= {"unavailable", "unsupported"} and len(
+                {x.reason for x in results}
+            ) == 1
+            if refused and (len(results) > 1 or results[0].status == "unavailable"):
+                absent.append(f"{backend} is {results[0].status}: {results[0].reason}")
+            elif results:
+                columns.append(backend)
+        return columns, absent
+
+    def _cells(self, columns: list[str]) -> list[tuple[str, str]]:
+        """The reader's own check first, and then the worst."""
+        results = self.report.results if self.report else {}
+        keys = [key for key in results if key[1] in columns]
+        return sorted(keys, key=lambda key: (key[0] != _OWN, _WORST_FIRST.index(results[key].status)))
 
     def _refresh(self) -> None:
         self.run_button.disabled = self.ir_button.disabled = not self._idle.is_set()
-        if (report := self.report) is self._drawn:
+        report, (columns, absent) = self.report, self._columns()
+        self._absent.value = "".join(map(panel.problem, absent))
+        if report is self._drawn[0] and columns == self._drawn[1]:
             return
-        self._drawn, old, cells = report, self._matrix.children, []
-        self.details.value = ""
-        if report:
-            wrong = {name: backend for (name, backend), x in reversed(report.results.items()) if x.status != "agrees"}
-            names = sorted(report.checks, key=lambda name: (name != _OWN, name not in wrong))
-            cells += [widgets.HTML(panel.paragraph(text)) for text in ("", *report.backends)]
-            for name in names:
-                cells += [widgets.HTML(panel.paragraph(name)), *(self._cell(report, name, x) for x in report.backends)]
-            self._matrix.layout.grid_template_columns = f"auto repeat({len(report.backends)}, auto)"
-            self._open(
-                report,
-                *next(key for key in report.results if key[0] == names[0] and wrong.get(key[0], key[1]) == key[1]),
-            )
+        self._drawn, old, cells = (report, columns), self._matrix.children, []
+        self.details.value = "" if columns else panel.paragraph("Press Run to check the ticked backends.")
+        if report and (keys := self._cells(columns)):
+            cells += [widgets.HTML(panel.paragraph(text, bold=True)) for text in ("check", *columns)]
+            for name in dict.fromkeys(name for name, _ in keys):
+                cells += [widgets.HTML(panel.paragraph(name)), *(self._cell(report, name, x) for x in columns)]
+            self._matrix.layout.grid_template_columns = f"repeat({1 + len(columns)}, max-content)"
+            self._open(report, *keys[0])
         self._matrix.children = cells
         for widget in old:
             widget.close()
+
+    def _summary(self) -> str:
+        (columns, absent), results = self._columns(), self.report.results if self.report else {}
+        lines = [
+            f"{x} {self.precision.value}: {sum(y.status == 'agrees' for y in found)} of {len(found)} agree"
+            for x in columns
+            if (found := [result for key, result in results.items() if key[1] == x])
+        ]
+        shown = (key for key in self._cells(columns) if key[0] == _OWN or results[key].status != "agrees")
+        return "".join(map(panel.paragraph, [*lines, *absent, *(f"{key[0]} on {results[key]!r}" for key in shown)]))
 
     def _cell(self, report: SuiteReport, name: str, backend: str) -> widgets.Widget:
         if (result := report.results.get((name, backend))) is None:
@@ -123,3 +193,7 @@ class SuiteExplorer(panel.Panel):
 
     def _open(self, report: SuiteReport, name: str, backend: str) -> None:
         self.details.value = panel.paragraph(suite_figures.cell_text(report, name, backend), code=True)
+
+
+def _alike(check: Check, other: Check | None) -> bool:
+    return check is other or (other is not None and fingerprint(vars(check)) == fingerprint(vars(other)))

@@ -1,14 +1,19 @@
 """A suite's check x backend matrix, and what lies behind one of its cells."""
 
+import math
+
 import plotly.graph_objects as go
 import torch
 
 from workbench.core import trees
 from workbench.core.signature import Spec
 from workbench.inputs.arguments import samples
+from workbench.judging.pairing import pairs
 from workbench.loaders import load
 from workbench.trials.suite import SuiteReport
 from workbench.views import style
+
+_SHOWN = 6
 
 
 def matrix_figure(suite: SuiteReport) -> go.Figure:
@@ -30,17 +35,46 @@ def cell_text(suite: SuiteReport, name: str, backend: str) -> str:
     lines = [f"{name} on {result!r}", "", getattr(model, "text", repr(model))]
     calls = samples(model, check.inputs, check.more_inputs)[0]
     for index, call in enumerate(x for x in calls if x.label in result.input_labels or not result.input_labels):
-        lines += [f"{call.label}:", *_values(call.inputs, "")]
-        for label, outputs in (("reference", result.references), (backend, result.all_outputs)):
-            lines += _values(outputs[index], label) if outputs else []
+        got, want = (outputs[index] if outputs else None for outputs in (result.all_outputs, result.references))
+        differing = _differing(call.inputs, got, want, backend) if result.status == "differs" else []
+        lines += [f"{call.label}:", *differing, *_values(call.inputs, "")]
+        for label, outputs in (("reference", want), (backend, got)):
+            lines += _values(outputs, label) if outputs is not None else []
     return "\n".join(lines)
+
+
+def _differing(inputs: object, got: object, want: object, backend: str) -> list[str]:
+    """The worst elements, each with the elements of the inputs that broadcast to it."""
+    lines = []
+    for path, (ours, theirs) in (pairs(got, want) or {}).items():
+        if not all(isinstance(x, torch.Tensor) for x in (ours, theirs)) or ours.shape != theirs.shape:
+            continue
+        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        wide = torch.complex128 if ours.is_complex() else torch.float64
+        error = (ours.to(wide) - theirs.to(wide)).abs().nan_to_num(math.inf, math.inf).clamp(min=1e-300)
+        error, count = error.masked_fill(same, 0).flatten(), int((~same).sum())
+        lines += [f"  {path} differs at {count} of {ours.numel()} places:"] * bool(count)
+        for flat in error.topk(min(count, _SHOWN)).indices:
+            place = tuple(int(x) for x in torch.unravel_index(flat, ours.shape))
+            operands = [
+                f"{name} = {_number(x.expand(ours.shape)[place])}"
+                for name, x in trees.tensors(inputs).items()
+                if x.ndim <= ours.ndim
+                and all(a in (1, b) for a, b in zip(x.shape[::-1], ours.shape[::-1], strict=False))
+            ]
+            both = f"reference {_number(theirs[place])}, {backend} {_number(ours[place])}"
+            lines.append(f"    at {list(place)}: {', '.join(operands)}{' → ' * bool(operands)}{both}")
+    return lines
+
+
+def _number(element: torch.Tensor) -> str:
+    return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())
 
 
 def _values(tree: object, prefix: str) -> list[str]:
     def brief(leaf: object) -> str:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf)
-        first = ", ".join(f"{value:.7g}" for value in leaf.flatten()[:6].tolist())
-        return f"{Spec.of(leaf)}  {first}{', …' * (leaf.numel() > 6)}"
+        return f"{Spec.of(leaf)}  {', '.join(map(_number, leaf.flatten()[:_SHOWN]))}{', …' * (leaf.numel() > _SHOWN)}"
 
     return [f"  {path:<12} {brief(leaf)}" for path, leaf in trees.leaves(tree, prefix).items()]

@@ -26,18 +26,20 @@ templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=
 _TABLE = templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.5">
 {% if title %}<div>{{ title }}</div>{% endif %}
-<table style="border-collapse: collapse; margin: 6px 0; table-layout: auto">
+<div style="overflow-x: auto">
+<table style="border-collapse: collapse; margin: 6px 0; table-layout: auto; font-size: 12px; color: inherit">
 <tr>{% for heading in headings %}
-<th style="padding: 2px 8px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}">{{ heading }}</th>
+<th style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}">{{ heading }}</th>
 {% endfor %}</tr>
-{% for cells, colour in rows %}
-<tr>{% for cell in cells %}
-<td style="padding: 2px 8px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}
+{% for cells, colour, chosen in rows %}
+<tr{% if chosen %} style="font-weight: 700"{% endif %}>{% for cell in cells %}
+<td style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}
 {%- if loop.index == 3 %}; background: {{ colour }}; color: #1f2937
 {%- else %}; white-space: nowrap{% endif %}">{{ cell }}</td>
 {% endfor %}</tr>
 {% endfor %}
 </table>
+</div>
 {% if advice %}<div><b>{{ advice }}</b></div>{% endif %}
 {% for remark in remarks %}<div style="font-size: 90%; overflow-wrap: anywhere">{{ remark }}</div>{% endfor %}
 </div>
@@ -64,7 +66,7 @@ def _table(results: list[Result]) -> list[list[str]]:
         if x := result.metric:
             drop = [x.format(x.reference), f"{x.drop:.2%}", "{:.2%} to {:.2%}".format(*x.interval)]
         cells = ["" if (y := getattr(result, name)) is None else format(y, layout) for name, layout in figures.values()]
-        rows.append([result.backend, result.precision, result.label, *values[:1], *drop, *values[1:], *cells])
+        rows.append([result.backend, result.variant, result.label, *values[:1], *drop, *values[1:], *cells])
     return rows
 
 
@@ -103,9 +105,18 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
-def results_html(results: list[Result], title: str = "", advice: str = "", notes: Iterable[str] = ()) -> str:
+def results_html(
+    results: list[Result],
+    title: str = "",
+    advice: str = "",
+    notes: Iterable[str] = (),
+    chosen: list[Result] | None = None,
+) -> str:
+    """With `chosen`, those rows stand out, and only their reasons and notes are given."""
     headings, *cells = _table(results)
-    rows, remarks = zip(cells, map(style.colour, results), strict=True), _remarks(results, list(notes))
+    marks = [any(result is x for x in chosen or ()) for result in results]
+    rows = zip(cells, map(style.colour, results), marks, strict=True)
+    remarks = _remarks(results if chosen is None else chosen, list(notes))
     return _TABLE.render(title=title, headings=headings, rows=rows, advice=advice, remarks=remarks)
 
 

@@ -1,5 +1,6 @@
 """A task's metric against speed, and the classes that lost most."""
 
+import numpy as np
 import plotly.graph_objects as go
 
 from workbench.reports.report import Report
@@ -14,9 +15,15 @@ def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
     scored = [(x, x.metric) for x in report if x.metric and x.status in _MARKS]
     timed = all(result.samples_ms for result, _ in scored)
     if not scored:
-        style.message(figure, "nothing was checked", 2)
+        style.message(figure, "nothing was checked", row=2)
         return
     leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
+    if timed:
+        column = style.latency_axis(figure, [result.latency_ms or 1 for result, _ in scored], " (a star is best)")
+        ends = [100 * min(x, 1) for _, metric in scored for x in (*metric.interval, metric.max_drop or 0)]
+        heights = np.linspace(min(ends), max(ends), 2 * len(scored) + 1)[1::2].tolist()
+        named = [(x.latency_ms or 1, 100 * min(metric.drop, 1), x.name) for x, metric in scored]
+        style.name_points(figure, named, column, heights)
     for (result, metric), shade in zip(scored, style.series_colours(), strict=False):
         drop, low, high = (100 * min(x, 1) for x in (metric.drop, *metric.interval))
         symbol = "star" if result in leaders else _MARKS[result.status]
@@ -27,13 +34,15 @@ def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
             marker={"symbol": symbol, "color": shade, "size": 15 if result in leaders else 10},
             hovertext=[style.plain(f"{result.name}: {metric}")],
         )
-        figure.add_trace(point.update(name=style.plain(result.name), mode="markers", hoverinfo="text"), 1, 2)
+        figure.add_trace(
+            point.update(name=style.plain(result.name), mode="markers", hoverinfo="text", showlegend=False), 2, 1
+        )
     metric = scored[0][1]
     budget = {"annotation_text": "budget", "annotation_font_color": style.LIMIT, "line_color": style.LIMIT}
-    figure.add_hline(100 * (metric.max_drop or 0), line_dash="dash", row=1, col=2, **budget)
-    figure.update_yaxes(title=style.plain(f"drop in {metric.name}, % (95% interval)"), col=2)
-    if timed:
-        style.latency_axis(figure, [result.latency_ms or 1 for result, _ in scored], " (a star is best)")
+    figure.add_hline(
+        100 * (metric.max_drop or 0), line_dash="dash", row=2, col=1, annotation_position="top left", **budget
+    )
+    figure.update_yaxes(title=style.plain(f"drop in {metric.name}, % (95% interval)"), row=2)
 
 
 def classes_figure(result: Result) -> go.Figure:

@@ -1,0 +1,129 @@
+"""What an Explorer has found out about one model and its inputs, for as long as neither changes."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from workbench.backends.base import Backend
+from workbench.core import files
+from workbench.core.errors import WorkbenchError
+from workbench.core.fingerprint import known_fingerprint
+from workbench.core.patches import library_patches
+from workbench.diagnosis.explain import explain
+from workbench.diagnosis.explanation import Explanation
+from workbench.diagnosis.repair import Repair, repair
+from workbench.inputs.datasets import as_dataset
+from workbench.loaders import load, reloaded
+from workbench.loaders.model import Model
+from workbench.reports.report import Report
+from workbench.reports.result import Result
+from workbench.trials.compare import trials_for
+from workbench.trials.comparison import Comparison
+from workbench.trials.leaders import retime_leaders
+from workbench.trials.settings import Settings
+
+Key = tuple[str, str, str]  # backend, precision, device
+_PLAIN = ("tolerance", "atol", "min_sqnr_db", "max_drop", "options", "outputs")  # a saved report holds these whole
+_DECIDING = (*_PLAIN, "more_inputs", "calibration", "reference", "expected", "accept", "task")
+_PARTS = {"model": "another model", "data": "other inputs", "reference": "another reference"}
+_UNSEEN = "Edits to this model cannot be detected. If you have changed it, run the earlier results again."
+
+
+class Session:
+    def __init__(self, model: Any, inputs: Any, settings: dict[str, Any]) -> None:
+        checked = Settings.of(settings)
+        self.model, self.inputs = load(model), inputs
+        self.settings = {name: getattr(checked, name) for name in settings}
+        self.reports: dict[str, Report] = {}  # by device
+        self.explanations: dict[Key, Explanation] = {}
+        self.repairs: dict[Key, Repair] = {}
+        self._content: list[str | None] = []
+
+    def adopt(self, report: Report) -> None:
+        """Start from a report of this very model and data, with the settings that it was given."""
+        inputs, theirs = report._asked or (None, {name: report.request.settings.get(name) for name in _PLAIN})
+        settings = {name: theirs[name] for name in _DECIDING if theirs.get(name) is not None} | self.settings
+        same_dataset = report._asked and inputs is self.inputs and as_dataset(inputs) is not None
+        if other := self._difference(report, Settings(device=report.device, **settings), bool(same_dataset)):
+            raise WorkbenchError(f"The report that was passed is about {other}, so it is not shown: press Run.")
+        self.settings, self.reports = settings, {report.device: replace(report, results=list(report))}
+        self._content = self._fingerprints()
+
+    def _difference(self, report: Report, settings: Settings, same_dataset: bool) -> str:
+        theirs = report.request
+        if any(theirs.settings.get(name) != settings.as_plain_data()[name] for name in _PLAIN):
+            return "other limits or options"
+        if same_dataset:  # which would take long to read again
+            ours = theirs.fingerprints | {"model": known_fingerprint(self.model)}
+        else:
+            request = Comparison(self.model, self.inputs, settings).request
+            ours = request.fingerprints
+        if not theirs.fingerprints.get("model"):  # format 1, or a model that cannot be read
+            if report.model != self.model.name:
+                return _PARTS["model"]
+            if not theirs.fingerprints:
+                return _PARTS["data"] * (theirs.inputs.get("inputs") != request.inputs.get("inputs"))
+        changed = (name for name in (*_PARTS, "calibration") if ours.get(name) != theirs.fingerprints.get(name))
+        return next((_PARTS.get(name, "another calibration") for name in changed), "")
+
+    def _fingerprints(self) -> list[str | None]:
+        """One for each part, so that a part that cannot be read does not hide an edit to another."""
+        data = getattr(self.inputs, "_source", self.inputs)
+        data = data.dataset if isinstance(data, DataLoader) else data  # a loader's own state changes as it shuffles
+        given = [data, *(self.settings.get(name) for name in _DECIDING), *self.settings.get("more_inputs", ())]
+        paths = [x for x in given if isinstance(x, str | os.PathLike)]
+        paths += [x.read_from[0] for x in (self.model, *given) if isinstance(x, Model) and x.read_from]
+        return [known_fingerprint(x) for x in (self.model, *given, list(map(files.stamp, paths)), library_patches())]
+
+    def forget_if_edited(self) -> bool:
+        """Drop the results after an edit. True if there were any."""
+        dropped = self._fingerprints() != self._content and self.forget()
+        self.model = reloaded(self.model)
+        if isinstance(reference := self.settings.get("reference"), Model):
+            self.settings["reference"] = reloaded(reference)
+        self._content = self._fingerprints() if not self.reports else self._content
+        return dropped
+
+    def forget(self) -> bool:
+        had_results, self.reports, self.explanations, self.repairs = bool(self.reports), {}, {}, {}
+        return had_results
+
+    def comparison(self, device: str) -> Comparison:
+        self.forget_if_edited()
+        return Comparison(self.model, self.inputs, Settings(device=device, **self.settings))
+
+    def check(self, comparison: Comparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
+        device = comparison.device
+        for result in comparison.run(trials_for(comparison, backends, precisions)):
+            if self._content[0] is None:
+                self._doubt_earlier(device, result)
+            earlier = [x for x in self.reports.get(device, ()) if x.name != result.name]
+            self.reports[device] = comparison.report([*earlier, result])
+            self.reports[device].notes += [_UNSEEN] * bool(earlier and self._content[0] is None)
+            self.explanations.pop((result.backend.lower(), result.precision, device), None)
+            yield result
+        retime_leaders(comparison, self.reports[device])
+        self.reports[device] = replace(self.reports[device])
+
+    def _doubt_earlier(self, device: str, result: Result) -> None:
+        """An edit that cannot be seen in the model still shows in its reference's outputs."""
+        earlier = next((x for x in self.reports.get(device, ()) if x.references), None)
+        if (
+            earlier
+            and result.references
+            and known_fingerprint(earlier.references) != known_fingerprint(result.references)
+        ):
+            self.forget()
+
+    def explain(self, key: Key) -> None:
+        self.explanations[key] = explain(self.model, self.inputs, *key[:2], device=key[2], **self.settings)
+
+    def repair(self, key: Key, time_limit: float) -> None:
+        settings: dict[str, Any] = self.settings | {"device": key[2], "time_limit": time_limit}
+        fix = self.repairs[key] = repair(self.model, self.inputs, *key[:2], **settings)
+        if fix.result.kept_in_fp32 and (report := self.reports.get(key[2])):
+            results = [x for x in report if x.name != fix.result.name]
+            self.reports[key[2]] = replace(report, results=[*results, fix.result])
