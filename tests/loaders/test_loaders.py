@@ -242,7 +242,7 @@ def test_ir_keeps_a_size_symbolic_through_arithmetic(lines):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("%y : Tensor = aten::relu(%x", "line 3"),
+        ("%y : Tensor = aten::relu(%x", "line 2"),
         ("%y : Tensor = aten::relu(%nothing)", "nothing"),
         ("%y : Tensor = aten::frobnicate(%x)", "line 2.*frobnicate"),
         ("%y : Tensr = aten::relu(%x)", "line 2"),

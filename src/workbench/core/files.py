@@ -14,6 +14,7 @@ from typing import Any
 from workbench.core.errors import WorkbenchError
 
 PathLike = str | os.PathLike[str]
+PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
 
 
 def existing(given: PathLike) -> Path:

@@ -14,8 +14,6 @@ from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.signature import Inputs
 from workbench.loaders import load
 
-_PICTURES = ("PNG", "JPEG", "MPO", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
-
 
 def from_file(path: files.PathLike, model: Any = None) -> Any:
     """Read .npy, .npz, .safetensors, .pt (tensors only), a picture, a folder of pictures, or .txt (a text a line)."""
@@ -84,7 +82,7 @@ def _maybe_unnamed(named: dict[str, Any]) -> Any:
 
 
 def is_picture(path: Path) -> bool:
-    return Image.registered_extensions().get(path.suffix.lower()) in _PICTURES
+    return Image.registered_extensions().get(path.suffix.lower()) in (*files.PICTURE_FORMATS, "MPO")
 
 
 def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:

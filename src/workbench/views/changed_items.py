@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageOps
 
-from workbench.inputs.reading import is_picture
+from workbench.core import files
 from workbench.reports.result import Result
 from workbench.views import style, tables
 
@@ -49,7 +49,7 @@ def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
 def _thumbnail(row: dict[str, Any]) -> str:
     """Empty for a text. Boxes are drawn on a blank if their picture is not a file, or is gone."""
     try:
-        with Image.open(row["input"] if is_picture(Path(row["input"])) else "") as opened:
+        with Image.open(row["input"], formats=files.PICTURE_FORMATS) as opened:
             picture = ImageOps.contain(ImageOps.exif_transpose(opened).convert("RGB"), (_SIDE, _SIDE))
     except (OSError, ValueError):
         if "boxes" not in row:
