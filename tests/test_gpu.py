@@ -1,10 +1,11 @@
 import copy
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import pytest
 import torch
-from models import Nested, case, convnet, mlp, one, onnx_chain, onnx_file
+from models import ROOT, Nested, case, convnet, mlp, one, onnx_chain, onnx_file
 from onnx import TensorProto, helper
 from torch import nn
 
@@ -227,3 +228,15 @@ def test_a_dataset_with_a_short_last_batch_is_scored_on_the_gpu():
     for result in (x for x in report if x.status != "unavailable"):
         assert result.status == "agrees" and result.metric.items == 203, result
         assert result.metric.reference == (model(x).argmax(1) == y).double().mean().item()
+
+
+@pytest.mark.parametrize("number", ["02", "03", "04", "05"])
+def test_a_notebook_runs_on_cuda(number, monkeypatch, capsys):
+    """Cell by cell in this process, which needs no Jupyter server."""
+    [path] = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
+    monkeypatch.chdir(path.parent)
+    names = {"__name__": "notebook", "display": print}
+    for cell in (x for x in json.loads(path.read_bytes())["cells"] if x["cell_type"] == "code"):
+        exec("".join(cell["source"]), names)
+        names["device"] = "cuda"
+    assert any(line.startswith("Ran:") and "device='cuda'" in line for line in capsys.readouterr().out.splitlines())
