@@ -16,7 +16,7 @@ test-latest: .venv/.dev
 	rm -rf build/wheel
 	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
-	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl hypothesis pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl hypothesis nncf pytest pytest-xdist
 	$(LATEST)/bin/python -c "import torch; print('torch', torch.__version__)"
 	$(LATEST)/bin/pytest --numprocesses 2 --dist worksteal -o pythonpath="tests scripts" -m latest $(ARGS)
 
@@ -39,7 +39,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) '.[audio,nncf]'
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from workbench.core import files
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,12 +33,19 @@ def _parser() -> argparse.ArgumentParser:
         help="one call: .npy, .npz, .safetensors, .pt, .txt, a picture or a folder of them; or a dataset: "
         ".csv, .tsv, .jsonl, COCO .json or a folder of classes (default: random)",
     )
-    model.add_argument("--task", metavar="T", help="classification, embedding, detection or segmentation")
+    model.add_argument("--prompts", metavar="FILE", help="decode these: .txt with one on each line, a table, or sounds")
+    model.add_argument("--new-tokens", metavar="N", type=int, help="for each prompt (default: 64)")
+    model.add_argument("--chat", action="store_true", help="put each prompt in the chat template")
+    model.add_argument("--max-kl", metavar="K", type=float, help="the mean KL divergence allowed, in nats")
+    model.add_argument("--reference-precision", metavar="P", help="bf16 or fp16, where fp32 does not fit")
+    model.add_argument(
+        "--task", metavar="T", help="classification, embedding, detection, segmentation or transcription"
+    )
     model.add_argument("--max-drop", metavar="D", type=float, help="the share of the metric that may be lost")
     model.add_argument("--column", metavar="NAME", action="append", help="the table's column of inputs; repeatable")
     model.add_argument("--label", metavar="NAME", help="the table's column of labels")
     model.add_argument("--limit", metavar="N", type=int, help="take only the first N items")
-    model.add_argument("--batch-size", metavar="N", type=int, help="of the dataset")
+    model.add_argument("--batch-size", metavar="N", type=int, help="of the dataset or the prompts")
     model.add_argument("--output", metavar="NAME", dest="outputs", action="append", help="judge only this; repeatable")
     model.add_argument("--weights", metavar="FILE", help="a checkpoint for the Python model, or else the reference")
     model.add_argument(
@@ -67,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--precision", metavar="P", help="(default: fp32, or as_is for a quantised file)")
     explain.add_argument("--reproducer", metavar="DIR", help="save the smallest failing piece here")
     explain.add_argument(
-        "--repair", metavar="FILE", help="also keep layers in fp32 until it agrees, and save that engine"
+        "--repair", metavar="FILE", help="also keep layers in a wider format until it agrees, and save that engine"
     )
     command(_doctor)
     lab = command(_lab)
@@ -86,7 +94,18 @@ def _request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     elif arguments.weights:
         model = wb.load(model, weights=arguments.weights)
     reading = {"inputs": arguments.column} | {name: vars(arguments)[name] for name in ("label", "limit", "batch_size")}
-    if any(value is not None for value in reading.values()):
+    if arguments.prompts:
+        if inputs:
+            raise wb.WorkbenchError("Give --inputs or --prompts, not both.")
+        source: Any = files.existing(arguments.prompts)
+        source = (
+            wb.inputs.dataset(source, **reading) if arguments.column or arguments.label or arguments.limit else source
+        )
+        sizes = {name: x for name in ("new_tokens", "batch_size") if (x := vars(arguments)[name]) is not None}
+        inputs = wb.inputs.prompts(source, model, chat=arguments.chat, **sizes)
+    elif arguments.new_tokens is not None or arguments.chat:
+        raise wb.WorkbenchError("--new-tokens and --chat are for decoding: give --prompts.")
+    elif any(value is not None for value in reading.values()):
         if inputs is None:
             raise wb.WorkbenchError("--column, --label, --limit and --batch-size are for a dataset: give --inputs.")
         inputs = wb.inputs.dataset(inputs, **reading)

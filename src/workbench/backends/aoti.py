@@ -79,6 +79,9 @@ class AotiEngine(FlatEngine):
             ) from None
         super()._raise_clearer(error, tensors)
 
+    def _bytes(self) -> int:
+        return self._path.stat().st_size
+
     def _observe(self, inputs: Inputs) -> RanAs:
         if self._foreign:
             return RanAs("aotinductor", self.device, "as compiled")
@@ -114,6 +117,7 @@ def _call_signature(runner: Any) -> Signature:
 
 class Aoti(InductorBackend):
     name = "aoti"
+    decodes = False
     script = ("compiled.pt2", "import torch._inductor.codecache\n\nrun = torch._inductor.aoti_load_package(FILE)")
     formats = (*InductorBackend.formats, "aoti")
 

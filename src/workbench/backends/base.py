@@ -2,12 +2,13 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from workbench.convert.decoding_step import step_plans
 from workbench.convert.onnx_export import OPTIMISER
 from workbench.convert.plan import Plan
 from workbench.convert.torch_module import prepare
@@ -15,7 +16,10 @@ from workbench.core.devices import require_device
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.precisions import PRECISIONS, precision_of
 from workbench.core.torch_compat import DISPATCH_IMPORTS
+from workbench.engines.decoder import Decoder, ExportedDecoder, ModuleDecoder
 from workbench.engines.engine import Engine
+from workbench.loaders import load
+from workbench.loaders.language import encoder_path
 from workbench.loaders.model import Model
 
 
@@ -28,6 +32,7 @@ class Switch:
     remedy: str
 
 
+WEIGHTS_ONLY = ("int8_weights", "int4_weights")
 EXPORT_OPTIMISER = Switch(OPTIMISER, "exporter optimiser", "Export with torch.onnx.export(..., optimize=False)")
 
 
@@ -40,6 +45,7 @@ class Backend:
     mixed: tuple[str, ...] = ("fp16", "bf16", "int8", "int8_calib")  # at which it can keep chosen layers in fp32
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
+    decodes = True  # it takes prompts
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
     # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.
@@ -48,6 +54,25 @@ class Backend:
     def build(self, plan: Plan) -> Engine | Callable[..., Any]:
         """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
         raise NotImplementedError(f"the backend {self.name!r} has no build method")
+
+    def decoder(self, plan: Plan) -> Decoder:
+        """For prompts. By default, what `build` returns is called with a transformers model's cache arguments."""
+        if plan.model.kind != "torch":
+            return ExportedDecoder(plan, self.decoding_parts(plan))
+        built = self.build(plan)
+        return ModuleDecoder(plan, getattr(built, "_function", built), self.name, lambda: self.decoding_parts(plan))
+
+    def decoding_parts(self, plan: Plan) -> list[Engine]:
+        """The decoding step, and the encoder if there is one, each built like any other model."""
+        if plan.model.kind == "torch":
+            plans = step_plans(plan)
+        else:
+            encoder = encoder_path(Path(plan.model.read_from[0] if plan.model.read_from else "-"))
+            plans = [plan, *([replace(plan, model=load(encoder), identity="")] if encoder.exists() else [])]
+        built = [self.build(part) for part in plans]
+        if not all(isinstance(part, Engine) for part in built):
+            raise Unsupported(f"A {self.name} engine cannot be saved.")
+        return built  # type: ignore[return-value]
 
     def module(self, plan: Plan) -> torch.nn.Module:
         """A fresh torch module at the plan's precision, on its device."""
@@ -65,6 +90,8 @@ class Backend:
             raise Unsupported(f"{self.name} has no {precision}; it has {', '.join(choices)}")
         if precision_of(precision).tf32 and device == "cpu":
             raise Unsupported("tf32 exists only on NVIDIA GPUs")
+        if precision == "fp8" and (device == "cpu" or torch.cuda.get_device_capability(device) < (8, 9)):
+            raise Unsupported("fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or a later one")
         if model.obstacle:
             raise Unsupported(model.obstacle)
         if model.kind not in self.formats:
@@ -88,7 +115,8 @@ class Backend:
 class TorchBackend(Backend):
     """A backend whose int8 comes from torchao."""
 
-    precisions: tuple[str, ...] = (*Backend.precisions, "as_is")
+    precisions: tuple[str, ...] = (*Backend.precisions, *WEIGHTS_ONLY, "fp8", "as_is")
+    mixed = (*Backend.mixed, *WEIGHTS_ONLY, "fp8")
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)

@@ -1,8 +1,9 @@
 """Build, load and calibrate in this process."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.convert import onnx_int8, torch_int8
 from workbench.convert.calibration import Calibration, method_name, resolve
+from workbench.convert.decoding_step import example_call
 from workbench.convert.plan import Plan
 from workbench.core import files, progress
 from workbench.core.arithmetic import plain_torch
@@ -21,12 +23,17 @@ from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_l
 from workbench.core.precisions import precision_name, precision_of
 from workbench.engines.callable import CallableEngine
 from workbench.engines.engine import Engine, FlatEngine
+from workbench.engines.generator import Generator
 from workbench.engines.probe import probe
 from workbench.inputs.arguments import samples
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.recording import record
+from workbench.inputs.prompting import as_prompts
+from workbench.inputs.prompting.reader import Reader
 from workbench.loaders import load
+from workbench.loaders.language import saved_settings
 from workbench.loaders.model import Model
+from workbench.loaders.python import TorchModel
 
 
 def build(
@@ -44,6 +51,10 @@ def build(
     model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
     device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
     registry.require(chosen, model, precision, device)
+    options = registry.checked_options([chosen], options)
+    if prompts := as_prompts(inputs, model):
+        plan = decoding_plan(model, precision, device, options=options, notes=model.notes() + prompts.notes)
+        return _build_here(plan, functools.partial(build_generator, chosen, plan, prompts.reader, prompts.batch_size))
     calibration = resolve(calibration, model)
     if (data := as_dataset(inputs)) is None:
         found, notes = samples(model, inputs, more_inputs)
@@ -52,17 +63,20 @@ def build(
         found, notes = recording.examples, recording.notes
         if calibration is None and precision_of(precision).calibrated:
             calibration = recording.inputs_of(recording.calibration_batches) or None
-    options = registry.checked_options([chosen], options)
     plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options)
     plan.notes += model.notes() + notes
-    return _build_here(chosen, plan)
+    return _build_here(plan, functools.partial(build_engine, chosen, plan))
 
 
 def load_engine(path: files.PathLike, *, device: str | torch.device | None = None) -> Engine:
     """Run a saved engine, or any ONNX, TorchScript, exported, AOTInductor or OpenVINO file, as it is."""
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
-    return _build_here(backend, Plan(model, [], "fp32", device, identity="not cached"))
+    plan = Plan(model, [], "fp32", device, identity="not cached")
+    if saved := saved_settings(model):
+        reader, plan.decoding = Reader.of(model, chat=saved["chat"]), True
+        return _build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
+    return _build_here(plan, functools.partial(build_engine, backend, plan))
 
 
 def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibration:
@@ -90,12 +104,29 @@ def device_for(model: Model, given: str | torch.device | None) -> str:
     return device
 
 
-def build_engine(backend: Backend, plan: Plan) -> Engine:
-    """Build with no care for this process's state; workers call this."""
-    registry.require(backend, plan.model, plan.precision, plan.device)
+def decoding_plan(model: Model, precision: str, device: str, **settings: Any) -> Plan:
+    inputs = [example_call(model.source)] if isinstance(model, TorchModel) else []
+    return Plan(model, inputs, precision, device, decoding=True, **settings)
+
+
+def _settle(backend: Backend, plan: Plan) -> None:
+    """Leave in the plan only what this backend will do."""
+    registry.require(backend, plan.model, plan.precision, plan.device, plan.decoding)
     plan.precision = registry.conversion(backend, plan.model, plan.precision)
     known = {switch.name for switch in backend.switches}
     plan.options = {name: on for name, on in plan.options.items() if name in known and not on}
+
+
+def build_generator(backend: Backend, plan: Plan, reader: Reader, batch_size: int) -> Generator:
+    _settle(backend, plan)
+    engine = Generator(plan, backend.decoder(plan), reader, batch_size)
+    engine.backend = backend.name
+    return engine
+
+
+def build_engine(backend: Backend, plan: Plan) -> Engine:
+    """Build with no care for this process's state; workers call this."""
+    _settle(backend, plan)
     declared = plan.target.converts or plan.precision in backend.precisions
     built = backend.build(plan if declared else replace(plan, precision=registry.as_declared(backend, plan.precision)))
     engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
@@ -105,9 +136,9 @@ def build_engine(backend: Backend, plan: Plan) -> Engine:
     return engine
 
 
-def _build_here(backend: Backend, plan: Plan) -> Engine:
+def _build_here(plan: Plan, make: Callable[[], Engine]) -> Engine:
     with _preserving_user_state(plan) as log:
-        engine = build_engine(backend, plan)
+        engine = make()
     engine.log = log.getvalue()
     return engine
 

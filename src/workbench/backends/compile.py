@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from workbench.backends.base import Switch, TorchBackend
-from workbench.backends.eager import ModuleEngine
+from workbench.backends.eager import Eager, ModuleEngine
 from workbench.convert import export
+from workbench.convert.decoding_step import Tensors
 from workbench.convert.plan import Plan
 from workbench.convert.torch_module import prepare
 from workbench.core import progress, trees
@@ -16,10 +17,15 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.signature import Inputs, Signature
 from workbench.core.torch_compat import EXPORT_IMPORTS
-from workbench.engines.engine import Engine
+from workbench.engines import cuda_graph
+from workbench.engines.decoder import BuildParts, Decoder, ModuleDecoder
+from workbench.engines.engine import Engine, Runner
 from workbench.engines.probe import probe
 from workbench.loaders.model import Model
 from workbench.reports.ran_as import RanAs
+
+# Past its limit of recompilations, Dynamo would quietly run the model in eager.
+_LIMITS = {"recompile_limit": 256, "fail_on_recompile_limit_hit": True, "suppress_errors": False}
 
 
 def inductor_settings(plan: Plan, *, mutates: bool) -> dict[str, Any]:
@@ -80,10 +86,8 @@ class CompiledEngine(ModuleEngine):
         for path, tensor in trees.tensors(inputs).items():
             for axis in self._plan.dynamic.get(path, ()):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        # Past its limit of recompilations, Dynamo would quietly run the model in eager.
-        limits = {"recompile_limit": 256, "fail_on_recompile_limit_hit": True, "suppress_errors": False}
         try:
-            with progress.captured() as log, config.patch(limits), inductor.patch(self._settings):
+            with progress.captured() as log, config.patch(_LIMITS), inductor.patch(self._settings):
                 outputs = self._call(inputs)
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
@@ -106,9 +110,67 @@ class CompiledEngine(ModuleEngine):
         return self._observe(inputs)
 
 
+class CompiledDecoder(ModuleDecoder):
+    """Each later token takes the compiled step, and on CUDA one graph. A prompt, whose length varies, runs in eager."""
+
+    def __init__(self, plan: Plan, parts: BuildParts) -> None:
+        from workbench.convert.static_cache import with_grouped_attention
+
+        super().__init__(plan, with_grouped_attention(prepare(plan)), "inductor", parts)
+        on_gpu, self.fused = plan.device != "cpu", True
+        settings = inductor_settings(plan, mutates=True) | {"coordinate_descent_tuning": on_gpu}
+        self._compiled = torch.compile(self._step, options=settings, dynamic=False if on_gpu else None)
+        self._buffers: Any = None  # their shapes
+        self._replay: Runner | None = None
+        if on_gpu:
+            plan.notes.append(cuda_graph.note(""))
+
+    def capacity(self, positions: int) -> int:
+        """Few sizes, since each is compiled."""
+        return max(128, 1 << (positions - 1).bit_length())
+
+    def start(self, mask: torch.Tensor, memory: Tensors) -> None:
+        """A graph reads fixed addresses, so the tensors of the last batch serve again if they fit."""
+        if (shapes := tuple(x.shape for x in (mask, *memory))) != self._buffers:
+            self._buffers, self._replay = shapes, None
+            super().start(mask.clone(), memory)
+            return
+        for held, new in zip((self.mask, *self.memory), (mask, *memory), strict=True):
+            held.copy_(new)
+        for held in self.cache:
+            held.zero_()
+
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        if not offset:
+            return super().step(ids, offset, keep)
+        if not self._replay:
+            self._inputs = self._arguments(ids.clone(memory_format=torch.contiguous_format), offset, keep)
+            self._compile()
+            self._replay = self._launch if self.device == "cpu" else cuda_graph.record(self._launch, self.device)
+        self._inputs["input_ids"].copy_(ids)
+        self._inputs["offset"].fill_(offset)
+        return self._replay([])[0]
+
+    def _launch(self, _: Tensors) -> Tensors:
+        return [self._call(self._compiled, self._inputs)["logits"]]
+
+    def _compile(self) -> None:
+        """Taking a step twice is harmless, since it writes the same place."""
+        from torch._dynamo import config
+
+        progress.step("compiling the decoding step")
+        with progress.captured(), config.patch(_LIMITS), export.as_unsupported("Inductor"):
+            self._launch([])
+
+
 class Compile(InductorBackend):
     name = "compile"
     script = ("piece.pt2", 'run = torch.compile(torch.export.load(FILE).module(), options={"freezing": True})')
 
     def build(self, plan: Plan) -> Engine:
         return CompiledEngine(plan)
+
+    def decoder(self, plan: Plan) -> Decoder:
+        if plan.model.kind != "torch":
+            return super().decoder(plan)
+        return CompiledDecoder(plan, lambda: Eager().decoding_parts(plan))

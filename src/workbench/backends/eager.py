@@ -28,9 +28,18 @@ class ModuleEngine(CallableEngine):
     _format = file_formats.EXPORTED
 
     def _unload(self) -> None:
-        del self._function
+        if not self._is_observed_in_place:
+            del self._function
+
+    @property
+    def _is_observed_in_place(self) -> bool:
+        """A transformers model keeps no state."""
+        model = self._plan.model
+        return not self._fused and getattr(model, "from_transformers", False) and model.is_large
 
     def _observe(self, inputs: Inputs) -> RanAs:
+        if self._is_observed_in_place:
+            return super()._observe(inputs)
         kernels = probe(self._plan, inputs).kernels
         kernels.fused = self._fused
         return kernels.summary(self._provider, self.device, self.precision)

@@ -5,9 +5,6 @@ import functools
 import json
 import os
 import re
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +12,8 @@ from typing import Any
 import onnx
 import torch
 
-from workbench.backends.base import EXPORT_OPTIMISER, Backend, Switch
-from workbench.convert import onnx_graph, onnx_source
+from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend, Switch
+from workbench.convert import onnx_graph, onnx_source, onnx_weights
 from workbench.convert.plan import Plan
 from workbench.core import cache, progress
 from workbench.core.codes import Code
@@ -24,10 +21,12 @@ from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs
 from workbench.engines import cuda_graph, file_formats, onnx_capture
+from workbench.engines.decoder import Decoder
 from workbench.engines.engine import Engine, FlatEngine, Runner, still_cached
+from workbench.engines.onnx_decoder import OnnxDecoder, pointer
 from workbench.engines.onnx_profile import CPU, CUDA, Profile
 from workbench.loaders.model import Model
-from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
+from workbench.loaders.onnx_file import TORCH_TYPES, OnnxModel
 from workbench.reports.ran_as import RanAs
 
 # The two wheels share their files, so removing only one leaves the other broken.
@@ -107,10 +106,10 @@ class OrtEngine(FlatEngine):
         outputs = [torch.empty(value.shape, dtype=_dtype(value.type), device=self._place) for value in values]
         binding = self._bind(session, inputs)
         for value, tensor in zip(values, outputs, strict=True):
-            binding.bind_output(value.name, *_pointer(tensor))
+            binding.bind_output(value.name, *pointer(tensor))
         uncaptured = ort.RunOptions()
         uncaptured.add_run_config_entry("gpu_graph_id", "-1")
-        launch = _GraphLauncher(functools.partial(session.run_with_iobinding, binding), self._place)
+        launch = onnx_capture.GraphLauncher(functools.partial(session.run_with_iobinding, binding), self._place)
         try:
             launch(uncaptured)  # a file may declare the wrong shape for an output, as an exported LSTM does
         except RuntimeError:
@@ -123,7 +122,7 @@ class OrtEngine(FlatEngine):
     def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
         binding = session.io_binding()
         for name, index in self._feeds.items():
-            binding.bind_input(name, *_pointer(tensors[index]))
+            binding.bind_input(name, *pointer(tensors[index]))
         return binding
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -160,8 +159,13 @@ class OrtEngine(FlatEngine):
 
     def _observe(self, inputs: Inputs) -> RanAs:
         profile = self._profile(inputs)
-        seen = profile.kernels().summary(self._provider, self.device, self.precision)
-        return profile.placed(seen, self._provider)
+        kernels = profile.kernels()
+        if precision_of(self.precision).by_layer:
+            kernels.weights = onnx_weights.count_weights(onnx_graph.read(self._file, typed=False).graph)
+        return profile.placed(kernels.summary(self._provider, self.device, self.precision), self._provider)
+
+    def _bytes(self) -> int:
+        return self._file.size()
 
     def _profile(self, inputs: Inputs) -> Profile:
         with cache.Scratch() as folder:
@@ -189,42 +193,15 @@ def _refusal(error: Exception, provider: str) -> WorkbenchError:
     return Unsupported(f"ONNX Runtime cannot take this model: {one_line(message)}", code=code)
 
 
-class _GraphLauncher:
-    """ONNX Runtime captures a graph for each thread that calls it, and a capture breaks other threads' CUDA calls.
-
-    So all threads launch through one. Only the builder's own goes direct, since a hand-over takes 0.2 ms.
-    """
-
-    def __init__(self, run: Callable[[Any], object], place: torch.device) -> None:
-        self._run, self._place = run, place
-        self._shared, self._this_thread = ThreadPoolExecutor(1, "workbench-cuda-graph"), threading.local()
-        self._this_thread.is_builder = True
-
-    def capture(self) -> None:
-        self()
-        self._shared.submit(self._run, None).result()
-
-    def __call__(self, options: Any = None) -> None:
-        torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
-        if hasattr(self._this_thread, "is_builder"):
-            self._run(options)
-        else:
-            self._shared.submit(self._run, options).result()
-
-
 def _dtype(name: str) -> torch.dtype:
     return TORCH_TYPES[onnx.TensorProto.DataType.Value(name.removeprefix("tensor(").rstrip(")").upper())]
-
-
-def _pointer(tensor: torch.Tensor) -> tuple[Any, ...]:
-    address = tensor.data_ptr() or 256  # an empty tensor has none, and binding needs one
-    return tensor.device.type, tensor.device.index or 0, ONNX_TYPES[tensor.dtype], tuple(tensor.shape), address
 
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     quick = True
-    precisions = (*Backend.precisions, "as_is")
+    precisions = (*Backend.precisions, *WEIGHTS_ONLY, "as_is")
+    mixed = (*Backend.mixed, *WEIGHTS_ONLY)
     formats = (*Backend.formats, "onnx")
     requires = ("onnxruntime",)
     switches = (
@@ -251,7 +228,7 @@ def run(*tensors):
                 raise Unsupported("ONNX Runtime has no bf16 Add, Mul or MatMul on the CPU")
             return
         require_provider(CUDA, GPU_WHEEL)
-        if precision_of(precision).quantised:
+        if precision_of(precision).activations:
             raise Unsupported("ONNX Runtime's CUDA provider has no int8 convolution or matrix product; tensorrt has")
 
     def build(self, plan: Plan) -> Engine:
@@ -261,6 +238,10 @@ def run(*tensors):
         # Tensor cores want channels last. Plain fp32 does not, and bf16 has no such kernels.
         nhwc = plan.runs_at in ("tf32", "fp16")
         return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(nhwc)})
+
+    def decoder(self, plan: Plan) -> Decoder:
+        plan.decoding = False  # its quantised products take fp32 on every device
+        return OnnxDecoder(plan, self.decoding_parts(plan))
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return ("onnxruntime", *onnx_source.imports(model, precision))

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.backends.base import EXPORT_OPTIMISER, Backend
-from workbench.convert import onnx_source
+from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
+from workbench.convert import onnx_source, openvino_weights
+from workbench.convert.decoding_step import Tensors
 from workbench.convert.plan import Plan
 from workbench.core import progress, trees
-from workbench.core.errors import Unsupported, one_line
+from workbench.core.errors import Unsupported, one_line, require_extra
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
 from workbench.engines import file_formats
+from workbench.engines.decoder import Decoder, ExportedDecoder
 from workbench.engines.engine import Engine, FlatEngine
 from workbench.engines.kernels import Kernels
 from workbench.loaders.compiled import OpenVinoModel
@@ -109,7 +111,7 @@ class OpenVinoEngine(FlatEngine):
         return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        kernels = Kernels()
+        kernels = Kernels(weights=openvino_weights.count_weights(self._model))
         products = {node.get_friendly_name() for node in self._model.get_ops() if node.get_type_name() in _HEAVY}
         granted = _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
         for node in self._compiled.get_runtime_model().get_ops():
@@ -126,6 +128,9 @@ class OpenVinoEngine(FlatEngine):
                 kernels.others.append(granted if granted in _HINTS and granted in _formats(node.outputs()) else name)
         return kernels.summary("openvino", "cpu", self.precision)
 
+    def _bytes(self) -> int:
+        return self._file.size()
+
     def _save(self, path: Path) -> None:
         if path.suffix != ".xml":
             raise Unsupported("OpenVINO saves an .xml file with a .bin beside it: give a name that ends in .xml.")
@@ -133,11 +138,34 @@ class OpenVinoEngine(FlatEngine):
         self._ov.save_model(self._model, os.fspath(path), compress_to_fp16=False)
 
 
+class OpenVinoDecoder(ExportedDecoder):
+    """Each cache tensor is both an input and an output of the request."""
+
+    def start(self, mask: torch.Tensor, memory: Tensors) -> None:
+        super().start(mask, memory)
+        self._bound: tuple[Any, int] | None = None  # the shape of the ids, and `keep`
+
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        engine: Any = self._parts[0]
+        if self._bound != (ids.shape, keep):
+            self._inputs, self._bound = self._arguments(ids.clone(), offset, keep), (ids.shape, keep)
+            tensors = list(trees.tensors(self._inputs).values())
+            for port, (index, _) in enumerate(engine._feeds):
+                engine._request.set_input_tensor(port, engine._ov.Tensor(tensors[index].numpy(), shared_memory=True))
+            for port, held in enumerate(self.cache, 1):
+                engine._request.set_output_tensor(port, engine._ov.Tensor(held.numpy(), shared_memory=True))
+        self._inputs["input_ids"].copy_(ids)
+        self._inputs["offset"].fill_(offset)
+        engine._request.start_async()  # `infer` would wrap every output on each call
+        engine._request.wait()
+        return torch.from_numpy(engine._request.get_output_tensor(0).data)
+
+
 class OpenVino(Backend):
     name = "openvino"
     quick = True
-    precisions = ("fp32", "fp16", "bf16", "int8_calib", "as_is")  # it would only simulate dynamic int8, in floats
-    mixed = ("int8_calib",)
+    precisions = ("fp32", "fp16", "bf16", "int8_calib", *WEIGHTS_ONLY, "as_is")  # it would only simulate dynamic int8
+    mixed = ("int8_calib", *WEIGHTS_ONLY)
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)
@@ -155,9 +183,22 @@ def run(*tensors):
     return compiled([x.numpy() for x in tensors]).to_tuple()""",
     )
 
+    def check(self, model: Model, precision: str, device: str) -> None:
+        super().check(model, precision, device)
+        if precision in WEIGHTS_ONLY:
+            require_extra("nncf", "nncf")
+
+    def decoder(self, plan: Plan) -> Decoder:
+        return OpenVinoDecoder(plan, self.decoding_parts(plan))
+
     def build(self, plan: Plan) -> Engine:
         if isinstance(plan.model, OpenVinoModel):
             return OpenVinoEngine(plan, plan.model)
+        if plan.target.by_layer:
+            folder = plan.cached(
+                "compressing with NNCF", lambda x: openvino_weights.quantise(plan, x / "model.xml", runtime())
+            )
+            return OpenVinoEngine(plan, OpenVinoModel(folder / "model.xml"))
         if not plan.target.half:
             return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
         if plan.keep:

@@ -68,14 +68,23 @@ def as_declared(backend: Backend, precision: str) -> str:
     return FP32.name if precision_of(precision) in (AS_IS, FP64) and precision not in backend.precisions else precision
 
 
-def require(backend: Backend, model: Model, precision: str, device: str) -> None:
+def require(backend: Backend, model: Model, precision: str, device: str, decoding: bool = False) -> None:
+    if decoding and not backend.decodes:
+        able = ", ".join(name for name, other in BACKENDS.items() if other.decodes)
+        raise Unsupported(f"{backend.name} does not decode with a cache; {able} do")
+    if decoding and precision_of(precision).calibrated:
+        raise Unsupported("prompts give no calibration: try int8_weights, or int8")
+    if decoding and model.kind != "torch" and precision_of(conversion(backend, model, precision)).converts:
+        raise Unsupported(f"this engine decodes as it was saved, at {model.stored_at}")
     backend.check(model, as_declared(backend, conversion(backend, model, precision)), device)
 
 
-def obstacle(backend: Backend, model: Model, precision: str, device: str) -> Unavailable | Unsupported | None:
+def obstacle(
+    backend: Backend, model: Model, precision: str, device: str, decoding: bool = False
+) -> Unavailable | Unsupported | None:
     """Why this cannot be tried, if that is known without building."""
     try:
-        require(backend, model, precision, device)
+        require(backend, model, precision, device, decoding)
     except (Unavailable, Unsupported) as error:
         return error
     return None

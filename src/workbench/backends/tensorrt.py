@@ -47,6 +47,7 @@ class TensorRtEngine(OrtEngine):
 
 class TensorRt(Backend):
     name = "tensorrt"
+    decodes = False
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8_calib", "as_is")
     devices = ("cuda",)
     formats = OnnxRuntime.formats

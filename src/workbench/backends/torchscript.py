@@ -22,6 +22,7 @@ from workbench.core.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
 from workbench.engines import file_formats
 from workbench.engines.engine import Engine, FlatEngine, still_cached
 from workbench.engines.probe import watch
+from workbench.engines.weights import module_bytes
 from workbench.loaders.model import Model
 from workbench.reports.ran_as import RanAs
 
@@ -45,6 +46,9 @@ class TraceEngine(FlatEngine):
         with torch.no_grad(), arithmetic(self.device, self.precision), torch.jit.optimized_execution(optimise):
             return as_list(self._script(*tensors))
 
+    def _bytes(self) -> int:
+        return module_bytes(self._script)
+
     def _unload(self) -> None:
         del self._script
 
@@ -62,6 +66,7 @@ class TraceEngine(FlatEngine):
 
 class TorchScript(TorchBackend):
     name = "torchscript"
+    decodes = False
     quick = True
     script = ("piece.pt", f"{JIT_LOAD_SOURCE}\n\nrun = load(FILE)")
     precisions = ("fp32", "tf32", "fp16", "bf16", "as_is")  # torchao's tensors cannot be traced

@@ -43,7 +43,8 @@ def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depe
     """One file serves every backend and device, unless the model's code insists on a GPU."""
 
     def made_on(device: str) -> OnnxModel:
-        shared = replace(plan, device=device, options={k: on for k, on in plan.options.items() if k == OPTIMISER})
+        options = {name: on for name, on in plan.options.items() if name == OPTIMISER}
+        shared = replace(plan, device=device, options=options)
         built = shared.cached(step, lambda folder: make(shared, folder / "model.onnx"), *depends_on)
         return OnnxModel(built / "model.onnx")
 

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from workbench.convert import onnx_cast, onnx_export, onnx_graph, onnx_int8
+from workbench.convert import onnx_cast, onnx_export, onnx_graph, onnx_int8, onnx_weights
 from workbench.convert.plan import Plan
 from workbench.core.precisions import precision_of
 from workbench.core.torch_compat import EXPORT_IMPORTS, preload_onnx_exporter
@@ -19,6 +19,8 @@ def imports(model: Model, precision: str) -> tuple[str, ...]:
 
 
 def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
+    if plan.target.by_layer:
+        return onnx_export.cached_file(plan, "quantising the weights", onnx_weights.quantise)
     if plan.target.quantised:
         quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric)
         return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.saturates())

@@ -14,7 +14,7 @@ import torch
 from workbench.core import cache, progress, trees
 from workbench.core.fingerprint import fingerprint, own_source
 from workbench.core.patches import library_patches
-from workbench.core.precisions import AS_IS, FP32, Precision, precision_of
+from workbench.core.precisions import AS_IS, BF16, FP32, Precision, precision_of
 from workbench.core.signature import Inputs, Signature, Spec, same_constant
 from workbench.loaders.model import Model
 
@@ -26,7 +26,7 @@ _LOG = "build.log"
 def versions() -> dict[str, str]:
     found = {"python": sys.version.split()[0]}
     libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
-    for name in [*libraries.split(), "timm", "transformers"]:
+    for name in [*libraries.split(), "nncf", "timm", "transformers"]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
@@ -40,11 +40,12 @@ class Plan:
     device: str = "cpu"
     calibration: Any = None  # a Calibration, or batches
     options: dict[str, Any] = field(default_factory=dict)  # the backend's switches
-    keep: tuple[str, ...] = ()  # layers that stay in fp32
+    keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
     fp32_output_layers: tuple[str, ...] = ()  # those of them whose outputs stay in fp32 too
     identity: str = ""  # the model's fingerprint
     notes: list[str] = field(default_factory=list)
     fetched: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
+    decoding: bool = False  # it is to generate, with a key-value cache
 
     def __post_init__(self) -> None:
         self.identity = self.identity or fingerprint(self.model)
@@ -57,6 +58,12 @@ class Plan:
     def runs_at(self) -> str:
         """The precision of the engine: that of the file, if nothing is converted."""
         return self.precision if self.target.converts else self.model.stored_at
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights that are not quantised. On a GPU, a quantised language model is served in bf16."""
+        in_bf16 = self.decoding and self.target.by_layer and self.device != "cpu"
+        return (BF16 if in_bf16 else precision_of(self.runs_at)).dtype
 
     def unconverted(self, **changes: Any) -> "Plan":
         """A plan for the graph that a lower precision is made from."""
@@ -80,7 +87,7 @@ class Plan:
 
     def float_type(self, path: str) -> torch.dtype:
         """That a float input is cast to."""
-        return self.model.fixed_types.get(path) or precision_of(self.runs_at).dtype
+        return self.model.fixed_types.get(path) or self.dtype
 
     @functools.cached_property
     def dynamic(self) -> dict[str, list[int]]:
@@ -139,6 +146,7 @@ class Plan:
             self.keep,
             self.fp32_output_layers,
             self.signature().to_json(),
+            self.decoding,
             shapes,
         )
         calibration = self.calibration or self.inputs if self.target.calibrated else None

@@ -26,7 +26,7 @@ class _Int8Linear(nn.Linear):
         return nn.functional.linear(rows, self.quantised, self.bias).reshape(shape)
 
 
-def _layers(module: nn.Module) -> dict[str, nn.Linear]:
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     # Attention and the encoder layer's fast path read their weights directly, so quantised ones would go unused.
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
     inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
@@ -41,7 +41,7 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
             report(path, (args[0] if args else kwargs["input"]).detach().numpy())
 
         module = plan.model.module().float()
-        for path, layer in _layers(module).items():
+        for path, layer in linear_layers(module).items():
             report(path, torch.zeros(0).numpy())
             layer.register_forward_pre_hook(functools.partial(hook, path), with_kwargs=True)
         with torch.no_grad():
@@ -55,7 +55,7 @@ def quantise(module: nn.Module, plan: Plan) -> None:
     from torchao import quantization as ao
 
     ranges = calibration.ranges_for(plan, TABLE, measure) if plan.target.calibrated else None
-    for path, layer in _layers(module).items():
+    for path, layer in linear_layers(module).items():
         if any(f"{path}.".startswith(f"{kept}.") for kept in plan.keep):
             continue
         config: Any = ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)

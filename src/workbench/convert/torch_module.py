@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.convert import torch_int8
+from workbench.convert import torch_int8, torch_weights
 from workbench.convert.plan import ROOT, Plan
 from workbench.core import trees
 from workbench.core.torch_compat import map_weights
@@ -19,17 +19,24 @@ def prepare(plan: Plan) -> nn.Module:
     if plan.target.half and plan.keep:
         _cast_except(module, plan)
     else:
-        cast(module, plan.target.dtype)
+        cast(module, plan.dtype)
     for parameter in module.parameters():
         parameter.requires_grad_(False)
-    if plan.target.quantised:
+    if plan.target.by_layer:
+        torch_weights.quantise(module, plan)
+    elif plan.target.quantised:
         torch_int8.quantise(module, plan)
     return module
 
 
 def cast(module: Any, dtype: torch.dtype) -> None:
-    """`module.to(dtype)` would also turn complex weights into real ones."""
-    map_weights(module, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    """`module.to(dtype)` would also turn complex weights into real ones.
+
+    Rotary frequencies stay in fp32, as transformers loads them: rounded, they would turn late positions the wrong way.
+    """
+    exact = [x for name, x in module.named_buffers() if name.endswith("inv_freq") and dtype.itemsize < 4]
+    exact = exact if any(hasattr(part, "rope_type") for part in module.modules()) else []
+    map_weights(module, lambda x: x.to(dtype) if x.is_floating_point() and not any(x is y for y in exact) else x)
 
 
 def _cast_except(module: nn.Module, plan: Plan) -> None:

@@ -25,6 +25,9 @@ class Code(StrEnum):
     NOT_FINITE = auto()
     OUT_OF_TOLERANCE = auto()
     METRIC_DROP = auto()
+    DIVERGENCE = auto()
+    CACHE_FAULT = auto()
+    PADDING_FAULT = auto()
     CHANGES_WHEN_WARM = auto()
     NO_REFERENCE = auto()
     RANDOM_REFERENCE = auto()
@@ -44,6 +47,7 @@ class Code(StrEnum):
     UNPAIRED_OUTPUTS = auto()
     CONVERTED_OUTPUT = auto()
     REFERENCE_ON_CPU = auto()
+    PROMPTS = auto()
     # Notes on a build and its run.
     CALIBRATION = auto()
     OTHER_PRECISION = auto()
@@ -58,6 +62,8 @@ class Code(StrEnum):
     TRACED_EXPORT = auto()
     NUMERIC_FAULT = auto()
     TASK_REMARK = auto()
+    WEIGHT_FORMATS = auto()
+    CHECKPOINT_ROUNDING = auto()
 
 
 class Note(str):

@@ -1,5 +1,6 @@
 """The errors that a user can cause, and how any error is put into one line."""
 
+import importlib.util
 import re
 from collections.abc import Callable, Iterable
 
@@ -53,3 +54,8 @@ def root_cause(error: BaseException) -> BaseException:
 
 def unknown(what: str, given: object, choices: Iterable[str]) -> WorkbenchError:
     return WorkbenchError(f"Unknown {what} {given!r}. Choose from: {', '.join(choices)}.")
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise Unavailable(f"{module} is not installed. Install the extra {extra!r}, or: pip install {module}")

@@ -1,5 +1,6 @@
 """The precisions. Other code asks what a precision is like, and never tests its name."""
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,9 +19,12 @@ class Precision:
     slice_tolerance: float  # of a slice's signal
     rounding: float  # the share of a value that storing it may cost
     min_sqnr_db: float | None = None
-    weights: str | None = None  # the integer format of quantised weights
+    weights: str | None = None  # the format of quantised weights
     activations: str | None = None  # likewise
     calibrated: bool = False  # the activations' ranges come from data
+    max_kl: float = 1e-5  # a language model's mean divergence from its reference, in nats
+    by_layer: bool = False  # each linear layer's weights are packed for a kernel of their own
+    wider: str | None = None  # the format that a repair raises weights to, if it is not fp32
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -41,8 +45,18 @@ class Precision:
         return self.arithmetic == "tf32"
 
     @property
+    def bits(self) -> int:
+        """Of one weight."""
+        return int(re.sub(r"\D", "", self.weights or self.float_type))
+
+    @property
+    def kept_as(self) -> str:
+        """Where a repair leaves its layers, for a sentence."""
+        return "at 8 bits" if self.wider else "in fp32"
+
+    @property
     def repairable(self) -> bool:
-        """Some layers can be kept in fp32."""
+        """Some layers can be kept in a wider format."""
         return self.half or self.quantised
 
     @property
@@ -56,14 +70,20 @@ class Precision:
 
 
 FP32 = Precision("fp32", "fp32", "float32", 1e-4, 0.01, 2**-22)
-BF16 = Precision("bf16", "bf16", "bfloat16", 5e-2, 0.5, 2**-8)
+BF16 = Precision("bf16", "bf16", "bfloat16", 5e-2, 0.5, 2**-8, max_kl=0.01)
+INT8_WEIGHTS = Precision("int8_weights", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", max_kl=0.02, by_layer=True)
 _CHOICES = (
     FP32,
-    Precision("tf32", "tf32", "float32", 1e-2, 0.1, 2**-10),
-    Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10),
+    Precision("tf32", "tf32", "float32", 1e-2, 0.1, 2**-10, max_kl=0.001),
+    Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10, max_kl=0.001),
     BF16,
-    Precision("int8", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8"),
-    Precision("int8_calib", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", calibrated=True),
+    Precision("int8", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", max_kl=0.05),
+    Precision("int8_calib", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", calibrated=True, max_kl=0.05),
+    INT8_WEIGHTS,
+    Precision(
+        "int4_weights", "int4", "float32", None, 0.7, 2**-4, 15.0, "int4", max_kl=0.1, by_layer=True, wider="int8"
+    ),
+    Precision("fp8", "fp8", "float32", None, 0.7, 2**-4, 20.0, "fp8", "fp8", max_kl=0.05, by_layer=True),
 )
 AS_IS = Precision("as_is", "fp32", "float32", 1e-4, 0.01, 2**-22)  # a file runs unchanged
 FP64 = Precision("fp64", "fp64", "float64", 1e-4, 0.01, 2**-22)  # only to measure a reference's rounding noise
@@ -91,8 +111,15 @@ def precision_name(given: "str | torch.dtype") -> str:
     return name
 
 
-def usual_precisions(*, gpu: bool, bf16: bool, calibrated: bool) -> list[str]:
+def float_precision(dtype: object) -> Precision | None:
+    """The precision that casts to this type."""
+    return _BY_NAME.get(_ALIASES.get(dtype_name(dtype), ""))
+
+
+def usual_precisions(*, gpu: bool, bf16: bool, calibrated: bool, decoding: bool = False) -> list[str]:
     """Those that the device has arithmetic for. `bf16` says whether a CPU has it."""
+    if decoding:
+        return ["bf16" if gpu else "fp32", "int8_weights", "int4_weights"]
     if gpu:
         return ["fp32", "tf32", "fp16", "bf16"]
     return ["fp32"] + ["bf16"] * bf16 + ["int8"] + ["int8_calib"] * calibrated

@@ -15,7 +15,7 @@ import pickle
 import threading
 import types
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -29,7 +29,7 @@ from workbench.core import cache, files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module, patches, user_modules
 from workbench.core.spool import Spool
-from workbench.core.torch_compat import jit_load, operator_path, operator_types
+from workbench.core.torch_compat import jit_load, operator_path, operator_types, without_checksums
 
 _being_read: ContextVar[Path] = ContextVar("snapshot")
 _registry_lock = threading.Lock()
@@ -79,16 +79,23 @@ def _note_gpu_origin(tensor: torch.Tensor) -> None:
     _from_gpu[tensor] = True
 
 
-def duplicate(value: Any, device: str | None = None) -> Any:
+def duplicate(
+    value: Any, device: str | None = None, weights: Callable[[torch.Tensor], torch.Tensor] | None = None
+) -> Any:
     """A deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over.
 
     Tensors that the user had on a GPU go to `device`. `Module.to` would miss those that are not registered.
+    `weights` copies each parameter's data in its own way.
     """
     kept: list[Any] = []
     memo: dict[int, Any] = {}
     shared = _SHARED, operator_types()
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
+        if weights and type(tensor) is torch.nn.Parameter:
+            if id(tensor) not in memo:
+                memo[id(tensor)] = torch.nn.Parameter(weights(tensor.detach()), tensor.requires_grad)
+            return memo[id(tensor)]
         tensor_copy = copy.deepcopy(tensor, memo) if tensor.is_leaf else tensor.detach().clone()
         if tensor.is_cuda or tensor in _from_gpu:
             _note_gpu_origin(tensor_copy)
@@ -216,7 +223,7 @@ def write(value: Any, folder: Path, to_import: Sequence[str] = ()) -> set[str]:
 
     pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
     imports = [_Call(importlib.import_module, name) for name in to_import]
-    with files.for_torch(folder / "value") as file:
+    with files.for_torch(folder / "value") as file, without_checksums():
         torch.save((imports, value, Afterwards()), file, pickle_module=pickler, pickle_protocol=4)
     return {cls.__module__ for cls in classes}
 

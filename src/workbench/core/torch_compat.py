@@ -77,6 +77,11 @@ def small_sizes_stay_dynamic(on: bool) -> AbstractContextManager[Any]:
     return importlib.import_module("torch.fx.experimental._config").patch(backed_size_oblivious=on)
 
 
+def without_checksums() -> AbstractContextManager[Any]:
+    """They take most of the time of a large `torch.save`."""
+    return importlib.import_module("torch.utils.serialization.config").patch({"save.compute_crc32": False})
+
+
 def preload_onnx_exporter() -> None:
     """Parse the exporter's operator library once, since that is most of a small export."""
     importlib.import_module("torch.onnx._internal.exporter._compat")

@@ -34,6 +34,8 @@ CAUSES = {
     "frozen by tracing": "a branch or a size was fixed to what the example input had",
     "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
     "lost state": "the model keeps state between calls, and the engine does not",
+    "cache fault": "steps that use the key-value cache give other logits than one pass without it",
+    "padding fault": "a prompt gives other logits in a padded batch than alone",
     "ties": "equal values are put in another order; both answers may be valid",
     "train mode": "the model is in train mode",
     "random layer": "the layer draws random numbers, so the model does not even agree with itself",
@@ -122,7 +124,7 @@ def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diag
     overflows = cause == "overflow" and target.dtype == torch.float16 and not experiments.trial.unchanged
     if not remedy and overflows and experiments.really_agrees(precision="bf16"):
         remedy = "Use bf16, at which it agrees."
-    fewer = " wb.repair looks for fewer layers to keep in fp32." if _can_keep(experiments) else ""
+    fewer = f" wb.repair looks for fewer layers to keep {target.kept_as}." if _can_keep(experiments) else ""
     return cause or "lost precision", remedy or f"Use fp32, at which it agrees.{fewer}"
 
 
@@ -136,7 +138,7 @@ def _keeping(experiments: Experiments, finding: Finding) -> str | None:
     own_forward = own_forward and len(list(experiments.model.module().children())) > 0  # or nothing would be left
     if (layer != ROOT or own_forward) and _can_keep(experiments) and experiments.agrees_keeping(layer):
         kept = "the operators in the model's own forward" if layer == ROOT else layer
-        return f"Keep {kept} in fp32: it then agrees. wb.repair builds such a model."
+        return f"Keep {kept} {experiments.trial.target.kept_as}: it then agrees. wb.repair builds such a model."
     return None
 
 

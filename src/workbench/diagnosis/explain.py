@@ -14,6 +14,7 @@ from workbench.core.precisions import precision_name
 from workbench.core.torch_compat import EXPORT_IMPORTS
 from workbench.diagnosis import causes, reproducer, search
 from workbench.diagnosis.against_reference import explain_difference
+from workbench.diagnosis.decoding.explain import explain_decoding
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.explanation import Explanation, in_notebook
 from workbench.diagnosis.match_reference import Pair
@@ -21,6 +22,8 @@ from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
+from workbench.trials.base_comparison import BaseComparison
+from workbench.trials.compare import comparison_for
 from workbench.trials.comparison import Comparison
 from workbench.trials.judge import Judge
 from workbench.trials.settings import Settings
@@ -33,18 +36,19 @@ _TRIALS_IN_A_SEARCH = 5  # the whole search gets this many times the time-out of
 
 def first_trial(
     model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
-) -> tuple[Comparison, Trial, Result]:
+) -> tuple[BaseComparison, Trial, Result]:
     """The untimed verdict that `explain` and `repair` start from."""
     chosen, precision = registry.find(backend), precision and precision_name(precision)
-    comparison = Comparison(model, inputs, Settings.of(settings))
+    comparison = comparison_for(model, inputs, Settings.of(settings))
     precision = precision or comparison.model.first_precision
     if not comparison.executor:
-        registry.require(chosen, comparison.model, precision, comparison.device)
+        registry.require(chosen, comparison.model, precision, comparison.device, comparison.decoding)
     trial = replace(comparison.trial(chosen, precision), timing=False)
     [result] = comparison.run([trial])
     if result.status == "unavailable":
         raise Unavailable(result.reason)
-    return comparison, replace(trial, stateful=comparison.judge.reference.stateful), result
+    stateful = isinstance(comparison, Comparison) and comparison.judge.reference.stateful
+    return comparison, replace(trial, stateful=stateful), result
 
 
 def explain(
@@ -53,9 +57,11 @@ def explain(
     """Name the layer at fault, the cause and a remedy. Takes `compare`'s other arguments."""
     with progress.bar():
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
-        judge = comparison.judge
         if result.status == "agrees":
             return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
+        if not isinstance(comparison, Comparison):
+            return explain_decoding(comparison, trial, result)
+        judge = comparison.judge
         unusable = judge.reference.unusable or result.reason * (result.status == "unchecked")
         if judge.reference.random and comparison.other:
             return _random_reference(comparison, result)

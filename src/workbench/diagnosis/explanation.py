@@ -60,9 +60,11 @@ class Explanation:
         return pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
 
     def plot(self) -> Any:
-        """Each layer's own and accumulated error, and its range of values against the format's limits."""
-        from workbench.views import layer_figures
+        """Each layer's own and accumulated error, and its range of values against the format's limits; or its KL."""
+        from workbench.views import decoding_figures, layer_figures
 
+        if self.layers and self.layers[0].kl is not None:
+            return decoding_figures.layers_figure(self)
         return layer_figures.explanation_figure(self)
 
     def save_reproducer(self, folder: files.PathLike) -> Path:

@@ -1,24 +1,24 @@
-"""Keep as few layers as possible in fp32, so that a half-precision or int8 build agrees."""
+"""Keep as few layers as possible in a wider format, so that a half-precision or quantised build agrees."""
 
 import functools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from workbench.backends import registry
 from workbench.convert.plan import ROOT
-from workbench.core import files, progress
+from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import REPAIRABLE, precision_name, precision_of
 from workbench.diagnosis import repair_search
+from workbench.diagnosis.decoding.repair import repair_decoding
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.explain import first_trial, run_search, search_imports
+from workbench.diagnosis.repaired import Repair
 from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.loaders.model import Model
 from workbench.reports import latency
@@ -33,36 +33,6 @@ from workbench.workers.worker import Outcome
 _GRACE_S = 10  # for a build that is under way when the time is up
 
 
-@dataclass(repr=False)
-class Repair:
-    result: Result  # of the repaired model on every input; of the unrepaired one if nothing was found
-    kept_in_fp32: list[str] = field(default_factory=list)
-    baseline: Result | None = None  # plain fp32 on the same backend
-    held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
-    summary: str = ""
-    _save: Callable[[files.PathLike], Path] | None = None
-
-    def save(self, path: files.PathLike) -> Path:
-        """Write the repaired engine in its runtime's own format, which runs without the workbench."""
-        if self._save is None or self.result.status != "agrees":
-            raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
-        return self._save(path)
-
-    def _lines(self) -> list[tuple[str, str]]:
-        kept = [("Kept in fp32", ", ".join(self.kept_in_fp32))] * bool(self.kept_in_fp32)
-        return [("Repair", self.summary), *kept, ("Result", repr(self.result))]
-
-    def __repr__(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_text(self._lines())
-
-    def _repr_html_(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_html(self._lines())
-
-
 def repair(
     model: Any, inputs: Any, backend: str, precision: str | torch.dtype, *, time_limit: float = 60, **settings: Any
 ) -> Repair:
@@ -74,8 +44,10 @@ def repair(
     deadline = time.monotonic() + time_limit
     with progress.bar():
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
+        if not isinstance(comparison, Comparison):
+            return repair_decoding(comparison, trial, result, time_limit)
         if result.status == "agrees":
-            return _finish(comparison, trial, [], "It agrees as it is, with no layer kept in fp32.")
+            return _finish(comparison, trial, [], f"It agrees as it is, with no layer kept {trial.target.kept_as}.")
         refused = _is_refused(result)
         if result.status != "differs" and (not refused or comparison.judge.reference.unusable):
             return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
@@ -103,7 +75,7 @@ def repair(
         if outcome.status or isinstance(outcome.value, Failure):
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
         trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
-        summary = _kept_sentence(trial.keep, candidates)
+        summary = _kept_sentence(trial.keep, candidates, trial.target.kept_as)
         if outcome.value.cut_short:
             summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
         if not (recording := comparison.data.recording):
@@ -121,13 +93,15 @@ def _is_refused(result: Result) -> bool:
 
 def can_repair(model: Model, result: Result) -> bool:
     """Whether a search makes sense."""
+    if result.code in (Code.CACHE_FAULT, Code.PADDING_FAULT):
+        return False
     wrong = result.status == "differs" or (result.status in ("failed", "unsupported") and _is_refused(result))
     return wrong and result.precision in registry.find(result.backend).mixed and model.kind in ("torch", "onnx")
 
 
-def _kept_sentence(keep: tuple[str, ...], candidates: int) -> str:
+def _kept_sentence(keep: tuple[str, ...], candidates: int, kept_as: str) -> str:
     count = sum(layer != ROOT for layer in keep)
-    layers = f"{count} of {candidates} layers {'stays' if count == 1 else 'stay'} in fp32."
+    layers = f"{count} of {candidates} layers {'stays' if count == 1 else 'stay'} {kept_as}."
     return f"The operators in the model's own forward stay in fp32, and {layers}" if ROOT in keep else layers
 
 
@@ -146,7 +120,7 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     plain = replace(comparison.trial(trial.backend, "fp32"), batches=trial.batches)
     trials = [replace(trial, timing=comparison.timing)] + [plain] * comparison.timing
     result, *baselines = comparison.run(trials)
-    fix = Repair(result, list(trial.keep), next(iter(baselines), None), held_out, summary)
+    fix = Repair(result, result.kept_in_fp32, next(iter(baselines), None), held_out, summary)
     if result.status != "agrees":
         fix.summary += f" It is not repaired: on the final check it {result.status}."
     elif held_out:

@@ -63,6 +63,7 @@ class Layer:
     effect: float | None = None  # of its own error on the outputs, as a multiple of the allowance
     smallest: float | None = None  # magnitude other than zero
     largest: float | None = None
+    kl: float | None = None  # for prompts: the mean divergence when this layer alone rounds
 
 
 class Recording:

@@ -11,6 +11,7 @@ from workbench.convert.plan import Plan
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
 from workbench.core.signature import Inputs, bind
+from workbench.engines import weights
 from workbench.engines.engine import Engine, form_of
 from workbench.engines.probe import watch
 from workbench.reports.ran_as import RanAs
@@ -63,10 +64,15 @@ class CallableEngine(Engine):
             self.copied.append(path)
         return tensor
 
+    def _bytes(self) -> int | None:
+        return weights.module_bytes(self._function) if isinstance(self._function, torch.nn.Module) else None
+
     def _observe(self, inputs: Inputs) -> RanAs:
         outputs, kernels = watch(lambda: self._run(self._plan.placed(inputs)))
         if self.device != "cpu" and not any(x.is_cuda for x in trees.tensors(outputs).values()):
             return RanAs(self._provider, "unknown", "unknown", caveat="device and precision not observed")
         if not kernels.products and not kernels.others:
             return RanAs(self._provider, self.device, "unknown", caveat="precision not observed")
+        if isinstance(self._function, torch.nn.Module):
+            kernels.weights = weights.count_weights(self._function)
         return kernels.summary(self._provider, self.device, self.precision)

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -29,6 +30,17 @@ def note(obstacle: str) -> str:
 
 def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
     """`inputs` become the graph's own buffers."""
+    return Replay(*_captured(run, inputs))
+
+
+def record(run: Runner, device: str) -> Runner:
+    """For a function that reads fixed tensors of its own. Each replay overwrites the last one's outputs."""
+    with torch.cuda.device(device):
+        replay, _, outputs, _ = _captured(run, [])
+    return lambda _: replay() or outputs
+
+
+def _captured(run: Runner, inputs: list[torch.Tensor]) -> tuple[Any, Any, Any, torch.device]:
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side), warnings.catch_warnings():
@@ -44,7 +56,7 @@ def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         outputs = run(inputs)
-    return Replay(graph.replay, inputs, outputs, side.device)
+    return graph.replay, inputs, outputs, side.device
 
 
 class Replay:

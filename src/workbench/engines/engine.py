@@ -46,6 +46,15 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _observe(self, inputs: Inputs) -> RanAs: ...
 
+    def _bytes(self) -> int | None:
+        """Of its weights, as the runtime holds them."""
+        return None
+
+    @property
+    def size_mb(self) -> float | None:
+        """Of its weights, if that is known."""
+        return None if (size := self._bytes()) is None else size / 1e6
+
     def _unload(self) -> None:
         """Free the runtime's copy of the model, where `_observe` makes one of its own. It cannot be called again."""
         return

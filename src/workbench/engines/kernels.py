@@ -16,6 +16,7 @@ class Kernels:
     products: list[str] = field(default_factory=list)  # convolutions and matrix products
     others: list[str] = field(default_factory=list)  # other arithmetic
     fused: bool = False  # the light ones are fused, and keep their intermediate values in fp32
+    weights: dict[str, int] = field(default_factory=dict)  # how many the products have in each format; "" is any float
 
     def summary(self, provider: str, device: str, precision: str) -> RanAs:
         asked = precision_of(precision)
@@ -27,13 +28,19 @@ class Kernels:
         tensor_cores = device != "cpu" and torch.cuda.get_device_capability(device) >= (8, 0)
         if asked.tf32 and dtype == FP32.arithmetic and self.products and tensor_cores:
             dtype = asked.arithmetic
-        caveat = ""
-        if asked.quantised and share < 0.5:
-            caveat = f"only {share:.0%} in {asked.arithmetic}" if share else f"nothing ran in {asked.arithmetic}"
+        caveat, as_asked, formats = "", share, ""
+        if asked.by_layer:  # it is about the weights, which a kernel may unpack to floats
+            total = sum(self.weights.values())
+            shares = {name: count / total for name, count in Counter(self.weights).most_common() if count}
+            share, as_asked = sum(x for name, x in shares.items() if name), shares.get(asked.arithmetic, 0.0)
+            dtype = asked.arithmetic if as_asked else next(filter(None, shares), dtype)
+            formats = ", ".join(f"{x:.1%} in {name or 'floats'}" for name, x in shares.items())
+        if asked.quantised and as_asked < 0.5:
+            caveat = f"only {as_asked:.0%} in {asked.arithmetic}" if as_asked else f"nothing ran in {asked.arithmetic}"
         elif not asked.quantised and dtype != asked.arithmetic and (counts or asked.reduced):
             caveat = f"ran in {dtype}" if counts else f"nothing ran in {precision}"
         elif asked.half and self.fused and light:
             caveat = "fp32 inside fused kernels"
         elif asked.half and counts[asked.arithmetic] < counts.total():
             caveat = "partly in fp32"
-        return RanAs(provider, device, dtype, share, caveat)
+        return RanAs(provider, device, dtype, share, caveat, formats)

@@ -1,8 +1,12 @@
-"""Can ONNX Runtime replay a file as a CUDA graph? It does not check, and a failed capture can leave CUDA unusable."""
+"""CUDA graphs in ONNX Runtime. It does not check that a file suits one, and a failed capture leaves CUDA unusable."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import onnx
+import torch
 
 _DATA_DEPENDENT = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "If", "Loop", "Scan"}
 
@@ -31,3 +35,26 @@ def obstacle_in_session(session: Any, graph: onnx.GraphProto) -> str:
     if any(memory.name == "Cpu" for memory in session.get_output_memory_infos()):
         return "an output is computed on the CPU"
     return ""
+
+
+class GraphLauncher:
+    """ONNX Runtime captures a graph for each thread that calls it, and a capture breaks other threads' CUDA calls.
+
+    So all threads launch through one. Only the builder's own goes direct, since a hand-over takes 0.2 ms.
+    """
+
+    def __init__(self, run: Callable[[Any], object], place: torch.device) -> None:
+        self._run, self._place = run, place
+        self._shared, self._this_thread = ThreadPoolExecutor(1, "workbench-cuda-graph"), threading.local()
+        self._this_thread.is_builder = True
+
+    def capture(self) -> None:
+        self()
+        self._shared.submit(self._run, None).result()
+
+    def __call__(self, options: Any = None) -> None:
+        torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
+        if hasattr(self._this_thread, "is_builder"):
+            self._run(options)
+        else:
+            self._shared.submit(self._run, options).result()

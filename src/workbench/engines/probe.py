@@ -13,6 +13,7 @@ from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.signature import Inputs
 from workbench.core.torch_compat import TorchDispatchMode, pytree, writes_to
 from workbench.engines.kernels import Kernels
+from workbench.engines.weights import count_weights
 
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "_int_mm")
 _HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer")
@@ -65,4 +66,5 @@ def probe(plan: Plan, inputs: Inputs | None = None) -> Probe:
 
     before = state()
     outputs, kernels = watch(lambda: plan.model.call(module, inputs))
+    kernels.weights = count_weights(module)
     return Probe(outputs, kernels, state() != before)

@@ -10,6 +10,7 @@ import torch
 
 from workbench.core import progress
 from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.precisions import FP32, float_precision
 from workbench.core.signature import ANY_SIZE, Spec
 from workbench.loaders import sentence_encoder
 from workbench.loaders.model import Model
@@ -20,6 +21,7 @@ from workbench.loaders.tasks import task_and_classes
 from workbench.workers import forkserver
 
 _TEXT = Spec(torch.int64, ("batch", "sequence"))
+_MOST_TO_CAST = 2e9  # bytes; a larger checkpoint stays in its own type until a trial needs another
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -112,12 +114,14 @@ def _transformers(repository: Repository, config: dict[str, Any]) -> Model:
         )
     model = TorchModel(module)
     model.hints = hints_for(module)
+    model.checkpoint_precision = (float_precision(config.get("dtype") or config.get("torch_dtype")) or FP32).name
     return model
 
 
 def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> tuple[Any, list[str]]:
     """A transformers module, and the checkpoint's weights that it has no place for."""
-    settings = {"dtype": torch.float32, "output_loading_info": True, "trust_remote_code": False}
+    large = sum(file.stat().st_size for file in (repository.folder / inside).glob("*.safetensors")) > _MOST_TO_CAST
+    settings = {"dtype": "auto" if large else torch.float32, "output_loading_info": True, "trust_remote_code": False}
     module, loaded = architecture.from_pretrained(repository.folder / inside, **settings)
     missing = sorted(loaded["missing_keys"])
     if missing and all(name.startswith("pooler.") for name in missing):  # BERT's is optional, and often not saved
@@ -129,7 +133,7 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
         )
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
-            part.config.use_cache = False  # one forward pass is checked, not generation
+            part.config.use_cache = False  # for one forward pass; decoding brings its own cache
         if hasattr(part, "name_or_path"):  # or the fingerprint would depend on where the hub's cache is
             part.name_or_path = part.config.name_or_path = repository.name
     return module.eval(), sorted(loaded["unexpected_keys"])
@@ -167,6 +171,10 @@ def _add_preprocessing(model: Model, repository: Repository, config: dict[str, A
         model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
         if "pixel_mask" in processor.model_input_names and "pixel_mask" in model.names:
             model.preprocess_together = lambda pictures: dict(processor(pictures, return_tensors="pt"))
+    elif "input_features" in specs and any(map(repository.file, _PROCESSORS)):
+        from transformers import AutoFeatureExtractor
+
+        model.feature_extractor = AutoFeatureExtractor.from_pretrained(repository.folder, trust_remote_code=False)
     if "vocab_size" in config | (config.get("text_config") or {}) and any(map(repository.file, _VOCABULARIES)):
         from transformers import AutoTokenizer
 

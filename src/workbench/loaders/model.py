@@ -24,6 +24,7 @@ class Model:
     stateless = False  # its format rules state out
     declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
+    checkpoint_precision = FP32.name  # that a transformers model's weights were published at
     fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
     _format = FP32.name  # the coarsest number format in a file
 
@@ -43,6 +44,7 @@ class Model:
         self.preprocess_together: Callable[[list[Any]], Inputs] | None = None  # where pictures are padded to one size
         self.class_names: list[str] = []  # by class number
         self.tokenizer: Any = None
+        self.feature_extractor: Any = None  # of a model that listens
         self.prompt = ""  # what goes before each text
         self.task: str | None = None  # if its repository says what it is for
         self.origin = ""  # a sentence that names the files and revision of a hub model
@@ -52,7 +54,9 @@ class Model:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"example": None, "preprocess": None, "preprocess_together": None, "tokenizer": None}
+        return vars(self) | dict.fromkeys(
+            ["example", "preprocess", "preprocess_together", "tokenizer", "feature_extractor"]
+        )
 
     def __copy__(self) -> Self:
         """Unlike a pickle, it keeps the preprocessing."""
@@ -83,6 +87,11 @@ class Model:
     def is_engine(self) -> bool:
         """A file whose number formats are fixed, so that asking for fp32 converts nothing."""
         return self.flat or isinstance(self, FileModel)
+
+    @property
+    def is_large(self) -> bool:
+        """Another copy of it would cost seconds."""
+        return self.size() > 500e6
 
     def notes(self) -> list[str]:
         return [Note(self.origin, Code.ORIGIN)] if self.origin else []

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.core import snapshot, trees
+from workbench.core import cache, snapshot, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import closure, is_user_module, used_globals
+from workbench.core.precisions import FP32, float_precision
 from workbench.loaders.model import Model
 from workbench.loaders.tasks import task_and_classes
 
@@ -32,7 +33,9 @@ class TorchModel(Model):
         super().__init__(name or getattr(source, "__name__", type(source).__name__))
         self.source = source
         config: Any = getattr(source, "config", None)
-        if hasattr(config, "id2label") and hasattr(config, "to_dict"):  # a transformers model
+        self.from_transformers = hasattr(config, "id2label") and hasattr(config, "to_dict")
+        if self.from_transformers:
+            self.checkpoint_precision = (float_precision(getattr(source, "dtype", None)) or FP32).name
             self.task, self.class_names = task_and_classes(
                 config.to_dict() | {"architectures": [type(source).__name__]}
             )
@@ -53,7 +56,10 @@ class TorchModel(Model):
         return self.source
 
     def module(self, device: str = "cpu") -> nn.Module:
-        return _as_module(snapshot.duplicate(self.source, device))
+        """A large transformers model never writes to its weights. A worker uses them where they are mapped."""
+        if not (self.from_transformers and self.is_large):
+            return _as_module(snapshot.duplicate(self.source, device))
+        return snapshot.duplicate(self.source, device, lambda x: x.to(device, copy=not cache.scratch_root))
 
     def size(self) -> int:
         return sum(parameter.numel() * parameter.itemsize for parameter in _as_module(self.source).parameters())

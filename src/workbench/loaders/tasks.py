@@ -8,6 +8,7 @@ _TASKS = {
     "For(Sequence|Image|Audio)Classification": "classification",
     "ForObjectDetection": "detection",
     "ForSemanticSegmentation": "segmentation",
+    "(Whisper|Speech2Text)ForConditionalGeneration": "transcription",
 }
 
 

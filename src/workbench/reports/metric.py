@@ -14,9 +14,10 @@ class Metric:
     is_share: bool = True  # it lies in 0..1, and is shown as a percentage
     max_drop: float | None = None  # set on the one that decides
     items_needed: int | None = None  # about how many would put the interval on one side of `max_drop`
+    is_distance: bool = False  # from the reference: `drop` is the value itself, and `max_drop` its limit
 
     def format(self, value: float) -> str:
-        return f"{value:.2%}" if self.is_share else f"{value:.5g}"
+        return f"{value:.2%}" if self.is_share else f"{value:.2g}" if self.is_distance else f"{value:.5g}"
 
     @property
     def is_settled(self) -> bool:
@@ -29,5 +30,7 @@ class Metric:
         return f"not settled: needs about {self.items_needed:,} items" if self.items_needed else "too close to settle"
 
     def __str__(self) -> str:
+        if self.is_distance:
+            return f"{self.name} {self.value:.2g}"
         change = "no drop" if not self.drop else f"a {'drop' if self.drop > 0 else 'gain'} of {abs(self.drop):.2%}"
         return f"{self.name} {self.format(self.value)} against {self.format(self.reference)}, {change}"

@@ -1,12 +1,13 @@
 """What really ran, as opposed to what was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class RanAs:
     provider: str
     device: str
-    dtype: str  # named like a precision: "fp32", "tf32", "fp16", "bf16", "int8"
-    quantised_share: float = 0.0  # of the convolutions and matrix products
+    dtype: str  # named like a precision: "fp32", "tf32", "fp16", "bf16", "int8", "int4", "fp8"
+    quantised_share: float = 0.0  # of the convolutions and matrix products; of their weights, if `weights` is set
     caveat: str = ""  # how this falls short of the request; shown beside the status
+    weights: str = field(default="", repr=False)  # the share in each format, where the precision is about them

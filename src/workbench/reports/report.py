@@ -98,7 +98,7 @@ class Report:
         for hardware, ranked in self.rankings().items():
             best, *others = self.leaders(hardware)
             names = [x.name + (f" ({x.caveat})" if x.caveat else "") for x in (best, *others)]
-            sentence = f"Best on {hardware}: {names[0]} at {best.latency_ms:.3g} ms"
+            sentence = f"Best on {hardware}: {names[0]} at {best.speed}"
             if baseline := next((x for x in ranked if x.is_reference and x not in (best, *others)), None):
                 sentence += f", {(baseline.latency_ms or 0) / (best.latency_ms or 1):.1f}x as fast as {baseline.name}"
             sentences.append(sentence + (f", in a tie with {' and '.join(names[1:])}." if others else "."))
@@ -137,12 +137,15 @@ class Report:
         import pandas as pd
 
         ran = ("provider", "device", "dtype", "quantised_share")
+        later = ["size_mb", *["tokens_per_s", "first_token_ms"] * any(x.decoding for x in self)]
         rows = [
             [
                 *(getattr(x, name) for name in _COLUMNS),
                 *(getattr(x.ran_as, name, None) for name in ran),
                 " ".join(x.notes),
                 ", ".join(x.kept_in_fp32),
+                ", ".join(x.raised_to_8_bits),
+                *(getattr(x, name) for name in later),
             ]
             for x in self
         ]
@@ -156,7 +159,7 @@ class Report:
             }
             for result in self
         ]
-        table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32"])
+        table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32", "raised_to_8_bits", *later])
         return table.join(pd.DataFrame(metrics).rename(columns=lambda name: name + "_metric" * (name in table)))
 
     def __repr__(self) -> str:

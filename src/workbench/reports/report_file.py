@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.core import files
 from workbench.core.codes import Note, code_of
+from workbench.reports.decoding import Continuation, Decoding
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
@@ -40,6 +41,7 @@ def _encode(result: Result) -> Data:
     data["latency_ms"] = result.latency_ms  # for other readers; it follows from the samples
     data["metrics"] = [{k: _finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
     data |= {name: _finite(data[name]) for name in FIGURES}
+    data["decoding"] = result.decoding and dataclasses.asdict(result.decoding)
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
 
@@ -55,11 +57,15 @@ def _decode(data: Data) -> Result:
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
+    if decoding := data.get("decoding"):
+        data["decoding"] = Decoding(
+            **decoding | {"continuations": [Continuation(**x) for x in decoding["continuations"]]}
+        )
     return Result(**data)
 
 
 def _decode_metric(data: Data) -> Metric:
-    data |= {name: float(data[name]) for name in ("value", "drop")}
+    data |= {name: float(data[name]) for name in ("value", "reference", "drop")}
     data["interval"] = tuple(map(float, data["interval"]))
     return Metric(**data)
 

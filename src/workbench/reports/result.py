@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.core.codes import Code, Note, code_of
 from workbench.reports import latency
+from workbench.reports.decoding import Decoding
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 
@@ -29,6 +30,7 @@ class Result:
     code: str = ""  # what kind of reason it is: a `Code`
     is_reference: bool = False
     kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
+    raised_to_8_bits: list[str] = field(default_factory=list)  # likewise, among 4-bit weights
     max_error: float | None = None  # absolute
     relative_error: float | None = None  # over the output's scale
     sqnr_db: float | None = None
@@ -41,7 +43,9 @@ class Result:
     metrics: dict[str, Metric] = field(default_factory=dict)  # the task's, with the one that decided first
     class_losses: list[dict[str, Any]] = field(default_factory=list)  # worst first
     changed_items: list[dict[str, Any]] = field(default_factory=list)  # likewise
-    samples_ms: list[float] = field(default_factory=list)
+    decoding: Decoding | None = None  # if it was given prompts
+    samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
+    size_mb: float | None = None  # of the engine's weights
     build_s: float | None = None
     from_cache: bool = False
     peak_memory_mb: float | None = None
@@ -73,6 +77,36 @@ class Result:
         return float(np.subtract(*np.percentile(self.samples_ms, [75, 25]))) if self.samples_ms else None
 
     @property
+    def tokens_per_s(self) -> float | None:
+        """Of the whole batch, after its first token."""
+        return 1e3 * self.decoding.batch_size / self.latency_ms if self.decoding and self.latency_ms else None
+
+    @property
+    def first_token_ms(self) -> float | None:
+        return self.decoding.first_token_ms if self.decoding else None
+
+    @property
+    def texts(self) -> list[str]:
+        """The engine's own continuation of each prompt."""
+        return ["".join(x.own) for x in self.decoding.continuations] if self.decoding else []
+
+    @property
+    def reference_texts(self) -> list[str]:
+        return ["".join(x.reference) for x in self.decoding.continuations] if self.decoding else []
+
+    @property
+    def speed(self) -> str:
+        if self.tokens_per_s:
+            return (
+                f"{self.tokens_per_s:,.0f} tokens/s" if self.tokens_per_s > 99 else f"{self.tokens_per_s:.3g} tokens/s"
+            )
+        return f"{self.latency_ms:.3g} ms" if self.samples_ms else ""
+
+    @property
+    def repaired_layers(self) -> list[str]:
+        return self.kept_in_fp32 + self.raised_to_8_bits
+
+    @property
     def metric(self) -> Metric | None:
         """The one that decided."""
         return next(iter(self.metrics.values()), None)
@@ -91,7 +125,7 @@ class Result:
 
     @property
     def variant(self) -> str:
-        return self.precision + " repaired" * bool(self.kept_in_fp32)
+        return self.precision + " repaired" * bool(self.repaired_layers)
 
     @property
     def name(self) -> str:
@@ -100,7 +134,7 @@ class Result:
     def __repr__(self) -> str:
         figures = [f"max error {self.max_error:.2g}"] if self.max_error is not None else []
         figures = [str(self.metric)] * (not self.reason) if self.metric else figures
-        figures += [f"{self.latency_ms:.3g} ms"] if self.samples_ms else []
+        figures += [self.speed] if self.samples_ms else []
         return "; ".join(filter(None, [f"{self.name}: {self.label}", ", ".join(figures), self.reason]))
 
     def changed(self) -> Any:
@@ -110,10 +144,22 @@ class Result:
         return pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
 
     def plot(self) -> Any:
-        """The outputs beside the reference, and the errors against the tolerance."""
+        """The outputs beside the reference, and the errors against the tolerance; for prompts, KL by position."""
+        if self.decoding:
+            from workbench.views import decoding_figures
+
+            return decoding_figures.position_figure(self)
         from workbench.views import output_figures
 
         return output_figures.result_figure(self)
+
+    def side_by_side(self) -> Any:
+        """For a notebook: the reference's texts and this engine's, with each token shaded by its divergence."""
+        from IPython.display import HTML
+
+        from workbench.views.continuations import continuations_html
+
+        return HTML(continuations_html(self))
 
     def set_timing(self, samples_ms: list[float]) -> None:
         self.samples_ms = latency.thinned(samples_ms)

@@ -12,7 +12,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.scenarios import dlrm
-from workbench.trials.comparison import Comparison
+from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.rebuild import trial_of
 from workbench.trials.workload import Trial, Workload
 from workbench.views import panel
@@ -45,7 +45,7 @@ class ThroughputExplorer(Explorer):
             for result in report:
                 self._measure(comparison, result)
 
-    def _measure(self, comparison: Comparison, result: Result) -> None:
+    def _measure(self, comparison: BaseComparison, result: Result) -> None:
         if result.ran_as:
             trial = trial_of(comparison, result)
             arguments = comparison.frozen[0], comparison.frozen_workload, trial, self._batches

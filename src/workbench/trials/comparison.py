@@ -1,60 +1,42 @@
-"""One model and its inputs, frozen, with their reference: ready for any number of trials."""
+"""A comparison of forward passes: on plain inputs, or on a dataset."""
 
-import datetime
 import functools
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from workbench.backends import registry
-from workbench.backends.base import Backend
-from workbench.backends.building import device_for
 from workbench.convert.calibration import resolve
-from workbench.convert.plan import versions
-from workbench.core import progress, trees
+from workbench.core import trees
 from workbench.core.codes import Code, Note, code_of
-from workbench.core.devices import hardware
-from workbench.core.errors import InputError, Unavailable, one_line
-from workbench.core.fingerprint import known_fingerprint
+from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.precisions import precision_of
-from workbench.core.snapshot import Snapshot
 from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample, as_list, described, for_other_model
 from workbench.judging.verdict import Limits
-from workbench.loaders import load
-from workbench.loaders.model import Model
-from workbench.reports.report import Report
-from workbench.reports.request import Request
 from workbench.reports.result import Result
+from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.data import Data
 from workbench.trials.evaluation import Evaluation
-from workbench.trials.judge import Judge, without_outputs
+from workbench.trials.judge import Judge
 from workbench.trials.reference import UNCHECKED_STATE, Reference, keeps_state, run_on_data, run_reference
 from workbench.trials.settings import Settings
 from workbench.trials.trial import Run, run_trial
 from workbench.trials.workload import Trial, Workload
-from workbench.workers import forkserver, supervisor
+from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 
 
-class Comparison:
+class Comparison(BaseComparison):
     def __init__(self, model: Any, inputs: Any, settings: Settings) -> None:
-        if settings.executor is None:
-            forkserver.get_ready(run_trial.__module__)
-        self.settings, reference, expected = settings, settings.reference, settings.expected
-        self.model, self.other = load(model), None if reference is None else load(reference)
-        self.device = device_for(self.model, settings.device)
+        super().__init__(model, settings)
+        if settings.max_kl is not None:
+            raise WorkbenchError("max_kl is for decoding: pass wb.inputs.prompts(texts, model) as the inputs.")
+        reference, expected = settings.reference, settings.expected
         self.limits = Limits(settings.tolerance, settings.atol, settings.min_sqnr_db, settings.accept)
-        self.timing, self.timeout, self.executor = settings.timing, settings.timeout, settings.executor
-        self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
-        self._fingerprints: dict[int, str | None] = {}  # of the models that were frozen, by their ids
         self.data = Data(self.model, self.other, inputs, settings)
-        self.notes = self.model.notes() + self.data.notes
-        self.calibration, self.expected = None, None
-        self.failure: Outcome | None = None  # of the reference
+        self.notes += self.data.notes
+        self.streams = self.data.streams
         self.runtime_refuses = False  # inputs that fit the file and have expected outputs, even with no optimisation
         self._reference_device = self.device
         if self.model.obstacle:
@@ -84,24 +66,6 @@ class Comparison:
     def can_calibrate(self) -> bool:
         return self.calibration is not None or self.data.streams
 
-    def freeze(self, model: Model) -> tuple[Snapshot, str]:
-        """A model as it is now, and its fingerprint."""
-        progress.step("copying the model")
-        frozen = Snapshot.of(model.portable() if self.executor else model)
-        known = self._fingerprints[id(model)] = known_fingerprint(model) if frozen.holds_code else None
-        if not frozen.holds_code:
-            fallback = "The model's code could not be sent as it is in memory, so workers imported it from disk."
-            self.notes.append(Note(fallback, Code.IMPORTED_FROM_DISK))
-        return frozen, known or uuid.uuid4().hex
-
-    @functools.cached_property
-    def frozen(self) -> tuple[Snapshot, str]:
-        return self.freeze(self.model)
-
-    @functools.cached_property
-    def _frozen_reference(self) -> tuple[Snapshot, str]:
-        return self.freeze(self.other) if self.other else self.frozen
-
     def for_reference(self, samples: list[Sample]) -> list[Sample]:
         """The inputs as the reference takes them, if it is another model."""
         try:
@@ -111,15 +75,11 @@ class Comparison:
                 f"The reference {self.other and self.other.name} does not take these inputs. {error}"
             ) from None
 
-    def task(
-        self, label: str, function: Callable[..., Any], *arguments: Any, imports: Sequence[str] = ()
-    ) -> supervisor.Task:
-        limits: dict[str, Any] = {"timeout": self.timeout, "per_step": self.data.streams}
-        return supervisor.Task.of(function, *arguments, label=label, device=self.device, imports=imports, **limits)
-
     def on_reference(self, function: Callable[..., Any], samples: list[Sample], *more: Any) -> Outcome:
         (frozen, identity), model = self._frozen_reference, self.other or self.model
         arguments = frozen, self.for_reference(samples), self._reference_device, identity, *more
+        if precision_of(precision := self.settings.reference_precision).reduced:
+            function = functools.partial(function, precision=precision)
         task = self.task("the reference", function, *arguments, imports=registry.native(model).imports(model, "fp32"))
         return supervisor.run(task, self.executor)
 
@@ -134,15 +94,6 @@ class Comparison:
         moved = f"The reference ran on the CPU, since it failed on the GPU: {one_line(first.reason, 200)}"
         self.notes.append(Note(moved, Code.REFERENCE_ON_CPU))
         return second
-
-    def _check_reference(self, outcome: Outcome) -> None:
-        """A reference that crashes fails every result. One that raises has been given the wrong inputs."""
-        if outcome.crashed or outcome.code == Code.OUT_OF_MEMORY:
-            self.failure = outcome
-        elif outcome.status == "failed":
-            error = InputError(outcome.reason)
-            error.add_note(outcome.log)
-            raise error
 
     @functools.cached_property
     def judge(self) -> Judge:
@@ -187,10 +138,6 @@ class Comparison:
         task = self.task("the model", keeps_state, frozen, self.samples[:1], self.device, identity, imports=imports)
         return bool(supervisor.run(task, self.executor).value)
 
-    @property
-    def is_own_reference(self) -> bool:
-        return self.other is None and self.expected is None
-
     @functools.cached_property
     def workload(self) -> Workload:
         workload, data = Workload(self.judge.samples, self.calibration, self.frozen[1]), self.data
@@ -198,10 +145,6 @@ class Comparison:
             workload.evaluation, workload.streams = self._evaluation(data.recording.batches), data.streams
             workload.spare_batches = data.recording.calibration_batches if data.streams else []
         return workload
-
-    @functools.cached_property
-    def frozen_workload(self) -> Snapshot:
-        return Snapshot.of(self.workload)
 
     def _evaluation(self, batches: Spool) -> Evaluation:
         """With the reference's answers on every batch."""
@@ -220,30 +163,17 @@ class Comparison:
         evaluation.expected, reference.blank = outcome.value or (evaluation.expected, "")
         return evaluation
 
-    def trial(self, backend: Backend, precision: str) -> Trial:
-        unchanged = not precision_of(precision).converts
-        precision = self.model.holds if unchanged else precision
-        return Trial(backend, precision, self.device, self.options, timing=self.timing, unchanged=unchanged)
-
-    def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
-        refusals = [self._refusal(trial) for trial in trials]
-        tasks = [self._trial_task(trial) for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
-        outcomes = supervisor.run_all(tasks, self.executor)
-        for trial, refusal in zip(trials, refusals, strict=True):
-            outcome = refusal or next(outcomes)
-            if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
-                outcome.status = "unsupported"
-            result = without_outputs(trial, outcome) if refusal else self.judge.result(trial, outcome)
-            if not outcome.status and outcome.value.scores:
-                self._conclude(result, outcome.value, trial)
-            if self.other and (result.code == Code.MISMATCHED_OUTPUTS or self.data.misfit and outcome.status):
-                result.reason = f"{result.reason.rstrip('.')}. wb.explain looks for a step that only one side has"
-            result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
-            result.kept_in_fp32, result._fp32_output_layers = list(trial.keep), trial.fp32_output_layers
-            yield result
-
-    def _is_the_reference(self, trial: Trial) -> bool:
-        return self.is_own_reference and trial.is_reference(self.model)
+    def _result(self, trial: Trial, outcome: Outcome) -> Result:
+        if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
+            outcome.status = "unsupported"
+        result = self.judge.result(trial, outcome)
+        if not outcome.status and outcome.value.scores:
+            self._conclude(result, outcome.value, trial)
+        elif result.code == Code.OUT_OF_TOLERANCE and self.limits == Limits() and self._is_as_published(trial):
+            self.judge.allow_for_checkpoint(result, trial, self._as_published(trial, outcome))
+        if self.other and (result.code == Code.MISMATCHED_OUTPUTS or self.data.misfit and outcome.status):
+            result.reason = f"{result.reason.rstrip('.')}. wb.explain looks for a step that only one side has"
+        return result
 
     def _conclude(self, result: Result, run: Run, trial: Trial) -> None:
         assert run.scores
@@ -255,14 +185,6 @@ class Comparison:
         elif result.status == "agrees" and (blank := self.judge.reference.blank):
             result.status, result.reason, result.code = "unchecked", str(blank), code_of(blank)
 
-    def _refusal(self, trial: Trial) -> Outcome | None:
-        error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device)
-        if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
-            return Outcome.of(error)
-        if self.workload and self.failure:
-            return replace(self.failure, reason=f"the reference itself failed: {self.failure.reason}", call=0)
-        return None
-
     def _trial_task(self, trial: Trial) -> supervisor.Task:
         reference = self.judge.reference
         trial = replace(trial, stateful=reference.stateful or bool(reference.unusable))
@@ -270,30 +192,10 @@ class Comparison:
         imports = trial.backend.imports(self.model, trial.asked)
         return self.task(trial.label, run_trial, self.frozen[0], self.frozen_workload, trial, imports=imports)
 
-    @functools.cached_property
-    def request(self) -> Request:
-        """Without the backends and precisions, which the Explorer chooses one by one."""
-        calibration = self.calibration
-        prints = {"model": self._fingerprints.get(id(self.model)) or known_fingerprint(self.model)}
-        prints["data"] = self.data.fingerprint
-        if not self.is_own_reference:
-            other = self.other or self.expected
-            prints["reference"] = self._fingerprints.get(id(other)) or known_fingerprint(other)
-        if calibration is not None:
-            prints["calibration"] = known_fingerprint(getattr(calibration, "tables", calibration))
-        inputs = {sample.label: described(sample.inputs) for sample in self.samples}
-        settings = self.settings.as_plain_data() | {"task": self.data.criterion and self.data.criterion.name}
-        return Request([], [], settings, inputs, torch.get_num_threads(), prints)
+    @property
+    def _reference_name(self) -> str:
+        return self.judge.reference.name if "judge" in vars(self) else "none"
 
-    def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
-        return Report(
-            self.model.name,
-            self.device,
-            self.judge.reference.name if "judge" in vars(self) else "none",
-            results,
-            list(self.notes),
-            replace(self.request, backends=list(backends), precisions=list(precisions)),
-            "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or hardware("cpu"),
-            dict(versions()),
-            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        )
+    def _described(self) -> tuple[dict[str, dict[str, str]], str | None, str | None]:
+        inputs = {sample.label: described(sample.inputs) for sample in self.samples}
+        return inputs, self.data.fingerprint, self.data.criterion.name if self.data.criterion else None

@@ -1,5 +1,6 @@
 """From a trial's outcome to its result."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,28 @@ def without_outputs(trial: Trial, outcome: Outcome) -> Result:
     """The result of a trial that was refused, or that failed."""
     result = Result(trial.backend.name, trial.asked, outcome.status, outcome.reason, code=outcome.code)
     return replace(result, log=outcome.log, worst_input=outcome.call, _crashed=outcome.crashed)
+
+
+def measured(trial: Trial, outcome: Outcome) -> Result:
+    """Unchecked so far, with what ran and what it cost."""
+    run: Run = outcome.value
+    result, target = Result(trial.backend.name, trial.asked, "unchecked", "", list(run.notes), run.ran_as), trial.target
+    result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
+    result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
+    result.threads, result.size_mb = run.threads, run.size_mb
+    result.set_timing(run.samples_ms)
+    if run.ran_as.weights:
+        result.notes.append(Note(f"The weights of its products are {run.ran_as.weights}.", Code.WEIGHT_FORMATS))
+    if run.ran_as.caveat and target.reduced:
+        shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {run.ran_as.caveat}."
+        limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
+        result.notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))
+    return result
+
+
+def checkpoint_note(precision: str, distance: str) -> str:
+    text = f"The checkpoint is stored in {precision}. Run so in eager, it is itself {distance} from its fp32 cast"
+    return Note(f"{text}, and twice that is allowed.", Code.CHECKPOINT_ROUNDING)
 
 
 @dataclass
@@ -57,6 +80,13 @@ class Judge:
                 return f"once warmed up, it no longer gives its own first outputs: on {sample.label}, {moved}"
         return ""
 
+    def allow_for_checkpoint(self, result: Result, trial: Trial, published: Run | None) -> None:
+        """A result that differs agrees after all if it is no further off than twice the checkpoint's own rounding."""
+        own = self.verdict(published.outputs, trial.precision) if published else Verdict()
+        if own.reason and self.verdict(result.all_outputs, trial.precision).severity <= 2 * own.severity < math.inf:
+            result.status, result.reason, result.code = "agrees", "", ""
+            result.notes.append(checkpoint_note(trial.precision, f"{own.severity:.2g} times the usual limit"))
+
     def _unpaired(self, outputs: Any) -> list[str]:
         sides = zip(("model's", "reference's"), left_out(outputs, self.reference.outputs[0], self.focus), strict=True)
         return [
@@ -71,19 +101,11 @@ class Judge:
         if outcome.status:
             return without_outputs(trial, outcome)
         run: Run = outcome.value
-        unusable, blank, target = self.reference.unusable, self.reference.blank, trial.target
-        result = Result(trial.backend.name, trial.asked, "unchecked", str(unusable), list(run.notes), run.ran_as)
-        result.code, result.threads = code_of(unusable), run.threads
-        result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
-        result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
+        unusable, blank = self.reference.unusable, self.reference.blank
+        result = measured(trial, outcome)
+        result.reason, result.code, result.copied = str(unusable), code_of(unusable), run.copied
         result.all_outputs, result.references = run.outputs, self.reference.outputs
         result.input_labels = [sample.label for sample in self.samples]
-        result.set_timing(run.samples_ms)
-        result.copied = run.copied
-        if run.ran_as.caveat and target.reduced:
-            shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {run.ran_as.caveat}."
-            limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
-            result.notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))
         if unusable:
             return result
         found = self.verdict(run.outputs, trial.precision)

@@ -4,22 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.backends import registry
-from workbench.backends.building import build_engine
 from workbench.core import files
 from workbench.core.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
-from workbench.trials.comparison import Comparison
+from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.workload import Trial, Workload
 from workbench.workers import supervisor
 
 
-def trial_of(comparison: Comparison, result: Result) -> Trial:
+def trial_of(comparison: BaseComparison, result: Result) -> Trial:
     trial = comparison.trial(registry.find(result.backend), result.precision)
-    return replace(trial, keep=tuple(result.kept_in_fp32), fp32_output_layers=result._fp32_output_layers)
+    return replace(trial, keep=tuple(result.repaired_layers), fp32_output_layers=result._fp32_output_layers)
 
 
-def save_engine(comparison: Comparison, result: Result, path: files.PathLike) -> Path:
+def save_engine(comparison: BaseComparison, result: Result, path: files.PathLike) -> Path:
     """In a worker, from the build that was judged."""
     trial, target = trial_of(comparison, result), Path(path).expanduser().absolute()
     imports = trial.backend.imports(comparison.model, trial.asked)
@@ -32,4 +31,4 @@ def save_engine(comparison: Comparison, result: Result, path: files.PathLike) ->
 
 
 def _save(model: Model, workload: Workload, trial: Trial, path: Path) -> None:
-    build_engine(trial.backend, workload.plan(model, trial)).save(path)
+    workload.build(model, trial).save(path)

@@ -16,6 +16,7 @@ from workbench.convert.plan import Plan
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
+from workbench.core.precisions import precision_of
 from workbench.core.spool import Spool
 from workbench.core.torch_compat import writes_to
 from workbench.engines.engine import Engine
@@ -97,6 +98,11 @@ def seed(value: int) -> None:
     random.seed(value)
 
 
+def reference_name(model: Model, device: str, precision: str) -> str:
+    name = registry.reference_for(model, device)[3]
+    return f"{name.removesuffix(' fp32')} {precision}" if precision_of(precision).reduced else name
+
+
 def reference_engine(
     model: Model, samples: list[Sample], device: str, precision: str = "fp32", identity: str = ""
 ) -> Engine:
@@ -106,14 +112,20 @@ def reference_engine(
 
 
 def run_reference(
-    model: Model, samples: list[Sample], device: str, identity: str = "", *, thorough: bool = True
+    model: Model,
+    samples: list[Sample],
+    device: str,
+    identity: str = "",
+    *,
+    thorough: bool = True,
+    precision: str = "fp32",
 ) -> Reference:
-    reference = Reference(registry.reference_for(model, device)[3])
+    reference = Reference(reference_name(model, device, precision))
     if model.device:
         advice = f"{model.description} has no reference: pass reference= or expected="
         return Reference("none", unusable=Note(advice, Code.NO_REFERENCE))
 
-    def fresh(precision: str = "fp32") -> Engine:
+    def fresh(precision: str = precision) -> Engine:
         return reference_engine(model, samples, device, precision, identity)
 
     def run(engine: Engine, seed_: int, chosen: list[Sample]) -> list[Any]:
@@ -127,20 +139,22 @@ def run_reference(
     _first_calls(engine, model, samples, reference)
     draws = _random_state() != untouched
     if reference.rejected:  # a call that failed halfway may have changed the model's state
-        again = run_reference(model, [x for x in samples if x.label not in reference.rejected], device, identity)
+        again = run_reference(
+            model, [x for x in samples if x.label not in reference.rejected], device, identity, precision=precision
+        )
         again.rejected |= reference.rejected
         return again
     if not thorough:
         return reference
 
     def differs(outputs: list[Any]) -> bool:
-        return any(verdict.judge(a, b, "fp32").reason for a, b in zip(outputs, reference.outputs, strict=False))
+        return any(verdict.judge(a, b, precision).reason for a, b in zip(outputs, reference.outputs, strict=False))
 
     progress.step("checking that the model is repeatable")
     reference.stateful = not model.stateless and _has_moved(engine, samples[0], reference.outputs[0])
     # A model that draws random numbers may only rarely show it, so it gets more chances to.
     for other_seed in range(1, 33 if draws else 2):
-        if not model.stateless:
+        if not model.stateless and (reference.stateful or draws or not model.is_large):
             del engine
             engine = fresh()
         elif (reseeded := model.reseeded()) is not model:
@@ -162,10 +176,16 @@ def run_reference(
 
 
 def run_on_data(
-    model: Model, samples: list[Sample], device: str, identity: str, evaluation: Evaluation, is_other: bool
+    model: Model,
+    samples: list[Sample],
+    device: str,
+    identity: str,
+    evaluation: Evaluation,
+    is_other: bool,
+    precision: str = "fp32",
 ) -> tuple[Spool, str]:
     """The reference on every batch, and `Reference.blank` for them all. `is_other` is for a `reference=`."""
-    engine, blank = reference_engine(model, samples, device, identity=identity), list[str]()
+    engine, blank = reference_engine(model, samples, device, precision, identity), list[str]()
     seed(0)
     _first_calls(engine, model, samples, Reference(""))  # as each trial does, in case the model keeps state
 

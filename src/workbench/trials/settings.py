@@ -1,5 +1,6 @@
 """The settings that `compare`, `explain`, `repair`, the Explorer and the command line share."""
 
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.precisions import FP32, precision_name, precision_of
 from workbench.inputs.arguments import as_list
 
 
@@ -33,6 +35,8 @@ class Settings:
     task: str | Callable[[Any, Any], Any] | None = None
     max_drop: float | None = None
     outputs: Sequence[str | int] | str | None = None
+    max_kl: float | None = None
+    reference_precision: Any = "fp32"
 
     def __post_init__(self) -> None:
         self.more_inputs = as_list(self.more_inputs, "more_inputs")  # a generator serves only once
@@ -42,6 +46,11 @@ class Settings:
             raise WorkbenchError(f"timeout is a positive number of seconds, not {self.timeout!r}.")
         if self.max_drop is not None and not (isinstance(self.max_drop, numbers.Real) and 0 <= self.max_drop <= 1):
             raise WorkbenchError(f"max_drop is a share from 0 to 1, such as 0.01 for 1%, not {self.max_drop!r}.")
+        if self.max_kl is not None and not (isinstance(self.max_kl, numbers.Real) and 0 <= self.max_kl < math.inf):
+            raise WorkbenchError(f"max_kl is a finite number of nats that is not negative, not {self.max_kl!r}.")
+        self.reference_precision = precision_name(self.reference_precision or FP32.name)
+        if (chosen := precision_of(self.reference_precision)) is not FP32 and not chosen.half:
+            raise WorkbenchError(f"reference_precision is fp32, bf16 or fp16, not {chosen.name}.")
         executor = self.executor
         if executor is not None and (not hasattr(executor, "submit") or hasattr(executor, "get_executor")):
             raise WorkbenchError(

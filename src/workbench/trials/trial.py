@@ -1,11 +1,11 @@
 """What a worker does for one backend at one precision."""
 
-import functools
 import gc
 import resource
 import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ import psutil
 import torch
 
 from workbench.backends import registry
-from workbench.backends.building import build_engine
 from workbench.convert import calibration
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
@@ -46,6 +45,7 @@ class Run:
     log: str
     scores: Scores | None = None  # on all the data
     copied: list[str] | None = None  # of the first call's inputs
+    size_mb: float | None = None
 
 
 def outputs_of(
@@ -93,37 +93,55 @@ def scores_of(engine: Engine, workload: Workload, trial: Trial, outputs: list[An
 
 def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     registry.require(trial.backend, model, trial.asked, trial.device)
-    before, start = _memory_in_use(trial.device), time.perf_counter()
-    plan = workload.plan(model, trial)
-    progress.step("building")
-    engine = build_engine(trial.backend, plan)
+    meter = Meter(trial)
+    engine = workload.build(model, trial)
     copies: list[list[str]] = []
     outputs = outputs_of(engine, workload.samples, copies=copies)
-    build_s = time.perf_counter() - start
-    scores, samples_ms = scores_of(engine, workload, trial, outputs), []
-    if trial.timing:
-        progress.step("timing")
-        [samples_ms] = timing.measure([_timed_call(engine, workload)], trial.device)
+    meter.built()
+    scores = scores_of(engine, workload, trial, outputs)
+    meter.time(lambda: workload.timed_call(engine))
     warm = [] if trial.stateful else _once_warm(engine, workload, trial)
-    peak = _memory_in_use(trial.device, peak=True) - before
-    progress.step("observing what ran")
-    engine._unload()
-    gc.collect()
-    if trial.unchanged and model.is_engine:
-        engine.precision = trial.precision  # what ran is then held against what the file holds
-        limits = f"The file ran unchanged. It holds {trial.target.arithmetic}, so those limits apply."
-        plan.notes.append(Note(limits, Code.RAN_AS_SAVED))
-    ran_as = engine.ran_as
-    if engine.precision != trial.precision:
-        ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
-        advice = f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits."
-        plan.notes.append(Note(advice, Code.RAN_AS_SAVED))
-    if plan.target.calibrated and ran_as.quantised_share:
-        plan.notes += calibration.notes_on(plan)
-    where = hardware(trial.device), socket.gethostname(), torch.get_num_threads()
-    costs = build_s, bool(plan.fetched) and all(plan.fetched), max(0, peak) / 1e6
-    notes = list(dict.fromkeys(plan.notes))
-    return Run(outputs, ran_as, *where, notes, *costs, samples_ms, warm, engine.log, scores, copies[0])
+    return replace(meter.finish(engine), outputs=outputs, warm_outputs=warm, scores=scores, copied=copies[0])
+
+
+class Meter:
+    """Measures what every kind of trial reports. It starts before the build."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._samples_ms = trial, list[float]()
+        self._before, self._start = _memory_in_use(trial.device), time.perf_counter()
+        progress.step("building")
+
+    def built(self) -> None:
+        self._build_s = time.perf_counter() - self._start
+
+    def time(self, make_call: Callable[[], Callable[[], object]]) -> None:
+        if self._trial.timing:
+            progress.step("timing")
+            [self._samples_ms] = timing.measure([make_call()], self._trial.device)
+
+    def finish(self, engine: Engine) -> Run:
+        """The engine cannot be called afterwards."""
+        trial, plan, size = self._trial, engine._plan, engine.size_mb
+        peak = _memory_in_use(trial.device, peak=True) - self._before
+        progress.step("observing what ran")
+        engine._unload()
+        gc.collect()
+        if trial.unchanged and plan.model.is_engine:
+            engine.precision = trial.precision  # what ran is then held against what the file holds
+            limits = f"The file ran unchanged. It holds {trial.target.arithmetic}, so those limits apply."
+            plan.notes.append(Note(limits, Code.RAN_AS_SAVED))
+        ran_as = engine.ran_as
+        if engine.precision != trial.precision:
+            ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
+            advice = f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits."
+            plan.notes.append(Note(advice, Code.RAN_AS_SAVED))
+        if plan.target.calibrated and ran_as.quantised_share:
+            plan.notes += calibration.notes_on(plan)
+        where = hardware(trial.device), socket.gethostname(), torch.get_num_threads()
+        costs = self._build_s, bool(plan.fetched) and all(plan.fetched), max(0, peak) / 1e6
+        notes = list(dict.fromkeys(plan.notes))
+        return Run([], ran_as, *where, notes, *costs, self._samples_ms, [], engine.log, size_mb=size)
 
 
 def _once_warm(engine: Engine, workload: Workload, trial: Trial) -> list[Any]:
@@ -137,16 +155,9 @@ def _once_warm(engine: Engine, workload: Workload, trial: Trial) -> list[Any]:
 
 def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[list[float]]]:
     """Time close rivals in turns, in one process."""
-    calls = [_timed_call(build_engine(trial.backend, workload.plan(model, trial)), workload) for trial in trials]
+    calls = [workload.timed_call(workload.build(model, trial)) for trial in trials]
     progress.step("timing them in turns")
     return hardware(trials[0].device), timing.measure(calls, trials[0].device)
-
-
-def _timed_call(engine: Engine, workload: Workload) -> Any:
-    inputs = engine._as_engine_inputs(workload.samples[0].inputs)
-    if list(inputs) == engine._plan.model.positional_names(len(inputs))[: len(inputs)]:
-        return functools.partial(engine, *inputs.values())
-    return functools.partial(engine, **inputs)
 
 
 def _memory_in_use(device: str, *, peak: bool = False) -> int:

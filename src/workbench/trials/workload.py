@@ -1,12 +1,16 @@
 """The calls that a trial makes: a few examples for the build, and perhaps a stream of data to be judged on."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.backends import registry
 from workbench.backends.base import Backend
+from workbench.backends.building import build_engine
 from workbench.convert.plan import Plan
 from workbench.core.precisions import AS_IS, Precision, precision_of
+from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials.evaluation import Evaluation
@@ -18,7 +22,7 @@ class Trial:
     precision: str  # whose limits apply
     device: str
     options: dict[str, bool] = field(default_factory=dict)
-    keep: tuple[str, ...] = ()  # layers that stay in fp32
+    keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
     fp32_output_layers: tuple[str, ...] = ()
     timing: bool = False
     stateful: bool = True  # unless the reference has shown otherwise
@@ -70,3 +74,12 @@ class Workload:
         inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)
         layers = trial.keep, trial.fp32_output_layers
         return Plan(model, inputs, trial.asked, trial.device, calibration, {**trial.options}, *layers, self.identity)
+
+    def build(self, model: Model, trial: Trial) -> Engine:
+        return build_engine(trial.backend, self.plan(model, trial))
+
+    def timed_call(self, engine: Engine) -> Callable[[], object]:
+        inputs = engine._as_engine_inputs(self.samples[0].inputs)
+        if list(inputs) == engine._plan.model.positional_names(len(inputs))[: len(inputs)]:
+            return functools.partial(engine, *inputs.values())
+        return functools.partial(engine, **inputs)

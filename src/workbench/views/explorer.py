@@ -19,10 +19,12 @@ from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.precisions import OFFERED, precision_name
 from workbench.diagnosis.explain import can_explain
 from workbench.diagnosis.repair import can_repair
+from workbench.inputs.prompting import Prompts, prompts
+from workbench.loaders import load
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.compare import backend_list, precision_list
-from workbench.trials.comparison import Comparison
 from workbench.trials.rebuild import save_engine
 from workbench.views import panel
 from workbench.views.explorer_view import ExplorerView
@@ -71,14 +73,14 @@ class Explorer(panel.Panel):
             "Run all", self.run_all, tooltip="The quick backends, at the usual precisions"
         )
         self.explain_button = panel.button("Explain", self.explain, tooltip="Find the layer at fault, and the cause")
-        self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in fp32")
+        self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in a wider format")
         self.time_limit = widgets.FloatText(time_limit, description="Time limit, s", layout={"width": "170px"})
         self._saves = [
             SaveRow("report", self._save_report, self._start),
             SaveRow("engine", self._save_engine, self._start),
         ]
         self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
-        self._loaded, self._view = self.sources.texts, ExplorerView(figure)
+        self._loaded, self._view = self.sources.state, ExplorerView(figure)
         self._lay_out(
             *[self.sources] * choose,
             self._view.answer,
@@ -141,7 +143,7 @@ class Explorer(panel.Panel):
         return f"Saved {result and result.name}, which {result and result.label}, as {self.save_engine(path)}"
 
     def _engine_result(self) -> Result | None:
-        repaired = (x for x in self.report or () if x.kept_in_fp32 and x.status == "agrees")
+        repaired = (x for x in self.report or () if x.repaired_layers and x.status == "agrees")
         result = next((x for x in repaired if (x.backend.lower(), x.precision) == self._key[:2]), self.result)
         return result if result and result.ran_as else None
 
@@ -167,15 +169,17 @@ class Explorer(panel.Panel):
             for name, x in self._session.settings.items()
             if name not in ("more_inputs", "expected", "calibration")
         }
+        if self.sources.decode.value and not isinstance(inputs, Prompts):
+            inputs = prompts(inputs, model := load(model))
         session = Session(model, inputs, kept | {"reference": reference})
         session.comparison(device_for(session.model, session.model.device or self.device.value))  # checks the data
-        first, self._session, self._loaded = self._session.model.first_precision, session, self.sources.texts
+        first, self._session, self._loaded = self._session.model.first_precision, session, self.sources.state
         if self.precision.value == first:
             self.precision.value = session.model.first_precision
 
     def _check(self, chosen: tuple[list[Any], list[str]] | None) -> None:
         key = self._key
-        if self.sources.texts != self._loaded:
+        if self.sources.state != self._loaded:
             self._load_sources()
             key = self._key
         comparison = self._session.comparison(key[2])
@@ -184,7 +188,7 @@ class Explorer(panel.Panel):
             self._measure(comparison, result)
             self._redraw()
 
-    def _measure(self, comparison: Comparison, result: Result) -> None:
+    def _measure(self, comparison: BaseComparison, result: Result) -> None:
         """For a scenario that has more to measure."""
 
     def _ipython_display_(self) -> None:
@@ -209,7 +213,7 @@ class Explorer(panel.Panel):
 
     def _obstacle(self, *key: str) -> WorkbenchError | None:
         backend, precision, device = key
-        error = registry.obstacle(registry.find(backend), self._session.model, precision, device)
+        error = registry.obstacle(registry.find(backend), self._session.model, precision, device, self._session.decodes)
         return None if self._session.settings.get("executor") and isinstance(error, Unavailable) else error
 
     def _relabel(self) -> None:

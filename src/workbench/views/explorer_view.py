@@ -13,6 +13,7 @@ from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.views import panel, tables, task_figures
 from workbench.views.changed_items import changed_html
+from workbench.views.continuations import continuations_html
 from workbench.views.session import Key, Session
 
 
@@ -41,7 +42,7 @@ class ExplorerView:
         self.table.value = table
         self._why.value, self._fix.value = (x._repr_html_() if x else "" for x in (why, fix))
         if result is not self._drawn.get(self._outputs):
-            self._changed.value = changed_html(result) if result else ""
+            self._changed.value = changed_html(result) + continuations_html(result) if result else ""
         self._show(self._layers, why, lambda why: [why.plot()] if why.layers else [])
         self._show(self._overview, report, lambda report: [report.plot()])
         self._show(self._outputs, result, self._figures_of)
@@ -54,6 +55,7 @@ class ExplorerView:
 
     def _figures_of(self, result: Result) -> list[go.Figure]:
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
+        figures += [result.plot()] if result.decoding else []
         if result.all_outputs:
             figures += [*([self._figure(result)] if self._figure else []), result.plot()]
         return figures
@@ -74,7 +76,7 @@ def _answer(session: Session, report: Report | None) -> str:
     against = report.reference if report else unrun if reference is None else _named(reference)
     metric = next((x.metric for x in report or () if x.metric), None)
     heading = f"{session.model.name} on {_inputs(session, report)}, against {against}"
-    heading += f", by {metric.name} on {metric.items:,} items" if metric else ""
+    heading += f", by {metric.name} on {metric.items:,} {'tokens' if metric.is_distance else 'items'}" if metric else ""
     return panel.paragraph(heading) + panel.paragraph(report.recommendation if report else "", bold=True)
 
 

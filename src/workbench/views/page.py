@@ -5,6 +5,7 @@ from typing import Any
 from workbench.reports.report import Report
 from workbench.views import report_figures, tables, task_figures
 from workbench.views.changed_items import changed_html
+from workbench.views.continuations import continuations_html
 
 _PAGE = tables.templates.from_string("""<!DOCTYPE html>
 <html lang="en">
@@ -50,8 +51,10 @@ def report_page(report: Report) -> str:
     for result in report:
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
         figures += [result.plot()] if result.status == "differs" and result.all_outputs and not result.metric else []
+        texts = "" if result.is_reference else continuations_html(result)
+        figures += [result.plot()] if texts else []
         if figures or result.changed_items:
-            sections.append((f"{result.name}: {result.label}", figures, changed_html(result)))
+            sections.append((f"{result.name}: {result.label}", figures, changed_html(result) + texts))
     settings: dict[str, Any] = {"full_html": False, "config": {"displaylogo": False}}
     rendered = [
         (title, "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for figure in figures), items)

@@ -11,7 +11,7 @@ from workbench.core.precisions import OFFERED
 from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.result import Result
-from workbench.views import style, task_figures
+from workbench.views import decoding_figures, style, task_figures
 
 
 def report_figure(report: Report) -> go.Figure:
@@ -25,7 +25,10 @@ def report_figure(report: Report) -> go.Figure:
     figure = style.panels(titles, height=sum(heights) + 190, **layout).update_layout(margin_b=75)
     cells = {(backends.index(x.backend), precisions.index(x.variant)): (x, _cell_text(x)) for x in report}
     style.status_grid(figure, backends, precisions, cells)
-    (task_figures.add_metric_against_speed if metric else _add_speed)(figure, report)
+    if metric and metric.is_distance:
+        decoding_figures.add_speed_against_kl(figure, report)
+    else:
+        (task_figures.add_metric_against_speed if metric else _add_speed)(figure, report)
     return figure
 
 
@@ -33,8 +36,8 @@ def _cell_text(result: Result) -> str:
     unsettled = result.metric and result.metric.caveat
     label = result.label.replace(unsettled, "not settled") if unsettled else result.label
     lines = textwrap.wrap(label.removeprefix(result.status).strip(), 22)[: 1 if result.metric else 2]
-    lines += [result.metric.format(result.metric.value)] if result.metric else []
-    lines += [f"{result.latency_ms:.3g} ms"] if result.samples_ms else []
+    lines += [str(x) if x.is_distance else x.format(x.value)] if (x := result.metric) else []
+    lines += [result.speed] if result.samples_ms else []
     return "<br>".join([f"<b>{style.plain(result.status)}</b>", *map(style.plain, lines)])
 
 

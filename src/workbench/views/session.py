@@ -14,20 +14,30 @@ from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
 from workbench.diagnosis.explain import explain
 from workbench.diagnosis.explanation import Explanation
-from workbench.diagnosis.repair import Repair, repair
+from workbench.diagnosis.repair import repair
+from workbench.diagnosis.repaired import Repair
 from workbench.inputs.datasets import as_dataset
+from workbench.inputs.prompting import Prompts
 from workbench.loaders import load, reloaded
 from workbench.loaders.model import Model
 from workbench.reports.report import Report
 from workbench.reports.result import Result
-from workbench.trials.compare import trials_for
-from workbench.trials.comparison import Comparison
+from workbench.trials.base_comparison import BaseComparison
+from workbench.trials.compare import comparison_for, trials_for
 from workbench.trials.leaders import retime_leaders
 from workbench.trials.settings import Settings
 
 Key = tuple[str, str, str]  # backend, precision, device
-_PLAIN = ("tolerance", "atol", "min_sqnr_db", "max_drop", "options", "outputs")  # a saved report holds these whole
-_DECIDING = (*_PLAIN, "more_inputs", "calibration", "reference", "expected", "accept", "task")
+_PLAIN = (
+    "tolerance",
+    "atol",
+    "min_sqnr_db",
+    "max_drop",
+    "max_kl",
+    "options",
+    "outputs",
+)  # a saved report holds these whole
+_DECIDING = (*_PLAIN, "more_inputs", "calibration", "reference", "expected", "accept", "task", "reference_precision")
 _PARTS = {"model": "another model", "data": "other inputs", "reference": "another reference"}
 _UNSEEN = "Edits to this model cannot be detected. If you have changed it, run the earlier results again."
 
@@ -41,6 +51,10 @@ class Session:
         self.explanations: dict[Key, Explanation] = {}
         self.repairs: dict[Key, Repair] = {}
         self._content: list[str | None] = []
+
+    @property
+    def decodes(self) -> bool:
+        return isinstance(self.inputs, Prompts)
 
     def adopt(self, report: Report) -> None:
         """Start from a report of this very model and data, with the settings that it was given."""
@@ -59,7 +73,7 @@ class Session:
         if same_dataset:  # which would take long to read again
             ours = theirs.fingerprints | {"model": known_fingerprint(self.model)}
         else:
-            request = Comparison(self.model, self.inputs, settings).request
+            request = comparison_for(self.model, self.inputs, settings).request
             ours = request.fingerprints
         if not theirs.fingerprints.get("model"):  # format 1, or a model that cannot be read
             if report.model != self.model.name:
@@ -91,11 +105,11 @@ class Session:
         had_results, self.reports, self.explanations, self.repairs = bool(self.reports), {}, {}, {}
         return had_results
 
-    def comparison(self, device: str) -> Comparison:
+    def comparison(self, device: str) -> BaseComparison:
         self.forget_if_edited()
-        return Comparison(self.model, self.inputs, Settings(device=device, **self.settings))
+        return comparison_for(self.model, self.inputs, Settings(device=device, **self.settings))
 
-    def check(self, comparison: Comparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
+    def check(self, comparison: BaseComparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
         device = comparison.device
         for result in comparison.run(trials_for(comparison, backends, precisions)):
             if self._content[0] is None:
@@ -124,6 +138,6 @@ class Session:
     def repair(self, key: Key, time_limit: float) -> None:
         settings: dict[str, Any] = self.settings | {"device": key[2], "time_limit": time_limit}
         fix = self.repairs[key] = repair(self.model, self.inputs, *key[:2], **settings)
-        if fix.result.kept_in_fp32 and (report := self.reports.get(key[2])):
+        if fix.result.repaired_layers and (report := self.reports.get(key[2])):
             results = [x for x in report if x.name != fix.result.name]
             self.reports[key[2]] = replace(report, results=[*results, fix.result])

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.core import cache
+from workbench.inputs.prompting import Prompts
 from workbench.loaders.model import Model
 from workbench.views import panel
 
@@ -30,15 +31,22 @@ class SourcePicker(widgets.VBox):
         ]
         self.uploads = [widgets.FileUpload(multiple=True, layout={"width": "110px"}) for _ in self.boxes]
         self.load_button = panel.button("Load", load)
+        self.decode = widgets.Checkbox(
+            isinstance(given[1], Prompts), description="Generate from the data", indent=False
+        )
         for box, upload in zip(self.boxes, self.uploads, strict=True):
             upload.observe(lambda _, box=box, upload=upload: guarded(lambda: self._store(upload, box)), "value")
         rows = [panel.row(*pair) for pair in zip(self.boxes, self.uploads, strict=True)]
-        super().__init__([*rows[:-1], panel.row(*rows[-1].children, self.load_button)])
+        super().__init__([*rows, panel.row(self.load_button, self.decode)])
 
     @property
     def texts(self) -> list[str]:
         """Without the quotes that a file manager puts around a copied path."""
         return [box.value.strip().strip("\"'") for box in self.boxes]
+
+    @property
+    def state(self) -> list[Any]:
+        return [*self.texts, self.decode.value]
 
     @property
     def sources(self) -> list[Any]:

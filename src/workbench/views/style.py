@@ -47,13 +47,13 @@ def error_axis(figure: go.Figure, **panel: int) -> None:
     figure.update_yaxes(tickvals=list(ticks), ticktext=list(ticks.values()), **panel)
 
 
-def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "") -> float:
+def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "", room: float = 0.6) -> float:
     """Of the second row, with room on the right for `name_points`. Returns where the names start."""
     fastest, slowest = math.log10(min(latencies)), math.log10(max(latencies))
     margin = 0.05 + 0.1 * (slowest - fastest)
     low, high = fastest - margin, slowest + margin
     ticks = sorted({float(f"{x:.2g}") for x in np.logspace(low + margin / 4, high - margin / 4, 5)})
-    figure.update_xaxes(type="log", range=[low, high + 0.6 * (high - low)], row=2)
+    figure.update_xaxes(type="log", range=[low, high + room * (high - low)], row=2)
     figure.update_xaxes(title=f"median latency, ms{footnote}", tickvals=ticks, tickformat="~g", row=2)
     return 10**high
 

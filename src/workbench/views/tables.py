@@ -19,8 +19,11 @@ _FIGURES = {  # heading -> attribute, format
     "spread ms": ("spread_ms", ".2g"),
     "build s": ("build_s", ".1f"),
     "memory MB": ("peak_memory_mb", ".0f"),
+    "size MB": ("size_mb", ",.4g"),
 }
-_BESIDE_A_METRIC = ("SQNR dB", "median ms", "spread ms", "build s", "memory MB")
+_OF_DECODING = {"tokens/s": ("tokens_per_s", ".1f"), "first token ms": ("first_token_ms", ".1f")}
+_OF_DECODING |= {heading: _FIGURES[heading] for heading in ("size MB", "build s", "memory MB")}
+_BESIDE_A_METRIC = ("SQNR dB", "median ms", "spread ms", "build s", "memory MB", "size MB")
 templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 # The classes keep MathJax from reading dollar signs.
 _TABLE = templates.from_string("""
@@ -58,12 +61,15 @@ def _table(results: list[Result]) -> list[list[str]]:
     """The headings, then a row for each result. With a task, its metrics take the place of most numeric figures."""
     metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
     figures = {heading: _FIGURES[heading] for heading in (_BESIDE_A_METRIC if metrics else _FIGURES)}
-    budgets = ["reference", "drop", "95% interval"] if metrics else []
+    figures = _OF_DECODING if any(result.decoding for result in results) else figures
+    budgets = (
+        ["reference", "drop", "95% interval"] if any(x.metric and not x.metric.is_distance for x in results) else []
+    )
     rows = [["backend", "precision", "status", *metrics[:1], *budgets, *metrics[1:], *figures]]
     for result in results:
         values = [x.format(x.value) if (x := result.metrics.get(name)) else "" for name in metrics]
         drop = [""] * len(budgets)
-        if x := result.metric:
+        if budgets and (x := result.metric):
             drop = [x.format(x.reference), f"{x.drop:.2%}", "{:.2%} to {:.2%}".format(*x.interval)]
         cells = ["" if (y := getattr(result, name)) is None else format(y, layout) for name, layout in figures.values()]
         rows.append([result.backend, result.variant, result.label, *values[:1], *drop, *values[1:], *cells])
@@ -82,7 +88,10 @@ def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
 
 def _title(report: Report) -> str:
     title, metrics = f"{report.model} on {report.device}, against {report.reference}", [x.metric for x in report]
-    if widest := max(filter(None, metrics), key=lambda x: x.items, default=None):
+    widest = max(filter(None, metrics), key=lambda x: x.items, default=None)
+    if widest and widest.is_distance:
+        title += f", by KL divergence on {widest.items:,} tokens"
+    elif widest:
         title += (
             f", by {widest.name} on {widest.items:,} items, with a drop of {100 * (widest.max_drop or 0):g}% allowed"
         )

@@ -51,8 +51,8 @@ class Task:
     @classmethod
     def of(cls, function: Callable[..., Any], *arguments: Any, **settings: Any) -> "Task":
         parts = library_patches(), function, *arguments
-        if not is_user_module(function.__module__):
-            settings["imports"] = [function.__module__, *settings.get("imports", ())]
+        if not is_user_module(home := getattr(function, "func", function).__module__):
+            settings["imports"] = [home, *settings.get("imports", ())]
         return cls([x if isinstance(x, Snapshot) else Snapshot.of(x) for x in parts], **settings)
 
 

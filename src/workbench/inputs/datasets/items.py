@@ -22,7 +22,7 @@ _FEWEST_BATCHES = 8  # so that some can be set aside, to calibrate on or to chec
 
 @dataclass
 class Item:
-    content: Path | tuple[str, ...]  # a file, or a row's cells: a text, a pair of texts, or numbers
+    content: Any  # a Path; a tuple of a row's cells, which are a text, a pair of texts, or numbers; or a prompt
     label: Any  # as it is written, or the Path of a mask; None if there is none
     place: str  # where to find it, for messages
 
@@ -57,7 +57,7 @@ class ItemDataset(Dataset):
         written = [item.label for item in self.items]
         if task == "embedding":
             return [None] * len(written)
-        if not isinstance(written[0], str):
+        if not isinstance(written[0], str) or task == "transcription":
             return written
         places, names = [item.place for item in self.items], self.class_names(model) if model else []
         return class_numbers(written, places, names, classes_only=task == "classification")
@@ -114,7 +114,7 @@ def _prepared(items: list[Item], model: Model | None, task: str | None) -> Itera
 
 def _numbers(item: Item, model: Model) -> list[float]:
     try:
-        return [float(cell) for cell in item.content]  # type: ignore[union-attr]
+        return [float(cell) for cell in item.content]
     except ValueError:
         raise InputError(
             f"{item.place} holds {one_line(item.source, 60)!r}, which is neither numbers nor a picture's path, and "

@@ -8,12 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.core.errors import InputError, one_line
+from workbench.inputs.audio import is_audio
 from workbench.inputs.datasets.items import Item, ItemDataset
 from workbench.inputs.reading import is_picture, text_of
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
-_INPUTS = r"text|sentence|review|content|query|picture|image|img|photo|((image|img|file)[ _]?)?(path|file|name)|input"
-_LABELS = r"labels?|class|target|category|sentiment|mask|y|(class|label)[ _]?(id|name)|(gold|true)[ _]label"
+_INPUTS = r"text|prompt|sentence|review|content|query|picture|image|img|photo|audio"
+_INPUTS += r"|((image|img|audio|file)[ _]?)?(path|file|name)|input"
+_LABELS = (
+    r"labels?|transcript(ion)?|class|target|category|sentiment|mask|y|(class|label)[ _]?(id|name)|(gold|true)[ _]label"
+)
 _ROW_NUMBERS = r"|id|idx|index|unnamed: \d+"
 Rows = dict[int, dict[str, str]]  # by line, or by a spreadsheet's row
 
@@ -33,7 +37,7 @@ def read(path: Path, inputs: Sequence[str] | None, label: str | None) -> ItemDat
             raise InputError(f"{place} has nothing in the column {empty[0]!r}.")
         cells = {name: _file(path, row[name], place) if holds_files[name] else row.get(name) for name in holds_files}
         content = cells[inputs[0]] if holds_files[inputs[0]] else tuple(row[name] for name in inputs)
-        items.append(Item(content, cells[label] if label else None, place))  # type: ignore[arg-type]
+        items.append(Item(content, cells[label] if label else None, place))
     return ItemDataset(path.name, items)
 
 
@@ -89,6 +93,9 @@ def _columns(path: Path, rows: Rows, inputs: Sequence[str] | None, label: str | 
         return [name for name in free if re.fullmatch(pattern, name, re.I)]
 
     chosen, target = [column(name) for name in inputs or ()], label and column(label)
+    chosen = chosen or [name for name in left() if is_audio(next(iter(rows.values())).get(name, ""))][:1]
+    if target is None and chosen and not inputs and len(said := left("text|sentence")) == 1 and not left(_LABELS):
+        [target] = said  # of a sound
     if target is None and len(left(_LABELS)) == 1:
         [target] = left(_LABELS)
     chosen = chosen or next((found for found in (left(_INPUTS), left()) if len(found) == 1), [])
@@ -109,7 +116,7 @@ def _looks_like_a_name(cell: str) -> bool:
 
 
 def _names_a_file(cell: str) -> bool:
-    return len(cell) < 1000 and (is_picture(Path(cell)) or cell.lower().endswith(".npy"))
+    return len(cell) < 1000 and (is_picture(Path(cell)) or is_audio(cell) or cell.lower().endswith(".npy"))
 
 
 def _file(table: Path, cell: str, place: str) -> Path:

@@ -18,5 +18,5 @@ def criterion_for(task: Any) -> Criterion:
     if callable(task):
         return OwnFunction(task)
     if (name := str(task).strip().lower()) not in TASKS:
-        raise unknown("task", task, [*TASKS, "a function of (outputs, labels)"])
+        raise unknown("task", task, [*TASKS, "transcription (of sound files)", "a function of (outputs, labels)"])
     return TASKS[name]()

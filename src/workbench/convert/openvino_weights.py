@@ -1,0 +1,56 @@
+"""8-bit and 4-bit weights for OpenVINO, with NNCF."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from workbench.convert import onnx_graph, onnx_weights
+from workbench.convert.plan import Plan
+from workbench.core import cache
+from workbench.core.signature import METADATA_KEY
+from workbench.loaders.onnx_file import OnnxModel
+
+_FORMATS = {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4"}
+_WEIGHTED = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "LSTMSequence", "GRUSequence")
+
+
+def quantise(plan: Plan, path: Path, openvino: Any) -> None:
+    with mock.patch.dict(os.environ, NNCF_CI="1"):  # which switches its telemetry off
+        import nncf
+
+    graph, chosen = onnx_weights.products(plan)
+    formats = {node.inputs[1].name: found for node, found in chosen.items() if node.inputs[1]}
+    with cache.Scratch() as folder:
+        file = OnnxModel(onnx_graph.write(graph, folder / "model.onnx"))
+        model = openvino.Core().read_model(os.fspath(file.path))
+        for found in dict.fromkeys(formats.values()):
+            readers = (node for node in model.get_ops() if node.get_type_name() in (*_WEIGHTED, "Gather"))
+            others = [x.get_friendly_name() for x in readers if formats.get(_weight(x).get_friendly_name()) != found]
+            settings = {"mode": nncf.CompressWeightsMode.INT8_ASYM}
+            if found.group:
+                settings = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": found.group, "all_layers": True}
+            model = nncf.compress_weights(model, ignored_scope=nncf.IgnoredScope(others, validate=False), **settings)
+        model.set_rt_info(replace(file.signature, precision=plan.precision).to_json(), METADATA_KEY)
+        openvino.save_model(model, os.fspath(path), compress_to_fp16=False)
+
+
+def _weight(node: Any) -> Any:
+    """What a product's second operand is made from, before any unpacking."""
+    source = node.input_value(1).get_node()
+    while source.get_type_name() in ("Convert", "Multiply", "Subtract", "Reshape", "Transpose"):
+        source = source.input_value(0).get_node()
+    return source
+
+
+def count_weights(model: Any) -> Counter[str]:
+    """Of its convolutions and matrix products, by format; "" is any float."""
+    counts = Counter[str]()
+    for source in (_weight(node) for node in model.get_ops() if node.get_type_name() in _WEIGHTED):
+        if source.get_type_name() == "Constant":
+            port = source.output(0)
+            counts[_FORMATS.get(port.get_element_type().get_type_name(), "")] += math.prod(port.get_shape())
+    return counts

@@ -1,0 +1,1 @@
+"""explain and repair, for a model that decodes prompts."""

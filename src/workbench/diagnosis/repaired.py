@@ -1,0 +1,44 @@
+"""What `repair` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench.core import files
+from workbench.core.errors import WorkbenchError, one_line
+from workbench.reports.result import Result
+
+
+@dataclass(repr=False)
+class Repair:
+    result: Result  # of the repaired model on every input; of the unrepaired one if nothing was found
+    kept_in_fp32: list[str] = field(default_factory=list)
+    baseline: Result | None = None  # plain fp32 on the same backend; for prompts, the unrepaired build
+    held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
+    summary: str = ""
+    _save: Callable[[files.PathLike], Path] | None = None
+
+    @property
+    def raised_to_8_bits(self) -> list[str]:
+        return self.result.raised_to_8_bits
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write the repaired engine in its runtime's own format, which runs without the workbench."""
+        if self._save is None or self.result.status != "agrees":
+            raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
+        return self._save(path)
+
+    def _lines(self) -> list[tuple[str, str]]:
+        lists = ("Kept in fp32", self.kept_in_fp32), ("At 8 bits", self.raised_to_8_bits)
+        kept = [(name, one_line(", ".join(layers), 600)) for name, layers in lists if layers]
+        return [("Repair", self.summary), *kept, ("Result", repr(self.result))]
+
+    def __repr__(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_text(self._lines())
+
+    def _repr_html_(self) -> str:
+        from workbench.views import tables
+
+        return tables.facts_html(self._lines())

@@ -1,0 +1,57 @@
+"""An engine that continues prompts."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.convert.plan import Plan
+from workbench.core.arithmetic import plain_torch
+from workbench.core.errors import InputError
+from workbench.core.signature import Inputs
+from workbench.engines.decoder import Decoder
+from workbench.engines.engine import Engine
+from workbench.engines.greedy import Search
+from workbench.inputs.prompting.reader import Reader, batch_of
+from workbench.inputs.prompting.sources import items_of
+from workbench.loaders.language import save_settings
+from workbench.reports.ran_as import RanAs
+
+
+class Generator(Engine):
+    def __init__(self, plan: Plan, decoder: Decoder, reader: Reader, batch_size: int) -> None:
+        super().__init__(plan)
+        self._decoder, self._reader, self._batch_size, self._turn = decoder, reader, batch_size, threading.Lock()
+
+    def generate(self, texts: Any, new_tokens: int = 64) -> list[str]:
+        """Greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was built for."""
+        if not (isinstance(new_tokens, int) and new_tokens > 0):
+            raise InputError(f"new_tokens is a whole number above 0, not {new_tokens!r}.")
+        encoded = [self._reader.encode(item.content, item.place, new_tokens) for item in items_of(texts)]
+        with self._turn, plain_torch(self.device):  # there is one cache
+            batches = (encoded[start : start + self._batch_size] for start in range(0, len(encoded), self._batch_size))
+            return [self._reader.text(row) for batch in batches for row in self._search(batch, new_tokens).generate()]
+
+    __call__ = generate  # type: ignore[assignment]
+
+    def _search(self, encoded: Sequence[torch.Tensor], new_tokens: int) -> Search:
+        return Search(self._decoder, self._reader.rules, batch_of(encoded, self._reader.rules), new_tokens)
+
+    def _observe(self, inputs: Inputs) -> RanAs:
+        return self._decoder.observe()
+
+    @property
+    def ran_as(self) -> RanAs:  # type: ignore[override]
+        with self._turn:
+            return super().ran_as if self._plan.inputs else self._decoder.observe()
+
+    def _bytes(self) -> int | None:
+        return self._decoder.size()
+
+    def _save(self, path: Path) -> None:
+        reader = self._reader
+        self._decoder.save(path)
+        parts = {"tokenizer": reader.tokenizer, "feature_extractor": reader.feature_extractor}
+        save_settings(path, reader.rules, parts, chat=reader.chat, batch_size=self._batch_size)

@@ -1,0 +1,94 @@
+"""Texts, conversations, token ids or sound files for a model to continue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.core.codes import Code, Note
+from workbench.core.errors import InputError
+from workbench.core.fingerprint import fingerprint
+from workbench.core.spool import Spool
+from workbench.inputs.datasets.items import Item
+from workbench.inputs.prompting.reader import Reader
+from workbench.inputs.prompting.sources import is_path, items_of, source_of
+from workbench.loaders import load
+from workbench.loaders.language import rules_of
+from workbench.loaders.model import Model
+
+
+@dataclass(repr=False)
+class Prompts:
+    name: str
+    reader: Reader
+    new_tokens: int
+    batch_size: int
+    encoded: Spool = field(default_factory=Spool)
+    sources: list[str] = field(default_factory=list)
+    transcripts: list[str] | None = None  # the right ones, if they are known
+    notes: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __content__(self) -> str:
+        return self.fingerprint
+
+    def __repr__(self) -> str:
+        return f"<Prompts: {self.name}, {len(self):,} of them, each with up to {self.new_tokens} new tokens>"
+
+
+def prompts(
+    texts_or_path: Any,
+    model: Any,
+    *,
+    new_tokens: int = 64,
+    batch_size: int = 1,
+    chat: bool = False,
+    tokenizer: Any = None,
+) -> Prompts:
+    """Inputs that make `compare`, `build`, `explain` and `repair` decode with a key-value cache.
+
+    texts_or_path: texts, conversations, rows of token ids or sound files; a .txt file with a prompt on each line; a
+        table of texts, or of sound files with their transcripts; JSONL with "messages"; or a folder of sound files.
+    chat: make each text a user's message in the chat template. A conversation always goes through it.
+    tokenizer: for a model in memory that has none.
+    """
+    for name, value in (("new_tokens", new_tokens), ("batch_size", batch_size)):
+        if not (isinstance(value, int) and value > 0):
+            raise InputError(f"{name} is a whole number above 0, not {value!r}.")
+    reader, items = Reader.of(load(model), tokenizer, chat), items_of(texts_or_path)
+    name = Path(texts_or_path).name if is_path(texts_or_path) else getattr(texts_or_path, "name", None) or "prompts"
+    made = Prompts(name, reader, new_tokens, batch_size, fingerprint=fingerprint(new_tokens, batch_size))
+    if reader.feature_extractor is not None and items[0].label is not None:
+        made.transcripts = [item.label for item in items]
+    for item in items:
+        made.encoded.append(encoded := reader.encode(item.content, item.place, new_tokens))
+        made.sources.append(source_of(item.content))
+        made.fingerprint = fingerprint(made.fingerprint, encoded, made.transcripts and item.label)
+    if reader.feature_extractor is None:
+        made.notes.append(Note(_template_note(reader, items), Code.PROMPTS))
+    return made
+
+
+def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
+    """None for inputs that take one forward pass. A speech model's dataset is transcribed."""
+    if isinstance(given, Prompts):
+        return given
+    if (task or model.task) != "transcription" or isinstance(given, Mapping | tuple | torch.Tensor | None):
+        return None
+    if is_path(given) and Path(given).suffix.lower() in (".npy", ".npz", ".pt", ".pth", ".safetensors"):
+        return None
+    rules = rules_of(model)
+    room = min(200, (rules.context or 256) - len(rules.lead_in) - 1)  # more than 30 seconds of speech need
+    return prompts(given, model, new_tokens=room, batch_size=getattr(given, "batch_size", None) or 1)
+
+
+def _template_note(reader: Reader, items: list[Item]) -> str:
+    if count := sum(reader.is_templated(item.content) for item in items):
+        return f"The chat template was applied to {count:,} of the {len(items):,} prompts."
+    offer = " This tokenizer has one: pass chat=True to use it." * bool(getattr(reader.tokenizer, "chat_template", ""))
+    return f"No chat template was applied: the prompts are continued as they are.{offer}"

@@ -1,0 +1,104 @@
+"""From a prompt to a model's inputs, and from its tokens back to text."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from workbench.core.errors import InputError, one_line
+from workbench.inputs import audio
+from workbench.inputs.prompting.sources import is_conversation
+from workbench.loaders.language import Rules, part_of, rules_of
+from workbench.loaders.model import Model
+
+
+@dataclass
+class Reader:
+    rules: Rules
+    tokenizer: Any
+    feature_extractor: Any
+    chat: bool = False  # a plain text is a user's message
+
+    @classmethod
+    def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "Reader":
+        rules = rules_of(model)
+        extractor = part_of(model, "feature_extractor") if rules.has_encoder else None
+        return cls(rules, part_of(model, "tokenizer") if tokenizer is None else tokenizer, extractor, chat)
+
+    def encode(self, content: Any, place: str, new_tokens: int) -> torch.Tensor:
+        """Token ids, or the features of a sound."""
+        if isinstance(content, Path):
+            if self.feature_extractor is None:
+                raise InputError(f"{place} is a file, and the model has no feature extractor for sound.")
+            encoded = audio.features(content, self.feature_extractor)
+        elif torch.is_tensor(content) and content.is_floating_point():
+            encoded = content.float().cpu()
+        else:
+            encoded = self._ids(content, place)
+        rules, length = self.rules, 0 if encoded.is_floating_point() else len(encoded)
+        if rules.has_encoder and length > (rules.encoder_context or length):
+            raise InputError(f"{place} has {length:,} tokens, and the model's context is {rules.encoder_context:,}.")
+        used = 1 + len(rules.lead_in) if rules.has_encoder else length
+        if rules.context and used + new_tokens > rules.context:
+            raise InputError(
+                f"{place} starts with {used:,} tokens. With {new_tokens:,} new ones, that exceeds the model's context "
+                f"of {rules.context:,}: shorten it, or lower new_tokens."
+            )
+        return encoded
+
+    def _ids(self, content: Any, place: str) -> torch.Tensor:
+        if self.feature_extractor is not None:
+            raise InputError(f"{place} is no sound file. This model takes WAV or FLAC files.")
+        if self.is_templated(content) or isinstance(content, str):
+            content = self._tokenize(content, place)
+        try:
+            ids = torch.as_tensor(content).cpu()
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"{place} is neither a text, a conversation nor token ids.") from None
+        if ids.ndim != 1 or not len(ids):
+            raise InputError(f"{place} is empty, or is not one row of token ids.")
+        if ids.is_floating_point() or ids.min() < 0 or ids.max() >= self.rules.vocabulary:
+            raise InputError(f"{place} has tokens outside the model's vocabulary of {self.rules.vocabulary:,}.")
+        return ids.long().clone()
+
+    def is_templated(self, content: Any) -> bool:
+        return is_conversation(content) or (self.chat and isinstance(content, str))
+
+    def _tokenize(self, content: Any, place: str) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("Texts need a tokenizer: pass tokenizer= to wb.inputs.prompts, or give token ids.")
+        if not self.is_templated(content):
+            return self.tokenizer(content, verbose=False)["input_ids"] if content else []
+        if not self.tokenizer.chat_template:
+            raise InputError(f"{place} needs a chat template, and this tokenizer has none.")
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        try:
+            return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        except Exception as error:
+            raise InputError(f"The chat template refuses {place}: {one_line(error)}") from None
+
+    def text(self, tokens: list[int]) -> str:
+        """Without a tokenizer, the ids."""
+        if self.tokenizer is None:
+            return " ".join(map(str, tokens))
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """What each token adds to the text. A character of several tokens goes to the last of them."""
+        whole = self.text(tokens)
+        ends = [0, *(len(os.path.commonprefix([self.text(tokens[:n]), whole])) for n in range(1, len(tokens) + 1))]
+        ends = [max(ends[: n + 1]) for n in range(len(ends))]
+        return [whole[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+
+
+def batch_of(encoded: Sequence[torch.Tensor], rules: Rules) -> dict[str, torch.Tensor]:
+    """A decoder's prompts are padded on the left, so that all rows write the cache at one place."""
+    if encoded[0].is_floating_point():
+        return {"input_features": torch.stack(list(encoded))}
+    side = "right" if rules.has_encoder else "left"
+    rows = {"input_ids": list(encoded), "attention_mask": list(map(torch.ones_like, encoded))}
+    return {name: pad_sequence(x, batch_first=True, padding_side=side) for name, x in rows.items()}

@@ -1,0 +1,196 @@
+"""One model and its inputs, frozen, with their reference: ready for any number of trials."""
+
+import abc
+import datetime
+import functools
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from workbench.backends import registry
+from workbench.backends.base import Backend
+from workbench.backends.building import device_for
+from workbench.convert.plan import versions
+from workbench.core import progress
+from workbench.core.codes import Code, Note
+from workbench.core.devices import hardware
+from workbench.core.errors import InputError, Unavailable, Unsupported
+from workbench.core.fingerprint import known_fingerprint
+from workbench.core.precisions import precision_of
+from workbench.core.snapshot import Snapshot
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.reports.report import Report
+from workbench.reports.request import Request
+from workbench.reports.result import Result
+from workbench.trials.judge import without_outputs
+from workbench.trials.settings import Settings
+from workbench.trials.workload import Trial
+from workbench.workers import supervisor
+from workbench.workers.worker import Outcome
+
+
+class BaseComparison(abc.ABC):
+    """A subclass says what a trial runs, and how its outcome is judged."""
+
+    decoding = False
+    streams = False  # the time-out is for each step of a trial, since there may be any amount of data
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.settings, self.model = settings, load(model)
+        self.other = None if settings.reference is None else load(settings.reference)
+        self.device = device_for(self.model, settings.device)
+        self.timing, self.timeout, self.executor = settings.timing, settings.timeout, settings.executor
+        self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
+        self._fingerprints: dict[int, str | None] = {}  # of the models that were frozen, by their ids
+        self.notes = self.model.notes()
+        self.calibration: Any = None
+        self.expected: list[Any] | None = None
+        self.failure: Outcome | None = None  # of the reference
+        self._published: Outcome | None = None
+
+    @property
+    def can_calibrate(self) -> bool:
+        return False
+
+    @functools.cached_property
+    @abc.abstractmethod
+    def workload(self) -> Any:
+        """It has `build(model, trial)` and `timed_call(engine)`. Making it runs the reference."""
+
+    @abc.abstractmethod
+    def _trial_task(self, trial: Trial) -> supervisor.Task: ...
+
+    @abc.abstractmethod
+    def _result(self, trial: Trial, outcome: Outcome) -> Result: ...
+
+    @property
+    @abc.abstractmethod
+    def _reference_name(self) -> str: ...
+
+    @abc.abstractmethod
+    def _described(self) -> tuple[dict[str, dict[str, str]], str | None, str | None]:
+        """For the request: the inputs in words, their fingerprint, and the task."""
+
+    def freeze(self, model: Model) -> tuple[Snapshot, str]:
+        """A model as it is now, and its fingerprint."""
+        progress.step("copying the model")
+        with ThreadPoolExecutor(1) as beside:  # for a large model, each of the two takes seconds
+            digest = (
+                beside.submit(known_fingerprint, model).result if model.is_large else lambda: known_fingerprint(model)
+            )
+            frozen = Snapshot.of(model.portable() if self.executor else model)
+            known = self._fingerprints[id(model)] = digest() if frozen.holds_code else None
+        if not frozen.holds_code:
+            fallback = "The model's code could not be sent as it is in memory, so workers imported it from disk."
+            self.notes.append(Note(fallback, Code.IMPORTED_FROM_DISK))
+        return frozen, known or uuid.uuid4().hex
+
+    @functools.cached_property
+    def frozen(self) -> tuple[Snapshot, str]:
+        return self.freeze(self.model)
+
+    @functools.cached_property
+    def _frozen_reference(self) -> tuple[Snapshot, str]:
+        return self.freeze(self.other) if self.other else self.frozen
+
+    @functools.cached_property
+    def frozen_workload(self) -> Snapshot:
+        return Snapshot.of(self.workload)
+
+    def task(
+        self, label: str, function: Callable[..., Any], *arguments: Any, imports: Sequence[str] = ()
+    ) -> supervisor.Task:
+        limits: dict[str, Any] = {"timeout": self.timeout, "per_step": self.streams}
+        return supervisor.Task.of(function, *arguments, label=label, device=self.device, imports=imports, **limits)
+
+    def _check_reference(self, outcome: Outcome) -> None:
+        """A reference that crashes fails every result. One that raises has been given the wrong inputs."""
+        if outcome.crashed or outcome.code == Code.OUT_OF_MEMORY:
+            self.failure = outcome
+        elif outcome.status == "failed":
+            error = InputError(outcome.reason)
+            error.add_note(outcome.log)
+            raise error
+
+    @property
+    def is_own_reference(self) -> bool:
+        return self.other is None and self.expected is None
+
+    def trial(self, backend: Backend, precision: str) -> Trial:
+        unchanged = not precision_of(precision).converts
+        precision = self.model.holds if unchanged else precision
+        return Trial(backend, precision, self.device, self.options, timing=self.timing, unchanged=unchanged)
+
+    def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
+        refusals = [self._refusal(trial) for trial in trials]
+        tasks = [self._trial_task(trial) for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
+        outcomes = supervisor.run_all(tasks, self.executor)
+        for trial, refusal in zip(trials, refusals, strict=True):
+            result = without_outputs(trial, refusal) if refusal else self._result(trial, next(outcomes))
+            result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
+            (result.raised_to_8_bits if trial.target.wider else result.kept_in_fp32).extend(trial.keep)
+            result._fp32_output_layers = trial.fp32_output_layers
+            yield result
+
+    def _is_the_reference(self, trial: Trial) -> bool:
+        if not precision_of(chosen := self.settings.reference_precision).reduced:
+            return self.is_own_reference and trial.is_reference(self.model)
+        return (
+            self.is_own_reference
+            and trial.backend.is_reference(self.model)
+            and (trial.precision, trial.keep) == (chosen, ())
+        )
+
+    def _is_as_published(self, trial: Trial) -> bool:
+        """At the half precision of the checkpoint, where its own rounding is no fault of a backend."""
+        return self.is_own_reference and trial.target.half and trial.precision == self.model.checkpoint_precision
+
+    def _as_published(self, trial: Trial, outcome: Outcome) -> Any:
+        """The run of the checkpoint in eager, at its own precision; None if that fails."""
+        if self._published is None:
+            own = Trial(registry.native(self.model), trial.precision, trial.device)
+            is_this = trial.backend is own.backend and not trial.keep
+            self._published = outcome if is_this else supervisor.run(self._trial_task(own), self.executor)
+        return self._published.value
+
+    def _refusal(self, trial: Trial) -> Outcome | None:
+        error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device, self.decoding)
+        if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
+            return Outcome.of(error)
+        if (coarse := precision_of(self.settings.reference_precision)).max_kl > trial.target.max_kl:
+            return Outcome.of(Unsupported(f"a reference at {coarse.name} is too coarse to judge {trial.precision}"))
+        if self.workload and self.failure:
+            return replace(self.failure, reason=f"the reference itself failed: {self.failure.reason}", call=0)
+        return None
+
+    @functools.cached_property
+    def request(self) -> Request:
+        """Without the backends and precisions, which the Explorer chooses one by one."""
+        calibration = self.calibration
+        prints = {"model": self._fingerprints.get(id(self.model)) or known_fingerprint(self.model)}
+        inputs, prints["data"], task = self._described()
+        if not self.is_own_reference:
+            other = self.other or self.expected
+            prints["reference"] = self._fingerprints.get(id(other)) or known_fingerprint(other)
+        if calibration is not None:
+            prints["calibration"] = known_fingerprint(getattr(calibration, "tables", calibration))
+        settings = self.settings.as_plain_data() | {"task": task}
+        return Request([], [], settings, inputs, torch.get_num_threads(), prints)
+
+    def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
+        return Report(
+            self.model.name,
+            self.device,
+            self._reference_name,
+            results,
+            list(self.notes),
+            replace(self.request, backends=list(backends), precisions=list(precisions)),
+            "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or hardware("cpu"),
+            dict(versions()),
+            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        )

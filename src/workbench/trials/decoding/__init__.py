@@ -1,0 +1,1 @@
+"""Trials in which a model generates from prompts, with a key-value cache."""

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from models import one, onnx_chain
+from torch import nn
+
+import workbench as wb
+
+
+def layers():
+    return nn.Sequential(nn.Linear(96, 576), nn.GELU(), nn.Linear(576, 40), nn.GELU(), nn.Linear(40, 10)).eval()
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "openvino"])
+def test_any_model_with_linear_layers_takes_4_bits_where_a_group_fits(backend, tmp_path):
+    model, x = layers(), torch.randn(3, 5, 96)
+    eight, four = (one(model, x, backend, precision) for precision in ("int8_weights", "int4_weights"))
+    assert eight.label == four.label == "agrees" and eight.sqnr_db > 35 > four.sqnr_db, (eight, four)
+    assert four.ran_as.weights == "99.5% in int4, 0.5% in int8" and four.size_mb < eight.size_mb < 0.12
+    suffix = {"eager": ".pt2", "onnxruntime": ".onnx", "openvino": ".xml"}[backend]
+    saved = wb.build(model, x, backend, "int4_weights", device="cpu").save(tmp_path / f"model{suffix}")
+    assert torch.allclose(wb.load_engine(saved, device="cpu")(x), four.outputs, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+def test_the_share_counts_weights_and_not_layers(backend):
+    model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8)).eval()
+    result = one(model, torch.randn(2, 8, 6, 6), backend, "int8_weights")
+    assert result.ran_as.quantised_share == pytest.approx(0.1) and result.label == "agrees (only 10% in int8)"
+
+
+def test_an_onnx_file_is_quantised_and_repaired_at_8_bits(tmp_path):
+    given = onnx_chain(tmp_path / "chain.onnx"), torch.randn(4, 32), "onnxruntime", "int4_weights"
+    plain = one(*given)
+    fix = wb.repair(*given, min_sqnr_db=plain.sqnr_db + 1, timing=False, device="cpu")
+    assert fix.result.status == "agrees" and fix.raised_to_8_bits and "at 8 bits" in fix.summary, fix
+    assert fix.result.ran_as.quantised_share == 1
