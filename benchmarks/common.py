@@ -1,5 +1,7 @@
 """What the benchmarks share. They time with a loop of their own, so that they also check the workbench's."""
 
+import threading
+import psutil
 import os
 import statistics
 import sys
@@ -40,6 +42,27 @@ def side_by_side(calls: dict[str, Callable[[], object]], rounds: int = 15, secon
                 turn.append(1e3 * (time.perf_counter() - begin))
             samples[name] += turn[len(turn) // 2 :]
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def footprint(action: Callable[[], object]) -> tuple[float, float]:
+    """Seconds, and the peak in MB of this process and its workers together, above what they held before."""
+
+    def held() -> float:
+        total = 0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            try:
+                total += process.memory_full_info().pss
+            except psutil.Error:
+                continue
+        return total / 1e6
+
+    before, peak, thread = held(), 0.0, threading.Thread(target=action)
+    begin = time.perf_counter()
+    thread.start()
+    while thread.is_alive():
+        peak = max(peak, held() - before)
+        thread.join(0.1)
+    return time.perf_counter() - begin, peak
 
 
 def line(what: str, numerator: float, denominator: float, unit: str, target: str = "") -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 import torch
-from common import SCRATCH, line, run, start
+from common import SCRATCH, footprint, line, run, start
 
 import workbench as wb
 from workbench.judging import verdict
@@ -63,27 +63,6 @@ def repeat() -> None:
     for backend in ("eager", "torchscript", "onnxruntime", "openvino"):
         first, *later = (seconds(functools.partial(untimed, model, x, backend)) for _ in range(10))
         line(f"a repeated tiny compare on {backend} / the first", statistics.median(later), first, "s", "0.3 s")
-
-
-def footprint(action: Callable[[], object]) -> tuple[float, float]:
-    """Seconds, and the peak in MB of this process and its workers together, above what they held before."""
-
-    def held() -> float:
-        total = 0
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            try:
-                total += process.memory_full_info().pss
-            except psutil.Error:
-                continue
-        return total / 1e6
-
-    before, peak, thread = held(), 0.0, threading.Thread(target=action)
-    begin = time.perf_counter()
-    thread.start()
-    while thread.is_alive():
-        peak = max(peak, held() - before)
-        thread.join(0.1)
-    return time.perf_counter() - begin, peak
 
 
 def growth() -> None:

@@ -42,6 +42,19 @@ def greedy(model, new_tokens=12):
     return [" ".join(map(str, row[-new_tokens:])) for row in rows]
 
 
+def saved_llama(folder):
+    """With a tokenizer of whole words, and a chat template."""
+    import tokenizers
+
+    words = ["<b>", "$x$", *(f"w{number}" for number in range(94))]
+    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for x in messages %}w1 {{ x.content }} {% endfor %}w2"
+    tf.PreTrainedTokenizerFast(tokenizer_object=plain, chat_template=template).save_pretrained(folder)
+    llama().save_pretrained(folder)
+    return folder
+
+
 def _off_by_one(module, args, kwargs):
     if kwargs["input_ids"].shape[1] == 1:
         kwargs["position_ids"] = kwargs["position_ids"] + 1

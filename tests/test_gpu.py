@@ -1,3 +1,4 @@
+import language
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -228,6 +229,36 @@ def test_a_dataset_with_a_short_last_batch_is_scored_on_the_gpu():
     for result in (x for x in report if x.status != "unavailable"):
         assert result.status == "agrees" and result.metric.items == 203, result
         assert result.metric.reference == (model(x).argmax(1) == y).double().mean().item()
+
+
+@pytest.mark.parametrize("backend", ["eager", "compile", "onnxruntime"])
+def test_decoding_at_fp32_gives_transformers_own_texts(backend):
+    model = language.llama()
+    result = one(model, language.prompts(model), backend, device="cuda", timing=True)
+    assert result.status == "agrees" and result.texts == language.greedy(model), result
+    assert result.ran_as.device == "cuda" and result.tokens_per_s
+    assert (GRAPH in result.notes) == (backend == "compile")
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "dtype"),
+    [
+        ("eager", "int8_weights", "int8"),
+        ("eager", "fp8", "fp8"),
+        ("compile", "int4_weights", "int4"),
+        ("onnxruntime", "int4_weights", "int4"),
+    ],
+)
+def test_decoding_with_quantised_weights(backend, precision, dtype):
+    model = language.llama()
+    result = one(model, language.prompts(model), backend, precision, device="cuda")
+    assert (result.status, result.ran_as.dtype, result.ran_as.quantised_share) == ("agrees", dtype, 1), result
+
+
+@pytest.mark.parametrize("fault", ["off by one", "stale"])
+def test_a_cache_fault_shows_among_4_bit_weights_and_bf16_activations(fault):
+    model = language.with_fault(language.llama(), fault)
+    assert one(model, language.prompts(model), "eager", "int4_weights", device="cuda", max_kl=10).code == "cache_fault"
 
 
 @pytest.mark.parametrize("number", ["02", "03", "04", "05"])

@@ -1,3 +1,4 @@
+from language import saved_llama
 import nbformat
 import numpy as np
 import papermill
@@ -18,6 +19,7 @@ CHOICES = {
     "07_find_the_fault": ("eager fp16",),
     "08_task_accuracy": ("onnxruntime int8",),
     "09_someone_elses_file": ("onnxruntime as_is",),
+    "10_language_model": (),  # too slow on its own model; a test below gives it a tiny one
 }
 
 
@@ -111,6 +113,15 @@ def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
     mine = {"model": f"{tmp_path}/model.py:net", "table": str(tmp_path / "mine.csv"), "label": "truth"}
     with pytest.raises(papermill.PapermillExecutionError, match="accuracy 50.00% against 100.00%"):
         run("08_task_accuracy", tmp_path, backend="eager", precision="bf16", **mine)
+
+
+def test_the_language_model_notebook_takes_your_own_model_and_prompts(tmp_path):
+    (tmp_path / "mine.txt").write_text("w5 w7 w9\nw8\n")
+    mine = {"model": str(saved_llama(tmp_path / "lm")), "prompts": str(tmp_path / "mine.txt"), "new_tokens": 8}
+    with pytest.raises(papermill.PapermillExecutionError, match="eager int8_weights: differs.*1e-09 is allowed"):
+        run("10_language_model", tmp_path, backend="eager", max_kl=1e-9, **mine)
+    cells = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    assert "w5 w7 w9" in str(next(x for x in cells if "side_by_side" in x.source).outputs)
 
 
 def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):

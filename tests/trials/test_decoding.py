@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from language import IDS, gpt2, greedy, llama, mistral, prompts, t5, with_fault
+from language import IDS, gpt2, greedy, llama, mistral, prompts, saved_llama, t5, with_fault
 from models import one
 
 import workbench as wb
@@ -198,17 +198,7 @@ def test_what_does_not_apply_is_refused():
 
 
 def test_from_a_folder_to_a_page_and_the_explorer(tmp_path, capsys):
-    import tokenizers
-    import transformers
-
-    words = ["<b>", "$x$", *(f"w{number}" for number in range(94))]
-    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
-    plain.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    template = "{% for x in messages %}w1 {{ x.content }} {% endfor %}w2"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=plain, chat_template=template).save_pretrained(
-        folder := tmp_path / "lm"
-    )
-    llama().save_pretrained(folder)
+    folder = saved_llama(tmp_path / "lm")
     (tmp_path / "prompts.txt").write_text("\ufeffw5 <b> w7\r\n\r\nw8 $x$\r\n", encoding="utf-8")
     command = [
         "compare",
