@@ -1,15 +1,15 @@
 """What the benchmarks share. They time with a loop of their own, so that they also check the workbench's."""
 
-import threading
-import psutil
 import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
 
 from workbench.core.devices import hardware

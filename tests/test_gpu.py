@@ -1,8 +1,8 @@
-import language
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import language
 import onnx
 import pytest
 import torch

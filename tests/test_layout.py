@@ -16,8 +16,9 @@ from workbench.core.precisions import PRECISIONS
 
 SOURCE = ROOT / "src/workbench"
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in sorted(SOURCE.rglob("*.py"))}
-ORDER = "core reports workers loaders inputs convert engines backends judging trials diagnosis views scenarios"
+ORDER = "core reports workers loaders inputs convert engines backends judging trials shipping diagnosis views scenarios"
 ORDER = [*ORDER.split(), "doctor", "lab", "cli", "__main__", "__init__"]
+WHEN_USED = ("workbench.views", "workbench.shipping.bundle")
 
 
 def modules_named_by(node):
@@ -34,7 +35,7 @@ def upward_imports(part, tree):
     for node in ast.walk(tree):
         for name in (name for name in modules_named_by(node) if name.startswith("workbench.")):
             target = name.split(".")[1]
-            if ORDER.index(target) > ORDER.index(part) and (target != "views" or node in tree.body):
+            if ORDER.index(target) > ORDER.index(part) and (not name.startswith(WHEN_USED) or node in tree.body):
                 yield name
 
 

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders import load
+    from workbench.reports.diff import diff
     from workbench.reports.report import load_report
+    from workbench.shipping.profile import profile
+    from workbench.shipping.tuning import tune
     from workbench.trials.compare import compare
     from workbench.trials.suite import Check, compare_suite
     from workbench.views.explorer import Explorer
@@ -38,6 +41,9 @@ _HOMES = {
     "calibrate": "backends.building",
     "compare": "trials.compare",
     "load_report": "reports.report",
+    "diff": "reports.diff",
+    "tune": "shipping.tuning",
+    "profile": "shipping.profile",
     "Check": "trials.suite",
     "compare_suite": "trials.suite",
     "explain": "diagnosis.explain",
@@ -60,13 +66,16 @@ __all__ = [
     "calibrate",
     "compare",
     "compare_suite",
+    "diff",
     "explain",
     "inputs",
     "load",
     "load_engine",
     "load_report",
+    "profile",
     "register_backend",
     "repair",
+    "tune",
 ]
 
 

@@ -1,9 +1,9 @@
-from language import saved_llama
 import nbformat
 import numpy as np
 import papermill
 import pytest
 import torch
+from language import saved_llama
 from models import ROOT, onnx_chain
 
 PROVIDERS = {"eager": "eager", "torchscript": "torchscript", "aoti": "aotinductor", "openvino": "openvino"}

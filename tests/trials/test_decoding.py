@@ -117,6 +117,23 @@ def test_a_fault_in_a_users_backend_is_laid_at_its_door():
     assert why.cause == "cache fault" and "does not have this fault on eager" in why.remedy
 
 
+def test_a_fault_in_an_exported_step_shows_too():
+    from workbench.backends.onnxruntime import OnnxRuntime
+
+    @wb.register_backend
+    class Skipping(OnnxRuntime):
+        name = "skipping"
+
+        def decoder(self, plan):
+            made = super().decoder(plan)
+            step = made.step
+            made.step = lambda ids, offset, keep=1: step(ids, offset + bool(offset), keep)
+            return made
+
+    model = gpt2()
+    assert one(model, prompts(model), "skipping", "int4_weights", max_kl=10).code == "cache_fault"
+
+
 def test_no_evidence_and_scrambled_logits_never_agree():
     noisy = gpt2().train()
     assert one(noisy, prompts(noisy), "eager").code == "random_reference"

@@ -18,13 +18,15 @@ from workbench.convert import export
 from workbench.convert.plan import Plan
 from workbench.core import cache, trees
 from workbench.core.arithmetic import arithmetic, plain_torch
-from workbench.core.errors import InputError, one_line
+from workbench.core.errors import InputError, Unsupported, one_line
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
 from workbench.core.torch_compat import pytree
 from workbench.engines import cuda_graph, file_formats
 from workbench.engines.engine import Engine, FlatEngine, Runner
 from workbench.engines.kernels import Kernels
 from workbench.engines.probe import probe
+from workbench.engines.profilers import KernelTime, MakeCall
+from workbench.engines.serving import Serving, with_torch
 from workbench.loaders.compiled import TRAILER, AotiModel
 from workbench.reports.ran_as import RanAs
 
@@ -46,7 +48,7 @@ class AotiEngine(FlatEngine):
         return self._call(tensors)
 
     def _launch(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        with arithmetic(self.device, self.precision):
+        with arithmetic(self.device, self.precision, self._plan.threads):
             if self.device != "cpu":  # the kernels were compiled for 16-byte alignment
                 tensors = [x.clone() if x.data_ptr() % 16 else x for x in tensors]
             return self._runner.run(tensors)
@@ -86,6 +88,15 @@ class AotiEngine(FlatEngine):
         if self._foreign:
             return RanAs("aotinductor", self.device, "as compiled")
         return Kernels(**json.loads(self._file.metadata["kernels"])).summary("aotinductor", self.device, self.precision)
+
+    def _serving(self) -> Serving:
+        if self._file.bare:
+            raise Unsupported("A bare library cannot be bundled: use its .pt2 package.")
+        opening, imports = "torch._inductor.aoti_load_package(str(path))", "import torch._inductor.codecache\n"
+        return with_torch(self._plan, self._threads, opening, imports)
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        raise Unsupported("An AOTInductor library does not report its kernels. Profile compile, which has the same.")
 
     def _save(self, path: Path) -> None:
         """A name that ends in .so gets the bare library."""

@@ -17,15 +17,15 @@ from workbench.convert.calibration import Calibration, method_name, resolve
 from workbench.convert.decoding_step import example_call
 from workbench.convert.plan import Plan
 from workbench.core import files, progress
-from workbench.core.arithmetic import plain_torch
-from workbench.core.devices import device_name
+from workbench.core.arithmetic import plain_torch, with_threads
+from workbench.core.devices import device_name, thread_count
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
 from workbench.core.precisions import precision_name, precision_of
 from workbench.engines.callable import CallableEngine
 from workbench.engines.engine import Engine, FlatEngine
 from workbench.engines.generator import Generator
 from workbench.engines.probe import probe
-from workbench.inputs.arguments import samples
+from workbench.inputs.arguments import as_list, samples
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.recording import record
 from workbench.inputs.prompting import as_prompts
@@ -46,33 +46,44 @@ def build(
     more_inputs: Sequence[Any] = (),
     calibration: Any = None,
     options: dict[str, bool] | None = None,
+    threads: int | None = None,
 ) -> Engine:
     """An engine in this process. It is not checked: `compare` does that, on the same cached build."""
     model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
     device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
     registry.require(chosen, model, precision, device)
     options = registry.checked_options([chosen], options)
+    threads = thread_count(threads)
+    asked: dict[str, Any] = {"device": device, "options": options, "threads": threads}
     if prompts := as_prompts(inputs, model):
-        plan = decoding_plan(model, precision, device, options=options, notes=model.notes() + prompts.notes)
-        return _build_here(plan, functools.partial(build_generator, chosen, plan, prompts.reader, prompts.batch_size))
+        notes = model.notes() + prompts.notes
+        plan = decoding_plan(model, precision, device, options=options, notes=notes, threads=threads)
+        engine = _build_here(plan, functools.partial(build_generator, chosen, plan, prompts.reader, prompts.batch_size))
+        engine._asked = precision, prompts, asked
+        return engine
     calibration = resolve(calibration, model)
+    asked |= {"calibration": calibration, "more_inputs": as_list(more_inputs, "more_inputs")}
     if (data := as_dataset(inputs)) is None:
-        found, notes = samples(model, inputs, more_inputs)
+        found, notes = samples(model, inputs, asked["more_inputs"])
     else:  # the same examples and calibration as `compare` takes from it
         recording = record(data, model, model.task)
         found, notes = recording.examples, recording.notes
         if calibration is None and precision_of(precision).calibrated:
             calibration = recording.inputs_of(recording.calibration_batches) or None
-    plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options)
+    plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options, threads=threads)
     plan.notes += model.notes() + notes
-    return _build_here(plan, functools.partial(build_engine, chosen, plan))
+    engine = _build_here(plan, functools.partial(build_engine, chosen, plan))
+    engine._asked = precision, inputs, asked
+    return engine
 
 
-def load_engine(path: files.PathLike, *, device: str | torch.device | None = None) -> Engine:
+def load_engine(
+    path: files.PathLike, *, device: str | torch.device | None = None, threads: int | None = None
+) -> Engine:
     """Run a saved engine, or any ONNX, TorchScript, exported, AOTInductor or OpenVINO file, as it is."""
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
-    plan = Plan(model, [], "fp32", device, identity="not cached")
+    plan = Plan(model, [], "fp32", device, identity="not cached", threads=thread_count(threads))
     if saved := saved_settings(model):
         reader, plan.decoding = Reader.of(model, chat=saved["chat"]), True
         return _build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
@@ -137,7 +148,7 @@ def build_engine(backend: Backend, plan: Plan) -> Engine:
 
 
 def _build_here(plan: Plan, make: Callable[[], Engine]) -> Engine:
-    with _preserving_user_state(plan) as log:
+    with _preserving_user_state(plan) as log, with_threads(plan.threads):
         engine = make()
     engine.log = log.getvalue()
     return engine

@@ -1,6 +1,7 @@
 """`torch.compile` with Inductor. It compiles on the first call, and relies on torch's own cache."""
 
 import os
+import re
 import shutil
 from typing import Any
 
@@ -10,7 +11,7 @@ from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import Eager, ModuleEngine
 from workbench.convert import export
 from workbench.convert.decoding_step import Tensors
-from workbench.convert.plan import Plan
+from workbench.convert.plan import ROOT, Plan
 from workbench.convert.torch_module import prepare
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
@@ -21,11 +22,14 @@ from workbench.engines import cuda_graph
 from workbench.engines.decoder import BuildParts, Decoder, ModuleDecoder
 from workbench.engines.engine import Engine, Runner
 from workbench.engines.probe import probe
+from workbench.engines.profilers import KernelTime, MakeCall, torch_trace
+from workbench.engines.serving import Serving, with_torch
 from workbench.loaders.model import Model
 from workbench.reports.ran_as import RanAs
 
 # Past its limit of recompilations, Dynamo would quietly run the model in eager.
 _LIMITS = {"recompile_limit": 256, "fail_on_recompile_limit_hit": True, "suppress_errors": False}
+_NAMED_KERNELS = {"cpp.enable_kernel_profile": True}
 
 
 def inductor_settings(plan: Plan, *, mutates: bool) -> dict[str, Any]:
@@ -47,6 +51,14 @@ class InductorBackend(TorchBackend):
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return EXPORT_IMPORTS
+
+
+def _by_kernel(plan: Plan, make_call: MakeCall, calls: int) -> list[KernelTime]:
+    plan.notes.append(
+        "Inductor's kernels do not know their modules, so the rows are kernels. Profile eager for layers."
+    )
+    found = torch_trace.kernel_times(make_call, calls, plan.device, script=False, flat=False)
+    return [x._replace(layers=(re.sub(r"_\d+$", "", x.operator),)) if x.layers == (ROOT,) else x for x in found]
 
 
 class CompiledEngine(ModuleEngine):
@@ -105,6 +117,14 @@ class CompiledEngine(ModuleEngine):
             self.notes.append(Note(broken, Code.GRAPH_BREAKS))
         return super()._observe(inputs)
 
+    def _serving(self) -> Serving:
+        opening = f"torch.compile(torch.export.load(path).module(), options={self._settings!r})"
+        return with_torch(self._plan, self._threads, opening)
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        self._settings |= _NAMED_KERNELS
+        return _by_kernel(self._plan, make_call, calls)
+
     def _observe_first_call(self, inputs: Inputs) -> RanAs:
         self(**self._plan.placed(inputs))
         return self._observe(inputs)
@@ -118,8 +138,9 @@ class CompiledDecoder(ModuleDecoder):
 
         super().__init__(plan, with_grouped_attention(prepare(plan)), "inductor", parts)
         on_gpu, self.fused = plan.device != "cpu", True
-        settings = inductor_settings(plan, mutates=True) | {"coordinate_descent_tuning": on_gpu}
-        self._compiled = torch.compile(self._step, options=settings, dynamic=False if on_gpu else None)
+        self._settings = inductor_settings(plan, mutates=True) | {"coordinate_descent_tuning": on_gpu}
+        self._compiled: Any = None
+        self._as_graph = on_gpu
         self._buffers: Any = None  # their shapes
         self._replay: Runner | None = None
         if on_gpu:
@@ -146,10 +167,14 @@ class CompiledDecoder(ModuleDecoder):
         if not self._replay:
             self._inputs = self._arguments(ids.clone(memory_format=torch.contiguous_format), offset, keep)
             self._compile()
-            self._replay = self._launch if self.device == "cpu" else cuda_graph.record(self._launch, self.device)
+            self._replay = cuda_graph.record(self._launch, self.device) if self._as_graph else self._launch
         self._inputs["input_ids"].copy_(ids)
         self._inputs["offset"].fill_(offset)
         return self._replay([])[0]
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        self._settings, self._as_graph = self._settings | _NAMED_KERNELS, False
+        return _by_kernel(self.plan, make_call, calls)
 
     def _launch(self, _: Tensors) -> Tensors:
         return [self._call(self._compiled, self._inputs)["logits"]]
@@ -159,6 +184,8 @@ class CompiledDecoder(ModuleDecoder):
         from torch._dynamo import config
 
         progress.step("compiling the decoding step")
+        dynamic = None if self.device == "cpu" else False
+        self._compiled = self._compiled or torch.compile(self._step, options=self._settings, dynamic=dynamic)
         with progress.captured(), config.patch(_LIMITS), export.as_unsupported("Inductor"):
             self._launch([])
 

@@ -11,11 +11,12 @@ from workbench.convert.plan import Plan
 from workbench.convert.torch_module import cast, prepare
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs
-from workbench.core.torch_compat import EXPORT_IMPORTS
+from workbench.core.torch_compat import EXPORT_IMPORTS, JIT_LOAD_SOURCE
 from workbench.engines import file_formats
 from workbench.engines.callable import CallableEngine
 from workbench.engines.engine import Engine
 from workbench.engines.probe import probe, watch
+from workbench.engines.serving import Serving, with_torch
 from workbench.loaders.model import Model
 from workbench.loaders.torchscript import ScriptModel
 from workbench.reports.ran_as import RanAs
@@ -43,6 +44,9 @@ class ModuleEngine(CallableEngine):
         kernels = probe(self._plan, inputs).kernels
         kernels.fused = self._fused
         return kernels.summary(self._provider, self.device, self.precision)
+
+    def _serving(self) -> Serving:
+        return with_torch(self._plan, self._threads, "torch.export.load(path).module()")
 
     def _save(self, path: Path) -> None:
         if not self._plan.inputs:
@@ -77,10 +81,19 @@ class ScriptEngine(CallableEngine):
         fresh = ScriptEngine(self._plan, optimise=False)
         return watch(lambda: fresh(**self._plan.placed(inputs)))[1].summary(self._provider, self.device, self.precision)
 
+    def _serving(self) -> Serving:
+        return script_serving(self, optimise=self._optimises_itself)
+
     def _save(self, path: Path) -> None:
         saved = self._plan.model.signature if self._plan.model.flat else None
         extra = {METADATA_KEY: saved.to_json()} if saved else {}
         path.write_bytes(self._script(self._plan).save_to_buffer(_extra_files=extra))
+
+
+def script_serving(engine: Engine, *, optimise: bool) -> Serving:
+    imports = JIT_LOAD_SOURCE.replace("import load", "import load as load_script") + "\n"
+    context = f"torch.jit.optimized_execution({optimise})"
+    return with_torch(engine._plan, engine._threads, "load_script(path)", imports, context)
 
 
 class Eager(TorchBackend):

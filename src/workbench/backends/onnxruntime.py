@@ -25,6 +25,8 @@ from workbench.engines.decoder import Decoder
 from workbench.engines.engine import Engine, FlatEngine, Runner, still_cached
 from workbench.engines.onnx_decoder import OnnxDecoder, pointer
 from workbench.engines.onnx_profile import CPU, CUDA, Profile
+from workbench.engines.profilers import KernelTime, MakeCall, onnx_trace
+from workbench.engines.serving import Serving
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import TORCH_TYPES, OnnxModel
 from workbench.reports.ran_as import RanAs
@@ -32,6 +34,22 @@ from workbench.reports.ran_as import RanAs
 # The two wheels share their files, so removing only one leaves the other broken.
 GPU_WHEEL = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
 _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for"
+_SERVING = """os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
+
+def load(path, settings):
+    options, provider = onnxruntime.SessionOptions(), settings["provider"]
+    options.intra_op_num_threads = settings["threads"]
+    if not settings["optimise"]:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider == "CUDAExecutionProvider":
+        onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(path, options, [(provider, settings["provider_options"])])
+    if session.get_providers()[0] != provider:
+        sys.exit(f"FAILED: {provider} did not start")
+    return lambda arrays: session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays)})
+"""
 
 
 def failing_node(message: str) -> tuple[str, str]:
@@ -42,6 +60,7 @@ def failing_node(message: str) -> tuple[str, str]:
 
 class OrtEngine(FlatEngine):
     _format = file_formats.ONNX
+    _on_torch_threads = False
     _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take
 
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
@@ -50,9 +69,10 @@ class OrtEngine(FlatEngine):
         self._file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
-        paths, self._threads = list(self._specs), torch.get_num_threads()
+        paths = list(self._specs)
         self._feeds = {name: paths.index(name) for name in file.input_names}
         self._graph: Runner | None = None
+        self._optimises = plan.options.get("runtime_optimiser", True)
         progress.step("loading into ONNX Runtime")
         if provider == CUDA:
             obstacle = self._capture()
@@ -62,14 +82,17 @@ class OrtEngine(FlatEngine):
         types = [value.type for value in (*self._session.get_inputs(), *self._session.get_outputs())]
         self._numpy = provider == CPU and not any("bfloat" in kind or "float8" in kind for kind in types)
 
-    def _open(self, profile: str = "", **extra: Any) -> Any:
+    def _open(self, profile: str = "", optimised: Path | None = None, **extra: Any) -> Any:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
         options.log_severity_level = 4  # its errors arrive as exceptions too
         options.intra_op_num_threads = self._threads  # it would take every core, whatever torch is held to
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
-        if not self._plan.options.get("runtime_optimiser", True):
+        if optimised:
+            options.optimized_model_filepath = os.fspath(optimised)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        if not self._optimises:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = [(self._provider, self._settings | extra), *self._behind]
         try:
@@ -172,6 +195,18 @@ class OrtEngine(FlatEngine):
             session = self._open(profile=f"{folder}/profile")
             self._run_on(session, self._ready((), self._as_engine_inputs(inputs)))
             return Profile(json.loads(Path(session.end_profiling()).read_bytes()))
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        return onnx_trace.kernel_times(self, make_call, calls)
+
+    def _serving(self) -> Serving:
+        settings = {"provider": self._provider, "provider_options": self._settings, "optimise": self._optimises}
+        package = "onnxruntime" if self._provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
+        return Serving([package], settings | {"threads": self._threads}, _SERVING)
+
+    def _unsaved(self) -> list[str]:
+        tf32 = ["give the CUDA provider use_tf32=0"] * (self._settings.get("use_tf32") == 0)
+        return tf32 + ["set graph_optimization_level to ORT_DISABLE_ALL"] * (not self._optimises)
 
     def _save(self, path: Path) -> None:
         still_cached(self._file.path)

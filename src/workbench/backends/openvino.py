@@ -23,6 +23,8 @@ from workbench.engines import file_formats
 from workbench.engines.decoder import Decoder, ExportedDecoder
 from workbench.engines.engine import Engine, FlatEngine
 from workbench.engines.kernels import Kernels
+from workbench.engines.profilers import KernelTime, MakeCall, openvino_trace
+from workbench.engines.serving import Serving
 from workbench.loaders.compiled import OpenVinoModel
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
@@ -38,6 +40,14 @@ _NOT_IN_NUMPY = {
 }
 _HEAVY = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell", "ScaledDotProductAttention")
 _MOVES = ("Input", "Output", "Const", "Reorder", "Convert", "Reshape", "Transpose", "Gather", "Concatenation")
+_SERVING = """sys.modules["openvino_telemetry"] = None
+import openvino
+
+
+def load(path, settings):
+    compiled = openvino.Core().compile_model(path, "CPU", settings["config"])
+    return lambda arrays: list(compiled([arrays[index] for index in settings["inputs"]]).to_tuple())
+"""
 
 
 def runtime() -> Any:
@@ -63,19 +73,23 @@ def _formats(ports: list[Any]) -> list[str | None]:
 
 class OpenVinoEngine(FlatEngine):
     _format = file_formats.OPENVINO
+    _on_torch_threads = False
 
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
         self._ov = runtime()
         progress.step("compiling with OpenVINO")
-        core = self._ov.Core()
+        self._core = self._ov.Core()
         try:
             self._file = file.without_links()
-            self._model = core.read_model(os.fspath(self._file.path))
+            self._model = self._core.read_model(os.fspath(self._file.path))
             super().__init__(plan, file.signature or self._own_signature())
             # Left to itself, it picks bf16 wherever the CPU has it.
-            config = {"INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"), "PERFORMANCE_HINT": "LATENCY"}
-            config["INFERENCE_NUM_THREADS"] = str(torch.get_num_threads())
-            self._compiled = core.compile_model(self._model, "CPU", config)
+            self._config = {
+                "INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"),
+                "PERFORMANCE_HINT": "LATENCY",
+            }
+            self._config["INFERENCE_NUM_THREADS"] = str(self._threads)
+            self._compiled = self._compile({})
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
             operators = re.search(
@@ -90,6 +104,9 @@ class OpenVinoEngine(FlatEngine):
             order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
         self._feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
         self._outputs = [(port, *_types(port.get_element_type())) for port in self._compiled.outputs]
+
+    def _compile(self, more: dict[str, Any]) -> Any:
+        return self._core.compile_model(self._model, "CPU", self._config | more)
 
     def _own_signature(self) -> Signature:
         inputs = {f"input_{index}": Spec() for index in range(len(self._model.inputs))}
@@ -130,6 +147,17 @@ class OpenVinoEngine(FlatEngine):
 
     def _bytes(self) -> int:
         return self._file.size()
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        return openvino_trace.kernel_times(self, make_call, calls)
+
+    def _serving(self) -> Serving:
+        return Serving(["openvino"], {"config": self._config, "inputs": [index for index, _ in self._feeds]}, _SERVING)
+
+    def _unsaved(self) -> list[str]:
+        """The CPU plugin reads no precision from a file, and loses the mark for exact nodes on those that it fuses."""
+        hint = self._config["INFERENCE_PRECISION_HINT"]
+        return [f'pass {{"INFERENCE_PRECISION_HINT": "{hint}"}} to compile_model, or OpenVINO chooses by the CPU']
 
     def _save(self, path: Path) -> None:
         if path.suffix != ".xml":

@@ -17,10 +17,11 @@ from workbench.backends.onnxruntime import GPU_WHEEL, OnnxRuntime, OrtEngine, de
 from workbench.convert import onnx_source
 from workbench.convert.plan import Plan
 from workbench.core import cache, trees
-from workbench.core.errors import Unavailable
+from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.signature import Inputs
 from workbench.engines.engine import Engine
 from workbench.engines.onnx_profile import CUDA
+from workbench.engines.serving import Serving
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.reports.ran_as import RanAs
@@ -36,6 +37,13 @@ class TensorRtEngine(OrtEngine):
         caching = {"trt_engine_cache_enable": True, "trt_engine_cache_path": os.fspath(engines)}
         self.keep_alive: cache.Scratch | None = None
         super().__init__(plan, file, PROVIDER, settings | caching)
+
+    def _serving(self) -> Serving:
+        raise Unsupported("A tensorrt engine cannot be bundled, since its file is compiled where it is served.")
+
+    def _unsaved(self) -> list[str]:
+        flags = [f"{name}=True" for name in _FLAGS.values() if self._settings.get(name)]
+        return [" with ".join([f"use {PROVIDER}", *flags])]
 
     def _observe(self, inputs: Inputs) -> RanAs:
         """The profile shows one opaque node: which provider ran it, but not in which format."""

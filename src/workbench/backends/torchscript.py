@@ -9,7 +9,7 @@ import torch
 from torch.jit import TracerWarning
 
 from workbench.backends.base import Switch, TorchBackend
-from workbench.backends.eager import ScriptEngine
+from workbench.backends.eager import ScriptEngine, script_serving
 from workbench.convert.export import Flat, as_list
 from workbench.convert.plan import Plan
 from workbench.convert.torch_module import prepare
@@ -22,6 +22,7 @@ from workbench.core.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
 from workbench.engines import file_formats
 from workbench.engines.engine import Engine, FlatEngine, still_cached
 from workbench.engines.probe import watch
+from workbench.engines.serving import Serving
 from workbench.engines.weights import module_bytes
 from workbench.loaders.model import Model
 from workbench.reports.ran_as import RanAs
@@ -43,7 +44,11 @@ class TraceEngine(FlatEngine):
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         optimise = self._plan.options.get("runtime_optimiser", True)
-        with torch.no_grad(), arithmetic(self.device, self.precision), torch.jit.optimized_execution(optimise):
+        with (
+            torch.no_grad(),
+            arithmetic(self.device, self.precision, self._plan.threads),
+            torch.jit.optimized_execution(optimise),
+        ):
             return as_list(self._script(*tensors))
 
     def _bytes(self) -> int:
@@ -56,6 +61,12 @@ class TraceEngine(FlatEngine):
         fresh, tensors = jit_load(still_cached(self._file)), self._ready((), self._plan.placed(inputs))
         with torch.jit.optimized_execution(False):
             return watch(lambda: fresh(*tensors))[1].summary("torchscript", self.device, self.precision)
+
+    def _serving(self) -> Serving:
+        return script_serving(self, optimise=self._plan.options.get("runtime_optimiser", True))
+
+    def _unsaved(self) -> list[str]:
+        return super()._unsaved() + ["run it under torch.jit.optimized_execution(False)"] * bool(self._plan.options)
 
     def _save(self, path: Path) -> None:
         """Without the debug records, which hold this machine's paths."""

@@ -46,6 +46,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     fetched: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
     decoding: bool = False  # it is to generate, with a key-value cache
+    threads: int | None = None  # on the CPU, where they are not to follow torch's
 
     def __post_init__(self) -> None:
         self.identity = self.identity or fingerprint(self.model)
@@ -146,7 +147,7 @@ class Plan:
             self.keep,
             self.fp32_output_layers,
             self.signature().to_json(),
-            self.decoding,
+            str(self.dtype),
             shapes,
         )
         calibration = self.calibration or self.inputs if self.target.calibrated else None

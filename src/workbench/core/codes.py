@@ -64,6 +64,10 @@ class Code(StrEnum):
     TASK_REMARK = auto()
     WEIGHT_FORMATS = auto()
     CHECKPOINT_ROUNDING = auto()
+    # Regressions, beside METRIC_DROP and OTHER_PRECISION.
+    NO_LONGER_AGREES = auto()
+    VANISHED = auto()
+    SLOWER = auto()
 
 
 class Note(str):

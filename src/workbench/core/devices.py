@@ -1,14 +1,18 @@
 """The names of devices, and the hardware behind them."""
 
 import contextlib
+import numbers
 import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from workbench.core.errors import Unavailable, unknown
+from workbench.core.errors import Unavailable, WorkbenchError, unknown
+
+_MOST_THREADS = 1024
 
 
 def device_name(given: str | torch.device | None) -> str:
@@ -31,11 +35,21 @@ def require_device(device: str) -> None:
         raise Unavailable(f"There is no {device} here: the CUDA devices are numbered 0 to {count - 1}.")
 
 
+def thread_count(given: Any) -> int | None:
+    if given is not None and not (isinstance(given, numbers.Integral) and 0 < int(given) <= _MOST_THREADS):
+        raise WorkbenchError(f"threads is a whole number from 1 to {_MOST_THREADS}, not {given!r}.")
+    return None if given is None else int(given)
+
+
+def cores() -> int:
+    """That this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def hardware(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {cores} {'core' if cores == 1 else 'cores'})"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {cores()} core{'s' * (cores() > 1)})"

@@ -113,6 +113,13 @@ def for_torch(path: Path) -> Iterator[io.FileIO]:
         raise file.error
 
 
+def format_of(given: PathLike) -> str:
+    """Of one of the workbench's own JSON files; empty for anything else."""
+    with suppress(ValueError, OSError, AttributeError):
+        return str(json.loads(existing(given).read_bytes()).get("format", ""))
+    return ""
+
+
 def read_json(given: PathLike, format_: str, version: int) -> tuple[int, dict[str, Any]]:
     """The version of one of the workbench's own JSON files, which is at most `version`, and its other content."""
     path = existing(given)

@@ -92,6 +92,18 @@ def _cell_bar() -> Iterator[Callable[[str, float], None]]:
             handle.update({}, raw=True)
 
 
+@contextmanager
+def part(name: str, number: int, count: int) -> Iterator[None]:
+    """One of several equal parts of the work, each of which counts its own progress from 0 to 1."""
+    outer = current()
+
+    def show(text: str, done: float) -> None:
+        outer.show(": ".join(filter(None, [name, text])), (number + done) / count)
+
+    with watching(Watcher(show, outer.cancel)):
+        yield
+
+
 def task(name: str, done: float | None = None) -> None:
     watcher = current()
     watcher.task, watcher.done = name, watcher.done if done is None else done

@@ -1,6 +1,5 @@
 """Keep as few layers as possible in a wider format, so that a half-precision or quantised build agrees."""
 
-import functools
 import math
 import time
 from dataclasses import replace
@@ -25,7 +24,6 @@ from workbench.reports import latency
 from workbench.reports.result import Result
 from workbench.trials.comparison import Comparison
 from workbench.trials.leaders import time_in_turns
-from workbench.trials.rebuild import save_engine
 from workbench.trials.workload import Trial
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
@@ -133,7 +131,7 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
         time_in_turns(comparison, list(zip(trials, (result, fix.baseline), strict=True)))
         fix.summary += f" {speed_sentence(result, fix.baseline)}"
-    fix._save = functools.partial(save_engine, comparison, result)
+    fix._comparison = comparison
     return fix
 
 

@@ -1,12 +1,14 @@
 """What `repair` returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench.core import files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.reports.result import Result
+from workbench.shipping import bundle
+from workbench.trials.base_comparison import BaseComparison
+from workbench.trials.rebuild import save_engine
 
 
 @dataclass(repr=False)
@@ -16,7 +18,7 @@ class Repair:
     baseline: Result | None = None  # plain fp32 on the same backend; for prompts, the unrepaired build
     held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
     summary: str = ""
-    _save: Callable[[files.PathLike], Path] | None = None
+    _comparison: BaseComparison | None = None  # if there is an engine to save
 
     @property
     def raised_to_8_bits(self) -> list[str]:
@@ -24,9 +26,16 @@ class Repair:
 
     def save(self, path: files.PathLike) -> Path:
         """Write the repaired engine in its runtime's own format, which runs without the workbench."""
-        if self._save is None or self.result.status != "agrees":
+        return save_engine(self._to_save(), self.result, path)
+
+    def save_bundle(self, folder: files.PathLike) -> Path:
+        """The same, with its settings, preprocessing, test vectors and a `check.py`."""
+        return bundle.save(self._to_save(), self.result, folder)
+
+    def _to_save(self) -> BaseComparison:
+        if self._comparison is None or self.result.status != "agrees":
             raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
-        return self._save(path)
+        return self._comparison
 
     def _lines(self) -> list[tuple[str, str]]:
         lists = ("Kept in fp32", self.kept_in_fp32), ("At 8 bits", self.raised_to_8_bits)

@@ -30,7 +30,7 @@ class CallableEngine(Engine):
         self._last, self.copied = (args, kwargs), []
         given: list[torch.Tensor] = []
         form = form_of(args, kwargs, given)
-        with torch.set_grad_enabled(False), arithmetic(self.device, self.precision):
+        with torch.set_grad_enabled(False), arithmetic(self.device, self.precision, self._plan.threads):
             if form == self._known:  # a call can be shorter than its checks, so they are not repeated
                 return self._function(*args, **kwargs)
             inputs = self._checked(args, kwargs)

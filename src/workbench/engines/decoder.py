@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from workbench.convert.decoding_step import Encoder, Step, Tensors, cache_shapes
-from workbench.convert.plan import Plan
+from workbench.convert.export import module_path
+from workbench.convert.plan import ROOT, Plan
 from workbench.core.arithmetic import arithmetic
 from workbench.core.signature import Inputs
 from workbench.engines.engine import Engine
 from workbench.engines.probe import watch
+from workbench.engines.profilers import KernelTime, MakeCall, torch_trace
 from workbench.engines.weights import count_weights, module_bytes
 from workbench.loaders.language import encoder_path
 from workbench.reports.ran_as import RanAs
@@ -66,7 +68,15 @@ class Decoder(abc.ABC):
 
     def save(self, path: Path) -> None:
         for part, place in zip(self.parts(), (path, encoder_path(path)), strict=False):
-            part.save(place)
+            part._write(place)
+
+    def unsaved(self) -> list[str]:
+        return self.parts()[0]._unsaved()
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        """The step wraps the model, whose layers are meant."""
+        found = self.parts()[0]._kernel_times(make_call, calls)
+        return [x._replace(layers=tuple(module_path(name) or ROOT for name in x.layers)) for x in found]
 
 
 class ModuleDecoder(Decoder):
@@ -81,7 +91,10 @@ class ModuleDecoder(Decoder):
         super().__init__(plan, cache_shapes(self._step, plan.placed(plan.example)), plan.dtype)
 
     def _call(self, function: Callable[..., Any], inputs: Inputs) -> Any:
-        with torch.set_grad_enabled(self.with_gradients), arithmetic(self.device, self.plan.precision):
+        with (
+            torch.set_grad_enabled(self.with_gradients),
+            arithmetic(self.device, self.plan.precision, self.plan.threads),
+        ):
             return function(**inputs)
 
     def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
@@ -106,6 +119,10 @@ class ModuleDecoder(Decoder):
 
     def size(self) -> int | None:
         return module_bytes(self._step) or None
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        torch_trace.label_layers(None if self.fused else self._step.model)
+        return torch_trace.kernel_times(make_call, calls, self.device, script=False, flat=False)
 
 
 class ExportedDecoder(Decoder):

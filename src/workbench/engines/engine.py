@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ from workbench.convert.plan import Plan
 from workbench.core import files, progress, trees
 from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.core.precisions import precision_of
 from workbench.core.signature import Inputs, Signature, Spec, bind
-from workbench.engines.file_formats import FileFormat
+from workbench.engines.file_formats import TORCHSCRIPT, FileFormat
+from workbench.engines.profilers import KernelTime, MakeCall, torch_trace
+from workbench.engines.serving import Serving
 from workbench.reports.ran_as import RanAs
 
 
@@ -25,6 +29,7 @@ class Engine(abc.ABC):
     """
 
     _optimises_itself = False  # the runtime rewrites itself during the first few calls
+    _on_torch_threads = True  # rather than on a pool of the runtime's own
     _format: FileFormat | None = None  # that it is saved in
     _always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
 
@@ -36,6 +41,8 @@ class Engine(abc.ABC):
         self.log = ""
         self._place = torch.empty(0, device=plan.device).device
         self._last: Any = None  # the arguments of the last call
+        self._threads = torch.get_num_threads()
+        self._asked: tuple[str, Any, dict[str, Any]] | None = None  # of `build`: the precision, inputs and settings
 
     def __repr__(self) -> str:
         return f"<Engine: {self._plan.model.name} on {self.backend}, {self.precision}, {self.device}>"
@@ -78,6 +85,21 @@ class Engine(abc.ABC):
     def _save(self, path: Path) -> None:
         raise Unsupported(f"A {self.backend} engine cannot be saved.")
 
+    def _serving(self) -> Serving:
+        raise Unsupported(f"A {self.backend} engine cannot be bundled.")
+
+    def _unsaved(self) -> list[str]:
+        """The settings that the verdict depends on, and that its file cannot hold. These are torch's."""
+        target = precision_of(self.precision)
+        tf32 = f"set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to {target.tf32}"
+        return [tf32] * (self.device != "cpu" and self._plan.dtype == torch.float32)
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        """Of every kernel in so many calls. The engine may be slower afterwards."""
+        script, flat = self._format is TORCHSCRIPT, self._plan.model.flat or isinstance(self, FlatEngine)
+        torch_trace.label_layers(getattr(self, "_function", None), flat=flat)
+        return torch_trace.kernel_times(make_call, calls, self.device, script=script, flat=flat)
+
     @functools.cached_property
     def ran_as(self) -> RanAs:
         """The provider, device and number format, as observed in a run of their own."""
@@ -94,12 +116,31 @@ class Engine(abc.ABC):
         return seen
 
     def save(self, path: files.PathLike) -> Path:
-        """Write the runtime's own format; `wb.load_engine` reads it back."""
+        """Write the runtime's own format; `wb.load_engine` reads it back. It warns of settings that are not in it."""
+        if warning := self._write(path):
+            warnings.warn(warning, stacklevel=2)
+        return files.existing(path)
+
+    def _write(self, path: files.PathLike) -> str:
+        """Returns any warning."""
         if self._format:
             self._format.check_name(Path(path))
         with files.writing(path) as draft, progress.captured(), plain_torch(self.device):
             self._save(draft)
-        return files.existing(path)
+        advice = " and ".join(self._unsaved())
+        return advice and (
+            f"{Path(path).name} cannot make its runtime use {self.precision} as the workbench does. "
+            f"Where you serve it, {advice}. save_bundle writes these settings, and a script that checks them."
+        )
+
+    def save_bundle(self, folder: files.PathLike, **settings: Any) -> Path:
+        """Check the engine, and write it with its settings, preprocessing, test vectors and a `check.py`.
+
+        It takes `compare`'s arguments, such as `tolerance` or `task`. A loaded engine also needs `inputs`.
+        """
+        from workbench.shipping import bundle
+
+        return bundle.of_engine(self, folder, **settings)
 
     def run_into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Write the outputs into `out`: tensors or arrays of any strides, nested like the outputs."""

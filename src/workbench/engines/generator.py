@@ -11,9 +11,10 @@ from workbench.convert.plan import Plan
 from workbench.core.arithmetic import plain_torch
 from workbench.core.errors import InputError
 from workbench.core.signature import Inputs
-from workbench.engines.decoder import Decoder
+from workbench.engines.decoder import Decoder, ExportedDecoder
 from workbench.engines.engine import Engine
 from workbench.engines.greedy import Search
+from workbench.engines.profilers import KernelTime, MakeCall
 from workbench.inputs.prompting.reader import Reader, batch_of
 from workbench.inputs.prompting.sources import items_of
 from workbench.loaders.language import save_settings
@@ -24,6 +25,7 @@ class Generator(Engine):
     def __init__(self, plan: Plan, decoder: Decoder, reader: Reader, batch_size: int) -> None:
         super().__init__(plan)
         self._decoder, self._reader, self._batch_size, self._turn = decoder, reader, batch_size, threading.Lock()
+        self._on_torch_threads = not isinstance(decoder, ExportedDecoder) or decoder.parts()[0]._on_torch_threads
 
     def generate(self, texts: Any, new_tokens: int = 64) -> list[str]:
         """Greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was built for."""
@@ -49,6 +51,12 @@ class Generator(Engine):
 
     def _bytes(self) -> int | None:
         return self._decoder.size()
+
+    def _unsaved(self) -> list[str]:
+        return self._decoder.unsaved() if isinstance(self._decoder, ExportedDecoder) else super()._unsaved()
+
+    def _kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        return self._decoder.kernel_times(make_call, calls)
 
     def _save(self, path: Path) -> None:
         reader = self._reader

@@ -60,7 +60,9 @@ def fault(found: list[CacheErrors], target: Precision, least_rounding: float = 0
         for layer, errors in enumerate(one.entries):
             if (step := _first_step(errors, on_later if layer else on_first)) is not None:
                 hint = (
-                    "as when they are not written" if abs(errors[step] - 1) < 1e-3 else "as when a position is wrong" * (not layer)
+                    "as when they are not written"
+                    if abs(errors[step] - 1) < 1e-3
+                    else "as when a position is wrong" * (not layer)
                 )
                 return (
                     f"the cache is at fault from step {step} of prompt {number}: layer {layer}'s keys or values are "

@@ -162,12 +162,12 @@ def _add_preprocessing(model: Model, repository: Repository, config: dict[str, A
     if "pretrained_cfg" in config:
         import timm
 
-        settings = timm.data.resolve_data_config(pretrained_cfg=config["pretrained_cfg"])
+        settings = model.processor = timm.data.resolve_data_config(pretrained_cfg=config["pretrained_cfg"])
         model.preprocess = timm.data.create_transform(**settings)
     elif ("pixel_values" in specs or len(specs) == 1 and ranks == {4}) and any(map(repository.file, _PROCESSORS)):
         from transformers import AutoImageProcessor
 
-        processor = AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
+        processor = model.processor = AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
         model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
         if "pixel_mask" in processor.model_input_names and "pixel_mask" in model.names:
             model.preprocess_together = lambda pictures: dict(processor(pictures, return_tensors="pt"))

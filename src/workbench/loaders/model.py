@@ -26,6 +26,7 @@ class Model:
     training = False
     checkpoint_precision = FP32.name  # that a transformers model's weights were published at
     fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
+    processor: Any = None  # what `preprocess` was made from: a transformers processor, or timm's settings
     _format = FP32.name  # the coarsest number format in a file
 
     def __init__(self, name: str) -> None:
@@ -54,9 +55,8 @@ class Model:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(
-            ["example", "preprocess", "preprocess_together", "tokenizer", "feature_extractor"]
-        )
+        state = {name: value for name, value in vars(self).items() if name != "processor"}
+        return state | dict.fromkeys(["example", "preprocess", "preprocess_together", "tokenizer", "feature_extractor"])
 
     def __copy__(self) -> Self:
         """Unlike a pickle, it keeps the preprocessing."""

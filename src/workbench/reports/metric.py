@@ -19,6 +19,10 @@ class Metric:
     def format(self, value: float) -> str:
         return f"{value:.2%}" if self.is_share else f"{value:.2g}" if self.is_distance else f"{value:.5g}"
 
+    def as_score(self, value: float) -> float:
+        """On the scale that a drop is measured on, where higher is better."""
+        return max(0.0, 1 - value) if self.name == "wer" else value
+
     @property
     def is_settled(self) -> bool:
         return self.max_drop is None or not self.interval[0] <= self.max_drop < self.interval[1]

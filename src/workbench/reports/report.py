@@ -8,10 +8,12 @@ from typing import Any
 from workbench.core import files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import precision_name
-from workbench.reports import latency, report_file
+from workbench.reports import latency, profile, report_file, tuning
+from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
 from workbench.reports.result import Result
 
+SUFFIXES = (".json", ".csv", ".html", ".md", ".xml")
 _COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
 _COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
 _METRIC_COLUMNS = ("", "_reference", "_drop", "_drop_low", "_drop_high", "_items")
@@ -22,7 +24,7 @@ class NoSuchResult(WorkbenchError, KeyError):
 
 
 @dataclass(repr=False)
-class Report:
+class Report(Outlined):
     model: str
     device: str
     reference: str
@@ -107,9 +109,10 @@ class Report:
             elif (changed := best.top1_changed) is not None and not best.is_reference:
                 sentences.append(f"It changes {changed or 'no'} top-1 answer{'s' * (changed > 1)}.")
         agreeing = sum(result.status == "agrees" for result in self)
-        return " ".join(sentences) or (
-            f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
-        )
+        untimed = f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
+        tried, decoding = {x.backend for x in self}, any(x.decoding for x in self)
+        untried = "" if self.named_backends else tuning.not_tried(self.device, tried, decoding=decoding)
+        return f"{' '.join(sentences) or untimed} {untried}".rstrip()
 
     def problems(self) -> list[str]:
         """Why `assert_agrees` would fail."""
@@ -162,15 +165,10 @@ class Report:
         table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32", "raised_to_8_bits", *later])
         return table.join(pd.DataFrame(metrics).rename(columns=lambda name: name + "_metric" * (name in table)))
 
-    def __repr__(self) -> str:
+    def _outline(self) -> Outline:
         from workbench.views import tables
 
-        return tables.report_text(self)
-
-    def _repr_html_(self) -> str:
-        from workbench.views import tables
-
-        return tables.report_html(self)
+        return tables.report_outline(self)
 
     def plot(self) -> Any:
         """The verdict grid, and speed against error."""
@@ -179,24 +177,19 @@ class Report:
         return report_figures.report_figure(self)
 
     def save(self, path: files.PathLike) -> Path:
-        """Write .json (which `wb.load_report` reads), .csv or a self-contained .html page."""
-        from workbench.views import page, tables
+        """Write .json (which `wb.load_report` reads), .csv, a self-contained .html page, .md or JUnit .xml."""
+        from workbench.views import junit, page, tables
 
-        render = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}[file_type(path)]
-        with files.writing(path) as draft:
-            draft.write_text(render(self), encoding="utf-8", errors="backslashreplace", newline="")
-        return files.existing(path)
-
-
-def file_type(path: files.PathLike) -> str:
-    if (suffix := Path(path).suffix.lower()) not in (".json", ".csv", ".html"):
-        raise WorkbenchError(f"A report is saved as .json, .csv or .html, not as {Path(path).name!r}.")
-    return suffix
+        render: dict[str, Any] = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}
+        render |= {".md": tables.report_markdown, ".xml": lambda x: junit.as_xml([junit.report_suite(x)])}
+        return write(path, render[file_type(path, "report", SUFFIXES)](self))
 
 
-def load_report(path: files.PathLike) -> Report:
-    """Read a report that was saved as JSON: everything but the output tensors."""
+def load_report(path: files.PathLike) -> Any:
+    """Read a report that was saved as JSON: everything but the output tensors. It also reads a tuning or a profile."""
+    readers = {tuning.FORMAT: tuning.read, profile.FORMAT: profile.read}
     try:
-        return Report(**report_file.read(path))
+        reader = readers.get(files.format_of(path))
+        return reader(path) if reader else Report(**report_file.read(path))
     except (TypeError, KeyError, ValueError, AttributeError) as error:
         raise WorkbenchError(f"The report {path} is damaged: {one_line(error)}") from None

@@ -13,6 +13,7 @@ from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
+from workbench.reports.slowdown import Conditions
 
 _FORMAT, _VERSION = "inference-workbench report", 2
 Data = dict[str, Any]
@@ -41,7 +42,7 @@ def _encode(result: Result) -> Data:
     data["latency_ms"] = result.latency_ms  # for other readers; it follows from the samples
     data["metrics"] = [{k: _finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
     data |= {name: _finite(data[name]) for name in FIGURES}
-    data["decoding"] = result.decoding and dataclasses.asdict(result.decoding)
+    data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions")}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
 
@@ -57,6 +58,7 @@ def _decode(data: Data) -> Result:
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
+    data["conditions"] = Conditions(**found) if (found := data.get("conditions")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(
             **decoding | {"continuations": [Continuation(**x) for x in decoding["continuations"]]}

@@ -11,6 +11,7 @@ from workbench.reports import latency
 from workbench.reports.decoding import Decoding
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
+from workbench.reports.slowdown import BUSY, Conditions
 
 FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
 
@@ -45,6 +46,7 @@ class Result:
     changed_items: list[dict[str, Any]] = field(default_factory=list)  # likewise
     decoding: Decoding | None = None  # if it was given prompts
     samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
+    conditions: Conditions | None = None  # under which they were taken
     size_mb: float | None = None  # of the engine's weights
     build_s: float | None = None
     from_cache: bool = False
@@ -161,10 +163,12 @@ class Result:
 
         return HTML(continuations_html(self))
 
-    def set_timing(self, samples_ms: list[float]) -> None:
-        self.samples_ms = latency.thinned(samples_ms)
+    def set_timing(self, samples_ms: list[float], conditions: Conditions | None = None) -> None:
+        self.samples_ms, self.conditions = latency.thinned(samples_ms), conditions
         self.notes = [note for note in self.notes if code_of(note) != Code.NOISY_TIMING]
-        if samples_ms and not latency.is_tight(samples_ms, 0.2):
-            self.notes.append(
-                Note("The timing was noisy: its median is uncertain by more than 10%.", Code.NOISY_TIMING)
-            )
+        if conditions and conditions.waiting > BUSY:
+            busy = f"Other programs had its cores for {conditions.waiting:.0%} of the timing, so it may be too slow."
+            self.notes.append(Note(busy, Code.NOISY_TIMING))
+        elif samples_ms and not latency.is_tight(samples_ms, 0.2):
+            noisy = "The timing was noisy: its median is uncertain by more than 10%."
+            self.notes.append(Note(noisy, Code.NOISY_TIMING))

@@ -57,6 +57,11 @@ class BaseComparison(abc.ABC):
     def can_calibrate(self) -> bool:
         return False
 
+    @property
+    @abc.abstractmethod
+    def preparer(self) -> Model:
+        """The model, with the tokenizer or preprocessing that its inputs need."""
+
     @functools.cached_property
     @abc.abstractmethod
     def workload(self) -> Any:
@@ -105,8 +110,13 @@ class BaseComparison(abc.ABC):
     def task(
         self, label: str, function: Callable[..., Any], *arguments: Any, imports: Sequence[str] = ()
     ) -> supervisor.Task:
-        limits: dict[str, Any] = {"timeout": self.timeout, "per_step": self.streams}
+        limits: dict[str, Any] = {"timeout": self.timeout, "per_step": self.streams, "threads": self.settings.threads}
         return supervisor.Task.of(function, *arguments, label=label, device=self.device, imports=imports, **limits)
+
+    def task_on(self, trial: Trial, label: str, function: Callable[..., Any], *more: Any) -> supervisor.Task:
+        """For `function(model, workload, trial, *more)`."""
+        imports = trial.backend.imports(self.model, trial.asked)
+        return self.task(label, function, self.frozen[0], self.frozen_workload, trial, *more, imports=imports)
 
     def _check_reference(self, outcome: Outcome) -> None:
         """A reference that crashes fails every result. One that raises has been given the wrong inputs."""
@@ -127,8 +137,9 @@ class BaseComparison(abc.ABC):
         return Trial(backend, precision, self.device, self.options, timing=self.timing, unchanged=unchanged)
 
     def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
-        refusals = [self._refusal(trial) for trial in trials]
-        tasks = [self._trial_task(trial) for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
+        refusals = [self.refusal(trial) for trial in trials]
+        possible = [trial for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
+        tasks = [replace(self._trial_task(x), threads=x.threads or self.settings.threads) for x in possible]
         outcomes = supervisor.run_all(tasks, self.executor)
         for trial, refusal in zip(trials, refusals, strict=True):
             result = without_outputs(trial, refusal) if refusal else self._result(trial, next(outcomes))
@@ -158,7 +169,7 @@ class BaseComparison(abc.ABC):
             self._published = outcome if is_this else supervisor.run(self._trial_task(own), self.executor)
         return self._published.value
 
-    def _refusal(self, trial: Trial) -> Outcome | None:
+    def refusal(self, trial: Trial) -> Outcome | None:
         error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device, self.decoding)
         if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
             return Outcome.of(error)
@@ -180,7 +191,7 @@ class BaseComparison(abc.ABC):
         if calibration is not None:
             prints["calibration"] = known_fingerprint(getattr(calibration, "tables", calibration))
         settings = self.settings.as_plain_data() | {"task": task}
-        return Request([], [], settings, inputs, torch.get_num_threads(), prints)
+        return Request([], [], settings, inputs, self.settings.threads or torch.get_num_threads(), prints)
 
     def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
         return Report(

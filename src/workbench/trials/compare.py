@@ -49,6 +49,7 @@ def compare(
     outputs: Sequence[str | int] | str | None = None,
     max_kl: float | None = None,
     reference_precision: str | torch.dtype = "fp32",
+    threads: int | None = None,
 ) -> Report:
     """Is the model still right on each backend at each precision, and how fast is it there?
 
@@ -68,6 +69,7 @@ def compare(
     outputs: the names or positions of those to judge.
     max_kl: for prompts, the mean KL divergence from the reference that is allowed, in nats.
     reference_precision: bf16 or fp16, for a model that does not fit in fp32.
+    threads: on the CPU, for every backend; by default, as many as torch has.
     """
     settings = Settings(**settings_among(locals()))
     chosen, named = backend_list(backends), precision_list(precisions)

@@ -13,7 +13,10 @@ from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.precisions import precision_of
 from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample, as_list, described, for_other_model
+from workbench.inputs.datasets.base import Dataset
+from workbench.inputs.datasets.recording import preparer_for
 from workbench.judging.verdict import Limits
+from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.data import Data
@@ -36,6 +39,7 @@ class Comparison(BaseComparison):
         self.limits = Limits(settings.tolerance, settings.atol, settings.min_sqnr_db, settings.accept)
         self.data = Data(self.model, self.other, inputs, settings)
         self.notes += self.data.notes
+        self._dataset = inputs if isinstance(inputs, Dataset) else None
         self.streams = self.data.streams
         self.runtime_refuses = False  # inputs that fit the file and have expected outputs, even with no optimisation
         self._reference_device = self.device
@@ -65,6 +69,10 @@ class Comparison(BaseComparison):
     @property
     def can_calibrate(self) -> bool:
         return self.calibration is not None or self.data.streams
+
+    @property
+    def preparer(self) -> Model:
+        return preparer_for(self._dataset, self.model, self.other)
 
     def for_reference(self, samples: list[Sample]) -> list[Sample]:
         """The inputs as the reference takes them, if it is another model."""
@@ -189,8 +197,7 @@ class Comparison(BaseComparison):
         reference = self.judge.reference
         trial = replace(trial, stateful=reference.stateful or bool(reference.unusable))
         trial = replace(trial, scored_already=self._is_the_reference(trial))
-        imports = trial.backend.imports(self.model, trial.asked)
-        return self.task(trial.label, run_trial, self.frozen[0], self.frozen_workload, trial, imports=imports)
+        return self.task_on(trial, trial.label, run_trial)
 
     @property
     def _reference_name(self) -> str:

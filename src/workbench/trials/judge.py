@@ -30,7 +30,7 @@ def measured(trial: Trial, outcome: Outcome) -> Result:
     result.build_s, result.from_cache, result.peak_memory_mb = run.build_s, run.from_cache, run.peak_memory_mb
     result.hardware, result.host, result.log = run.hardware, run.host, outcome.log + run.log
     result.threads, result.size_mb = run.threads, run.size_mb
-    result.set_timing(run.samples_ms)
+    result.set_timing(run.samples_ms, run.conditions)
     if run.ran_as.weights:
         result.notes.append(Note(f"The weights of its products are {run.ran_as.weights}.", Code.WEIGHT_FORMATS))
     if run.ran_as.caveat and target.reduced:

@@ -14,8 +14,8 @@ def time_in_turns(comparison: BaseComparison, rivals: list[tuple[Trial, Result]]
     arguments = comparison.frozen[0], comparison.frozen_workload, [trial for trial, _ in rivals]
     outcome = supervisor.run(comparison.task("the leaders", run_in_turns, *arguments), comparison.executor)
     if not outcome.status and outcome.value[0] == rivals[0][1].hardware:
-        for (_, result), samples_ms in zip(rivals, outcome.value[1], strict=True):
-            result.set_timing(samples_ms)
+        for (_, result), timing in zip(rivals, outcome.value[1], strict=True):
+            result.set_timing(*timing)
 
 
 def retime_leaders(comparison: BaseComparison, report: Report) -> None:

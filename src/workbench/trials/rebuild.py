@@ -1,11 +1,13 @@
 """Build the engine of a result again, to time it or to save it."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from workbench.backends import registry
 from workbench.core import files
-from workbench.core.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.trials.base_comparison import BaseComparison
@@ -19,16 +21,22 @@ def trial_of(comparison: BaseComparison, result: Result) -> Trial:
 
 
 def save_engine(comparison: BaseComparison, result: Result, path: files.PathLike) -> Path:
-    """In a worker, from the build that was judged."""
-    trial, target = trial_of(comparison, result), Path(path).expanduser().absolute()
-    imports = trial.backend.imports(comparison.model, trial.asked)
-    task = comparison.task(
-        "saving", _save, comparison.frozen[0], comparison.frozen_workload, trial, target, imports=imports
-    )
-    if (outcome := supervisor.run(task)).status:
-        raise WorkbenchError(outcome.reason)
+    if warning := write_engine(comparison, result, path):
+        warnings.warn(warning, stacklevel=3)
     return files.existing(path)
 
 
-def _save(model: Model, workload: Workload, trial: Trial, path: Path) -> None:
-    workload.build(model, trial).save(path)
+def write_engine(comparison: BaseComparison, result: Result, path: files.PathLike) -> str:
+    """In a worker, from the build that was judged. Returns any warning."""
+    return on_engine(comparison, trial_of(comparison, result), "saving", _write, Path(path).expanduser().absolute())
+
+
+def on_engine(comparison: BaseComparison, trial: Trial, label: str, function: Callable[..., Any], *more: Any) -> Any:
+    """`function(model, workload, trial, *more)`, in a worker on this machine."""
+    outcome = supervisor.run(comparison.task_on(trial, label, function, *more))
+    outcome.raise_any_error()
+    return outcome.value
+
+
+def _write(model: Model, workload: Workload, trial: Trial, path: Path) -> str:
+    return workload.build(model, trial)._write(path)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from workbench.core.devices import thread_count
 from workbench.core.errors import WorkbenchError, unknown
 from workbench.core.precisions import FP32, precision_name, precision_of
 from workbench.inputs.arguments import as_list
@@ -37,6 +38,7 @@ class Settings:
     outputs: Sequence[str | int] | str | None = None
     max_kl: float | None = None
     reference_precision: Any = "fp32"
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         self.more_inputs = as_list(self.more_inputs, "more_inputs")  # a generator serves only once
@@ -51,6 +53,7 @@ class Settings:
         self.reference_precision = precision_name(self.reference_precision or FP32.name)
         if (chosen := precision_of(self.reference_precision)) is not FP32 and not chosen.half:
             raise WorkbenchError(f"reference_precision is fp32, bf16 or fp16, not {chosen.name}.")
+        self.threads = thread_count(self.threads)
         executor = self.executor
         if executor is not None and (not hasattr(executor, "submit") or hasattr(executor, "get_executor")):
             raise WorkbenchError(

@@ -7,48 +7,63 @@ from collections.abc import Callable, Sequence
 import torch
 
 from workbench.reports.latency import BLOCKS, is_tight
+from workbench.trials.yardstick import Yardstick
 
-_BUDGET_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.025, 100
+_BUDGET_S, _BRIEF_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.15, 0.025, 100
+Call = Callable[[], object]
 
 
-def measure(calls: Sequence[Callable[[], object]], device: str) -> list[list[float]]:
-    """Milliseconds for each call. Several calls take turns in short bursts, so that they meet the same noise."""
+def burst(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -> list[float]:
+    """Milliseconds for each call, of which there is at least one."""
     finish = (lambda: None) if device == "cpu" else (lambda: torch.cuda.synchronize(device))
-
-    def burst(call: Callable[[], object], seconds: float) -> list[float]:
-        samples: list[float] = []
+    samples: list[float] = []
+    finish()
+    end = time.perf_counter() + seconds
+    while not samples or (time.perf_counter() < end and len(samples) < most):
+        start = time.perf_counter()
+        call()
         finish()
-        end = time.perf_counter() + seconds
-        while not samples or (time.perf_counter() < end and len(samples) < _MOST_IN_BURST):
-            start = time.perf_counter()
-            call()
-            finish()
-            samples.append((time.perf_counter() - start) * 1e3)
-        return samples
+        samples.append((time.perf_counter() - start) * 1e3)
+    return samples
 
+
+def turn(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -> list[float]:
+    """A burst after another engine's."""
+    wait_for_idle_threads()
+    burst(call, device, _BURST_S)  # the caches still hold the previous model
+    return burst(call, device, seconds, most)
+
+
+def warm_up(call: Call, device: str, seconds: float = 0.1) -> None:
     # Until it has freed one large block, glibc returns memory to the system after every call and faults it in again.
     # A process that has served a model for a while is past that, and a fresh worker is not.
     torch.empty(30_000_000, dtype=torch.uint8)
+    if burst(call, device, seconds)[-1] < 3e3 * seconds:
+        burst(call, device, 0)
+        burst(call, device, 0)
+
+
+def measure(
+    calls: Sequence[Call], device: str, yardsticks: Sequence[Yardstick] = (), *, briefly: bool = False
+) -> list[list[float]]:
+    """Milliseconds for each call. Several calls take turns in short bursts, so that they meet the same noise."""
     for call in calls:
-        if burst(call, 0.1)[-1] < 300:  # warm-up
-            burst(call, 0)
-            burst(call, 0)
+        warm_up(call, device, 0.02 if briefly else 0.1)
     gc.collect()
     results: list[list[float]] = [[] for _ in calls]
-    end, rounds = time.perf_counter() + _BUDGET_S * len(calls), 0
+    end, rounds = time.perf_counter() + (_BRIEF_S if briefly else _BUDGET_S) * len(calls), 0
     while rounds < 3 or time.perf_counter() < end and not (rounds >= BLOCKS and all(map(is_tight, results))):
-        for call, samples in zip(calls, results, strict=True):
-            if len(calls) > 1:
-                _wait_for_idle_threads()
-                burst(call, _BURST_S)  # the caches still hold the previous model
-            samples += burst(call, _BURST_S)
+        for index, (call, samples) in enumerate(zip(calls, results, strict=True)):
+            samples += (new := (turn if len(calls) > 1 else burst)(call, device, _BURST_S))
+            if yardsticks:
+                yardsticks[index].take_turn(len(new))
         rounds += 1
         if len(results[0]) >= 5000:
             break
     return results
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """ONNX Runtime's threads spin for 40 ms after a call, which can double the latency of whatever runs next."""
     for _ in range(20):
         before = time.process_time()

@@ -22,11 +22,15 @@ from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.reports.ran_as import RanAs
+from workbench.reports.slowdown import Conditions
 from workbench.trials import timing
 from workbench.trials.evaluation import Scores
 from workbench.trials.reference import seed
 from workbench.trials.workload import Trial, Workload
+from workbench.trials.yardstick import Yardstick
 from workbench.workers.worker import Outcome
+
+Timing = tuple[list[float], Conditions]
 
 
 @dataclass
@@ -46,6 +50,7 @@ class Run:
     scores: Scores | None = None  # on all the data
     copied: list[str] | None = None  # of the first call's inputs
     size_mb: float | None = None
+    conditions: Conditions | None = None
 
 
 def outputs_of(
@@ -99,7 +104,7 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     outputs = outputs_of(engine, workload.samples, copies=copies)
     meter.built()
     scores = scores_of(engine, workload, trial, outputs)
-    meter.time(lambda: workload.timed_call(engine))
+    meter.time(engine, lambda: workload.timed_call(engine))
     warm = [] if trial.stateful else _once_warm(engine, workload, trial)
     return replace(meter.finish(engine), outputs=outputs, warm_outputs=warm, scores=scores, copied=copies[0])
 
@@ -109,16 +114,17 @@ class Meter:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._samples_ms = trial, list[float]()
+        self._conditions: Conditions | None = None
         self._before, self._start = _memory_in_use(trial.device), time.perf_counter()
         progress.step("building")
 
     def built(self) -> None:
         self._build_s = time.perf_counter() - self._start
 
-    def time(self, make_call: Callable[[], Callable[[], object]]) -> None:
+    def time(self, engine: Engine, make_call: Callable[[], Callable[[], object]]) -> None:
         if self._trial.timing:
             progress.step("timing")
-            [self._samples_ms] = timing.measure([make_call()], self._trial.device)
+            [(self._samples_ms, self._conditions)] = _timed([engine], [make_call()], briefly=self._trial.briefly)
 
     def finish(self, engine: Engine) -> Run:
         """The engine cannot be called afterwards."""
@@ -141,7 +147,18 @@ class Meter:
         where = hardware(trial.device), socket.gethostname(), torch.get_num_threads()
         costs = self._build_s, bool(plan.fetched) and all(plan.fetched), max(0, peak) / 1e6
         notes = list(dict.fromkeys(plan.notes))
-        return Run([], ran_as, *where, notes, *costs, self._samples_ms, [], engine.log, size_mb=size)
+        return Run(
+            [],
+            ran_as,
+            *where,
+            notes,
+            *costs,
+            self._samples_ms,
+            [],
+            engine.log,
+            size_mb=size,
+            conditions=self._conditions,
+        )
 
 
 def _once_warm(engine: Engine, workload: Workload, trial: Trial) -> list[Any]:
@@ -153,11 +170,28 @@ def _once_warm(engine: Engine, workload: Workload, trial: Trial) -> list[Any]:
     return outputs_of(engine, workload.samples[:1])
 
 
-def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[list[float]]]:
+def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = False) -> list[Timing]:
+    device = engines[0].device
+    in_parallel = device == "cpu" and torch.get_num_threads() > 1
+    yardsticks = [Yardstick(lockstep=in_parallel and engine._on_torch_threads) for engine in engines]
+    found = timing.measure(calls, device, yardsticks, briefly=briefly)
+    return [(samples, yardstick.conditions(samples)) for samples, yardstick in zip(found, yardsticks, strict=True)]
+
+
+def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[Timing]]:
     """Time close rivals in turns, in one process."""
-    calls = [workload.timed_call(workload.build(model, trial)) for trial in trials]
+    engines = [workload.build(model, trial) for trial in trials]
+    calls = list(map(workload.timed_call, engines))
     progress.step("timing them in turns")
-    return hardware(trials[0].device), timing.measure(calls, trials[0].device)
+    return hardware(trials[0].device), _timed(engines, calls)
+
+
+def time_briefly(model: Model, workload: Workload, trial: Trial) -> tuple[list[float], str]:
+    """With no check. Returns the hardware too."""
+    progress.step("building")
+    call = workload.timed_call(workload.build(model, trial))
+    progress.step("timing")
+    return timing.measure([call], trial.device, briefly=True)[0], hardware(trial.device)
 
 
 def _memory_in_use(device: str, *, peak: bool = False) -> int:

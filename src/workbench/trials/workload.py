@@ -29,6 +29,8 @@ class Trial:
     batches: tuple[int, ...] | None = None  # of the data, if not all are to be judged
     scored_already: bool = False  # it is the reference, which has been through the data
     unchanged: bool = False  # as_is was asked for, so nothing is converted
+    threads: int | None = None  # if not the comparison's
+    briefly: bool = False  # a rough timing will do
 
     @property
     def asked(self) -> str:

@@ -9,11 +9,11 @@ from PIL import Image, ImageDraw, ImageOps
 
 from workbench.core import files
 from workbench.reports.result import Result
-from workbench.views import style, tables
+from workbench.views import outlines, style
 
 _MOST_SHOWN, _SIDE = 12, 160
 _NOT_SHOWN = ("item", "input", "loss", "boxes", "reference_boxes")
-_ITEMS = tables.templates.from_string("""
+_ITEMS = outlines.templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.4; margin: 6px 0">
 <b>{{ title }}</b>
 <div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 4px">

@@ -5,10 +5,10 @@ from typing import Any
 
 from workbench.reports.decoding import Continuation
 from workbench.reports.result import Result
-from workbench.views import tables
+from workbench.views import outlines
 
 _MOST_SHOWN = 6
-_TEXTS = tables.templates.from_string("""
+_TEXTS = outlines.templates.from_string("""
 {% macro shaded(tokens) %}
 <div style="white-space: pre-wrap; overflow-wrap: anywhere; font: 12px/1.6 monospace">
 {%- for text, look, hint in tokens %}<span style="{{ look }}" title="{{ hint }}">{{ text }}</span>{% endfor -%}

@@ -21,15 +21,18 @@ from workbench.diagnosis.explain import can_explain
 from workbench.diagnosis.repair import can_repair
 from workbench.inputs.prompting import Prompts, prompts
 from workbench.loaders import load
+from workbench.reports.diff import as_report
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.shipping import bundle
 from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.compare import backend_list, precision_list
-from workbench.trials.rebuild import save_engine
+from workbench.trials.rebuild import save_engine, write_engine
 from workbench.views import panel
 from workbench.views.explorer_view import ExplorerView
 from workbench.views.save_row import SaveRow
 from workbench.views.session import Key, Session
+from workbench.views.shipping_row import ShippingRow
 from workbench.views.source_picker import SourcePicker
 
 
@@ -78,7 +81,9 @@ class Explorer(panel.Panel):
         self._saves = [
             SaveRow("report", self._save_report, self._start),
             SaveRow("engine", self._save_engine, self._start),
+            SaveRow("bundle", lambda folder: f"Saved the bundle in {self.save_bundle(folder)}", self._start),
         ]
+        self.shipping = ShippingRow(self.tune, self.profile, self.diff)
         self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
         self._loaded, self._view = self.sources.state, ExplorerView(figure)
         self._lay_out(
@@ -91,6 +96,7 @@ class Explorer(panel.Panel):
             panel.row(self.explain_button, self.repair_button, self.time_limit),
             *self._view.findings,
             *self._saves,
+            self.shipping,
             *self._view.figures,
         )
         for choice in (self.backend, self.precision, self.device):
@@ -126,21 +132,55 @@ class Explorer(panel.Panel):
     def repair(self) -> None:
         self._start(functools.partial(self._if_current, self._session.repair, self._key, self.time_limit.value))
 
+    def tune(self) -> None:
+        """Among the backends and precisions of Run all."""
+        chosen = {"backends": [x.name for x in self._all[0]] or None, "precisions": self._all[1] or None}
+        self._ship(lambda: self._session.tune(self.device.value, **chosen, **self.shipping.search))
+
+    def profile(self) -> None:
+        self._ship(lambda: self._session.profile(self._key))
+
+    def diff(self) -> None:
+        self._ship(self._load_baseline)
+
+    def _ship(self, job: Callable[[], object]) -> None:
+        def on_current_sources() -> None:
+            self._follow_sources()
+            job()
+
+        self.shipping.selected_index = 0
+        self._start(on_current_sources)
+
+    def _load_baseline(self) -> None:
+        self._session.baseline = None
+        if not (path := self.shipping.baseline.value.strip().strip("\"'")):
+            raise WorkbenchError("Name the baseline: a report that was saved as .json.")
+        self._session.baseline = self._if_current(as_report, path)
+
     def save(self, path: files.PathLike) -> Path:
-        """Every result in the table, as .html, .json or .csv."""
+        """Every result in the table, in any format of `Report.save`."""
         return self._if_current(lambda: self.report and self.report.save(path))
 
     def save_engine(self, path: files.PathLike) -> Path:
         """The chosen engine in its runtime's own format; the repaired one, if there is one."""
+        return self._with_engine(save_engine, path)
+
+    def save_bundle(self, folder: files.PathLike) -> Path:
+        """The same engine, with its settings, preprocessing, test vectors and a `check.py`."""
+        return self._with_engine(bundle.save, folder)
+
+    def _with_engine(self, action: Callable[..., Any], path: files.PathLike) -> Any:
         result, session = self._engine_result(), self._session
-        return self._if_current(lambda: result and save_engine(session.comparison(self.device.value), result, path))
+        return self._if_current(lambda: result and action(session.comparison(self.device.value), result, path))
 
     def _save_report(self, path: Path) -> str:
         return f"Saved {self.save(path)}"
 
     def _save_engine(self, path: Path) -> str:
-        result = self._engine_result()
-        return f"Saved {result and result.name}, which {result and result.label}, as {self.save_engine(path)}"
+        result, warning = self._engine_result(), self._with_engine(write_engine, path)
+        return f"Saved {result and result.name}, which {result and result.label}, as {path}" + f". {warning}" * bool(
+            warning
+        )
 
     def _engine_result(self) -> Result | None:
         repaired = (x for x in self.report or () if x.repaired_layers and x.status == "agrees")
@@ -177,11 +217,13 @@ class Explorer(panel.Panel):
         if self.precision.value == first:
             self.precision.value = session.model.first_precision
 
-    def _check(self, chosen: tuple[list[Any], list[str]] | None) -> None:
-        key = self._key
+    def _follow_sources(self) -> None:
         if self.sources.state != self._loaded:
             self._load_sources()
-            key = self._key
+
+    def _check(self, chosen: tuple[list[Any], list[str]] | None) -> None:
+        self._follow_sources()
+        key = self._key
         comparison = self._session.comparison(key[2])
         self._redraw()
         for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [key[1]])):
@@ -198,7 +240,7 @@ class Explorer(panel.Panel):
     def _after_cell(self, _: object = None) -> None:
         """Any cell may have edited the model. One that takes long to read is looked at only when it is used."""
         start = time.monotonic()
-        if self.comm and self._session.reports and self._idle.is_set():
+        if self.comm and self._session.has_results and self._idle.is_set():
             self._guarded(self._drop_stale)
             self._redraw()
         if not self.comm or time.monotonic() - start > 0.5:
@@ -207,7 +249,7 @@ class Explorer(panel.Panel):
     def _picked(self, *_: object) -> None:
         if not self._relabelling:
             self.message.value = ""
-            if self._session.reports and self._idle.is_set():
+            if self._session.has_results and self._idle.is_set():
                 self._guarded(self._drop_stale)
             self._redraw()
 
@@ -216,21 +258,10 @@ class Explorer(panel.Panel):
         error = registry.obstacle(registry.find(backend), self._session.model, precision, device, self._session.decodes)
         return None if self._session.settings.get("executor") and isinstance(error, Unavailable) else error
 
-    def _relabel(self) -> None:
-        """Mark the choices that cannot work with the other two."""
-        key = self._key
-        for position, choice in enumerate((self.backend, self.precision, self.device)):
-            values = registry.BACKENDS if position == 0 else [x if isinstance(x, str) else x[1] for x in choice.options]
-            errors = {x: self._obstacle(*key[:position], x, *key[position + 1 :]) for x in values}
-            options = tuple((f"{x} ({type(error).__name__.lower()})" if error else x, x) for x, error in errors.items())
-            if options != choice.options:
-                choice.options = options
-                choice.value = key[position]
-
     def _refresh(self) -> None:
         self._relabelling = True
         try:
-            self._relabel()
+            panel.mark_impossible([self.backend, self.precision, self.device], self._obstacle, list(registry.BACKENDS))
         finally:
             self._relabelling = False
         model, settings, result, idle = self._session.model, self._session.settings, self.result, self._idle.is_set()
@@ -244,10 +275,11 @@ class Explorer(panel.Panel):
             panel.offer(control, tried and can_repair(model, tried))
         self._offer_saves()
         buttons = self.run_all_button, self.explain_button, self.repair_button, self.sources.load_button
-        for button in (*buttons, *(row.button for row in self._saves)):
+        for button in (*buttons, *self.shipping.buttons, *(row.button for row in self._saves)):
             button.disabled = not idle
         self.run_button.disabled = bool(obstacle) or not idle
         self._view.draw(self._session, self._key, result, obstacle, idle=idle)
+        self.shipping.draw(self._session, self._key)
 
     def _offer_saves(self) -> None:
         model, result = self._session.model, self._engine_result()
@@ -255,6 +287,8 @@ class Explorer(panel.Panel):
         suffix = result and registry.find(result.backend).suffix(model)
         panel.offer(self._saves[0], self.report)
         panel.offer(self._saves[1], suffix)
+        panel.offer(self._saves[2], suffix and result and result.status == "agrees")
+        self._saves[2].suggest(f"{stem}_bundle")
         self._saves[0].suggest(f"{stem}_report.html")
         if result and suffix:
             self._saves[1].suggest(f"{stem}_{result.name.replace(' ', '_')}{suffix}")

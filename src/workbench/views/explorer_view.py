@@ -63,9 +63,13 @@ class ExplorerView:
     def summary(self, session: Session, device: str) -> str:
         if not (report := session.reports.get(device)):
             return ""
-        findings = [
-            x for found in (session.explanations, session.repairs) for key, x in found.items() if key[2] == device
+        findings: list[Any] = [
+            x
+            for found in (session.explanations, session.repairs, session.profiles)
+            for key, x in found.items()
+            if key[2] == device
         ]
+        findings += filter(None, [session.tunings.get(device), session.diff(device)])
         table = tables.results_html(report.results, notes=report.notes)
         return _answer(session, report) + table + "".join(x._repr_html_() for x in findings)
 

@@ -3,25 +3,11 @@
 from typing import Any
 
 from workbench.reports.report import Report
-from workbench.views import report_figures, tables, task_figures
+from workbench.views import outlines, report_figures, task_figures
 from workbench.views.changed_items import changed_html
 from workbench.views.continuations import continuations_html
 
-_PAGE = tables.templates.from_string("""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{{ report.model }}: inference workbench</title>
-<style>
-body { font: 14px system-ui, sans-serif; color: #1f2937; max-width: 1150px; margin: 2em auto; padding: 0 1em }
-pre { white-space: pre-wrap; background: #f3f4f6; padding: 0.6em }
-dt { font-weight: 600; float: left; clear: left; width: 7em }
-dd { margin-left: 7em; min-height: 1.4em }
-</style>
-</head>
-<body>
-<h1>{{ report.model }}</h1>
+_BODY = outlines.templates.from_string("""<h1>{{ report.model }}</h1>
 {{ table | safe }}
 {% for title, figure, items in figures %}
 {% if title %}<h2>{{ title }}</h2>{% endif %}
@@ -41,8 +27,6 @@ dd { margin-left: 7em; min-height: 1.4em }
 {% for result in report if result.log %}
 <details><summary>Log of {{ result.name }}</summary><pre>{{ result.log }}</pre></details>
 {% endfor %}
-</body>
-</html>
 """)
 
 
@@ -60,4 +44,5 @@ def report_page(report: Report) -> str:
         (title, "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for figure in figures), items)
         for index, (title, figures, items) in enumerate(sections)
     ]
-    return _PAGE.render(report=report, table=tables.report_html(report), figures=rendered)
+    body = _BODY.render(report=report, table=report._repr_html_(), figures=rendered)
+    return outlines.PAGE.render(title=report.model, body=body)

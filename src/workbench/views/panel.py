@@ -54,6 +54,18 @@ def picker(name: str, options: Any, value: Any, width: str = "215px") -> widgets
     )
 
 
+def mark_impossible(pickers: list[widgets.Dropdown], obstacle: Callable[..., Any], first_values: list[str]) -> None:
+    """In each picker, the choices that cannot work with the other pickers' values."""
+    key = [choice.value for choice in pickers]
+    for position, choice in enumerate(pickers):
+        values = [x if isinstance(x, str) else x[1] for x in choice.options] if position else first_values
+        errors = {x: obstacle(*key[:position], x, *key[position + 1 :]) for x in values}
+        options = tuple((f"{x} ({type(error).__name__.lower()})" if error else x, x) for x, error in errors.items())
+        if options != choice.options:
+            choice.options = options
+            choice.value = key[position]
+
+
 def button(name: str, action: Callable[[], object], **settings: Any) -> widgets.Button:
     made = widgets.Button(description=name, layout={"width": "auto", "min_width": "80px"}, **settings)
     made.on_click(lambda _: action())

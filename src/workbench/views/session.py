@@ -20,8 +20,13 @@ from workbench.inputs.datasets import as_dataset
 from workbench.inputs.prompting import Prompts
 from workbench.loaders import load, reloaded
 from workbench.loaders.model import Model
+from workbench.reports.diff import Diff, diff
+from workbench.reports.profile import Profile
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.reports.tuning import Tuning
+from workbench.shipping.profile import profile
+from workbench.shipping.tuning import tune
 from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.compare import comparison_for, trials_for
 from workbench.trials.leaders import retime_leaders
@@ -50,11 +55,18 @@ class Session:
         self.reports: dict[str, Report] = {}  # by device
         self.explanations: dict[Key, Explanation] = {}
         self.repairs: dict[Key, Repair] = {}
+        self.tunings: dict[str, Tuning] = {}  # by device
+        self.profiles: dict[Key, Profile] = {}
+        self.baseline: Report | None = None
         self._content: list[str | None] = []
 
     @property
     def decodes(self) -> bool:
         return isinstance(self.inputs, Prompts)
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.reports or self.tunings or self.profiles)
 
     def adopt(self, report: Report) -> None:
         """Start from a report of this very model and data, with the settings that it was given."""
@@ -98,11 +110,12 @@ class Session:
         self.model = reloaded(self.model)
         if isinstance(reference := self.settings.get("reference"), Model):
             self.settings["reference"] = reloaded(reference)
-        self._content = self._fingerprints() if not self.reports else self._content
+        self._content = self._fingerprints() if not self.has_results else self._content
         return dropped
 
     def forget(self) -> bool:
-        had_results, self.reports, self.explanations, self.repairs = bool(self.reports), {}, {}, {}
+        had_results = self.has_results
+        self.reports, self.explanations, self.repairs, self.tunings, self.profiles = {}, {}, {}, {}, {}
         return had_results
 
     def comparison(self, device: str) -> BaseComparison:
@@ -141,3 +154,15 @@ class Session:
         if fix.result.repaired_layers and (report := self.reports.get(key[2])):
             results = [x for x in report if x.name != fix.result.name]
             self.reports[key[2]] = replace(report, results=[*results, fix.result])
+
+    def tune(self, device: str, **search: Any) -> None:
+        self.forget_if_edited()
+        self.tunings[device] = tune(self.model, self.inputs, device=device, **self.settings | search)
+
+    def profile(self, key: Key) -> None:
+        self.forget_if_edited()
+        self.profiles[key] = profile(self.model, self.inputs, *key[:2], device=key[2], **self.settings)
+
+    def diff(self, device: str) -> Diff | None:
+        """It follows the results as they come in."""
+        return diff(self.baseline, self.reports[device]) if self.baseline and device in self.reports else None

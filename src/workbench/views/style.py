@@ -78,8 +78,16 @@ def plain(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
+def shade_of(result: Any) -> str:
+    return "qualified" if result.status == "agrees" and result.caveat else result.status
+
+
+def colour_of(shade: str) -> str:
+    return QUALIFIED if shade == "qualified" else STATUS.get(shade, FAINT)
+
+
 def colour(result: Any) -> str:
-    return QUALIFIED if result.status == "agrees" and result.caveat else STATUS.get(result.status, FAINT)
+    return colour_of(shade_of(result))
 
 
 def panels(titles: Sequence[str], *, height: int = 360, columns: int | None = None, **settings: Any) -> go.Figure:

@@ -1,14 +1,12 @@
-"""A report as text, as an HTML table and as CSV. Names from models and files stay text in each."""
+"""A report as a table, and an explanation as a list of facts."""
 
-import re
 from collections.abc import Iterable
-from typing import Any
 
-import jinja2
-
+from workbench.reports.outline import Outline
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.views import style
+from workbench.views.outlines import as_csv, as_html, as_markdown, printable, templates
 
 _FIGURES = {  # heading -> attribute, format
     "max error": ("max_error", ".2g"),
@@ -24,29 +22,6 @@ _FIGURES = {  # heading -> attribute, format
 _OF_DECODING = {"tokens/s": ("tokens_per_s", ".1f"), "first token ms": ("first_token_ms", ".1f")}
 _OF_DECODING |= {heading: _FIGURES[heading] for heading in ("size MB", "build s", "memory MB")}
 _BESIDE_A_METRIC = ("SQNR dB", "median ms", "spread ms", "build s", "memory MB", "size MB")
-templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-# The classes keep MathJax from reading dollar signs.
-_TABLE = templates.from_string("""
-<div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.5">
-{% if title %}<div>{{ title }}</div>{% endif %}
-<div style="overflow-x: auto">
-<table style="border-collapse: collapse; margin: 6px 0; table-layout: auto; font-size: 12px; color: inherit">
-<tr>{% for heading in headings %}
-<th style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}">{{ heading }}</th>
-{% endfor %}</tr>
-{% for cells, colour, chosen in rows %}
-<tr{% if chosen %} style="font-weight: 700"{% endif %}>{% for cell in cells %}
-<td style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= 3 else 'right' }}
-{%- if loop.index == 3 %}; background: {{ colour }}; color: #1f2937
-{%- else %}; white-space: nowrap{% endif %}">{{ cell }}</td>
-{% endfor %}</tr>
-{% endfor %}
-</table>
-</div>
-{% if advice %}<div><b>{{ advice }}</b></div>{% endif %}
-{% for remark in remarks %}<div style="font-size: 90%; overflow-wrap: anywhere">{{ remark }}</div>{% endfor %}
-</div>
-""")
 _FACTS = templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore"
  style="display: grid; grid-template-columns: max-content auto; gap: 2px 12px; line-height: 1.5; margin: 6px 0">
@@ -98,20 +73,9 @@ def _title(report: Report) -> str:
     return title
 
 
-def report_text(report: Report) -> str:
-    rows = _table(report.results)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join((str.ljust if i < 3 else str.rjust)(cell, widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in rows
-    ]
-    remarks = [f"- {remark}" for remark in _remarks(report, report.notes)]
-    return printable("\n".join([_title(report), *lines, *remarks, report.recommendation]))
-
-
-def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+def report_outline(report: Report) -> Outline:
+    remarks, statuses = _remarks(report, report.notes), list(map(style.shade_of, report))
+    return Outline(_title(report), _table(report.results), report.recommendation, remarks, statuses=statuses)
 
 
 def results_html(
@@ -122,25 +86,20 @@ def results_html(
     chosen: list[Result] | None = None,
 ) -> str:
     """With `chosen`, those rows stand out, and only their reasons and notes are given."""
-    headings, *cells = _table(results)
     marks = [any(result is x for x in chosen or ()) for result in results]
-    rows = zip(cells, map(style.colour, results), marks, strict=True)
     remarks = _remarks(results if chosen is None else chosen, list(notes))
-    return _TABLE.render(title=title, headings=headings, rows=rows, advice=advice, remarks=remarks)
-
-
-def report_html(report: Report) -> str:
-    return results_html(report.results, _title(report), report.recommendation, report.notes)
+    return as_html(Outline(title, _table(results), advice, remarks, statuses=list(map(style.shade_of, results))), marks)
 
 
 def report_csv(report: Report) -> str:
-    def inert(cell: Any) -> Any:
-        """A spreadsheet runs text that starts like a formula."""
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+    return as_csv(report.to_frame().assign(model=report.model, reference=report.reference))
 
-    frame = report.to_frame()
-    frame["model"], frame["reference"] = report.model, report.reference
-    return frame.map(inert).to_csv(index=False)
+
+def report_markdown(report: Report) -> str:
+    outline = report_outline(report)
+    said = {f"{x.name} {x.label}: {x.reason}" for x in report}
+    outline.remarks[:0] = [problem for problem in report.problems() if problem not in said]
+    return as_markdown(outline)
 
 
 def facts_text(facts: list[tuple[str, str]]) -> str:

@@ -46,6 +46,7 @@ class Task:
     timeout: float
     imports: Sequence[str] = ()
     per_step: bool = False  # the time-out starts again at each step, so that it bounds a hang and not the data
+    threads: int | None = None  # by default, as many as torch has where the task is run
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
 
     @classmethod
@@ -126,7 +127,7 @@ def _on_this_host(task: Task) -> _Ending:
 
 def _supervise(task: Task) -> _Ending:
     with forkserver.reserved() as server, cache.Scratch() as folder:
-        job = Job(folder, [snapshot.path for snapshot in task.snapshots])
+        job = Job(folder, [snapshot.path for snapshot in task.snapshots], task.threads or torch.get_num_threads())
         (how, code), (call, step) = _watch(server, job, task), job.step
         if (job.folder / "outcome").exists():
             snapshot = Snapshot()

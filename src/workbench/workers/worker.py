@@ -41,14 +41,19 @@ class Outcome:
             return cls("unsupported", reason, code or Code.UNSUPPORTED)
         return cls("failed", reason, code or Code.ERROR)
 
+    def raise_any_error(self) -> None:
+        if self.status:
+            kind = {"unavailable": Unavailable, "unsupported": Unsupported}.get(self.status, WorkbenchError)
+            raise kind(self.reason, code=self.code)
+
 
 @dataclass
 class Job:
     folder: Path  # the worker leaves `step`, `log` and `outcome` here
     snapshots: list[Path]  # the owner's patches to libraries, a function, and then its arguments
+    threads: int
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     directory: str = field(default_factory=os.getcwd)
-    threads: int = field(default_factory=torch.get_num_threads)
 
     def __call__(self) -> None:
         self._take_on_settings()

@@ -1,6 +1,5 @@
 """Raise the fewest layers of a model that decodes, until its divergence is within the limit."""
 
-import functools
 from dataclasses import replace
 
 from workbench.core.codes import Code
@@ -9,7 +8,6 @@ from workbench.diagnosis.repaired import Repair
 from workbench.reports.result import Result
 from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.leaders import time_in_turns
-from workbench.trials.rebuild import save_engine
 from workbench.trials.workload import Trial
 from workbench.workers import supervisor
 
@@ -19,7 +17,7 @@ _MARGIN = 0.95  # the backend rounds a little otherwise than the simulation
 
 def repair_decoding(comparison: BaseComparison, trial: Trial, first: Result, time_limit: float) -> Repair:
     if first.status == "agrees":
-        return Repair(first, summary="It agrees as it is.", _save=functools.partial(save_engine, comparison, first))
+        return Repair(first, summary="It agrees as it is.", _comparison=comparison)
     mendable = first.code in (Code.DIVERGENCE, Code.METRIC_DROP, Code.NOT_FINITE) and trial.asked in trial.backend.mixed
     if not mendable or comparison.model.kind != "torch":
         return Repair(first, summary=f"No repair was found: keeping layers {trial.target.kept_as} cannot mend this.")
@@ -49,7 +47,7 @@ def repair_decoding(comparison: BaseComparison, trial: Trial, first: Result, tim
     if comparison.timing:
         time_in_turns(comparison, [(repaired, result), (trial, first)])
         fix.summary += f" It gives {result.speed} against {first.speed}." * bool(first.samples_ms)
-    return replace(fix, _save=functools.partial(save_engine, comparison, result))
+    return replace(fix, _comparison=comparison)
 
 
 def _within(result: Result) -> float:

@@ -86,11 +86,11 @@ def record(data: Dataset, model: Model, task: str | None, original: Model | None
     return recording
 
 
-def preparer_for(data: Dataset, model: Model, original: Model | None) -> Model:
+def preparer_for(data: Dataset | None, model: Model, original: Model | None) -> Model:
     """The model, with the preprocessing and class names of the first that has them."""
     preparer = copy.copy(model)
-    for name in ("tokenizer", "prompt", "preprocess", "preprocess_together", "class_names"):
-        values = [getattr(x, name) for x in (data.model, model, original) if x is not None]
+    for name in ("tokenizer", "prompt", "preprocess", "preprocess_together", "processor", "class_names"):
+        values = [getattr(x, name) for x in (data and data.model, model, original) if x is not None]
         setattr(preparer, name, next((x for x in values if x not in (None, "", [])), values[0]))
     return preparer
 

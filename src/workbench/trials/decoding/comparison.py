@@ -1,5 +1,6 @@
 """A comparison of decoding: quality against the reference, and the cache against the build's own uncached pass."""
 
+import copy
 import functools
 import math
 import os
@@ -15,6 +16,7 @@ from workbench.judging import cache_check, divergence
 from workbench.judging.divergence import Divergence
 from workbench.judging.tasks.transcription import word_error_rate
 from workbench.loaders.language import rules_of
+from workbench.loaders.model import Model
 from workbench.reports.decoding import Continuation, Decoding
 from workbench.reports.result import Result
 from workbench.trials.base_comparison import BaseComparison
@@ -82,13 +84,19 @@ class DecodingComparison(BaseComparison):
         workload.expected, workload.unusable = outcome.value or failed
         return workload
 
+    @property
+    def preparer(self) -> Model:
+        model, reader = copy.copy(self.model), self.prompts.reader
+        model.tokenizer, model.feature_extractor = reader.tokenizer, reader.feature_extractor
+        return model
+
     @functools.cached_property
     def _wanted(self) -> list[list[int]]:
         return [one.tokens for one in self.workload.expected]
 
     def _trial_task(self, trial: Trial) -> supervisor.Task:
-        imports = [*trial.backend.imports(self.model, trial.asked), *_IMPORTS]
-        return self.task(trial.label, run_trial, self.frozen[0], self.frozen_workload, trial, imports=imports)
+        task = self.task_on(trial, trial.label, run_trial)
+        return replace(task, imports=[*task.imports, *_IMPORTS])
 
     def _result(self, trial: Trial, outcome: Outcome) -> Result:
         if outcome.status:

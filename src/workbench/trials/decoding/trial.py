@@ -38,7 +38,7 @@ def run_trial(model: Model, workload: DecodingWorkload, trial: Trial) -> Run:
     meter.built()
     for batch in workload.batches() if not workload.unusable else ():
         _check_batch(engine, workload, batch, found)
-    meter.time(lambda: workload.timed_call(engine))
+    meter.time(engine, lambda: workload.timed_call(engine))
     if trial.timing:
         found.first_token_ms = _first_token_ms(workload.search(engine, next(workload.batches())))
     return replace(meter.finish(engine), outputs=[found])

@@ -1,0 +1,157 @@
+"""What each command does. Its docstring is its help, and it returns its exit code."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import workbench as wb
+from workbench.cli.request import request
+
+
+def _get_ready() -> None:
+    """Before this process imports torch, so that the fork server can do the same on another core."""
+    from workbench.workers import forkserver
+
+    forkserver.get_ready("workbench.trials.trial")
+
+
+def _require_suffixes(paths: list[str], what: str, suffixes: tuple[str, ...]) -> None:
+    """Before the work, which would otherwise be lost."""
+    from workbench.reports.outline import file_type
+
+    for path in paths:
+        file_type(path, what, suffixes)
+
+
+def _exit_code(problems: list[str]) -> int:
+    from workbench.views.outlines import printable
+
+    for problem in problems:
+        print(printable(f"FAILED: {problem}"), file=sys.stderr)
+    return 1 if problems else 0
+
+
+def _slowdown(arguments: argparse.Namespace) -> dict[str, float]:
+    return {} if arguments.max_slowdown is None else {"max_slowdown": arguments.max_slowdown}
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    """Check and time a model on backends and precisions."""
+    _get_ready()
+    from workbench.reports import diff as diffs
+    from workbench.reports.report import SUFFIXES
+
+    _require_suffixes(arguments.out, "report", SUFFIXES)
+    baseline, backends, precisions = None, arguments.backend, arguments.precision
+    if arguments.baseline is not None:
+        baseline = diffs.as_report(arguments.baseline)
+        diffs.check_max_slowdown(arguments.max_slowdown or 0)
+        backends, precisions = (
+            backends or baseline.named_backends or None,
+            precisions or baseline.named_precisions or None,
+        )
+    elif arguments.max_slowdown is not None:
+        raise wb.WorkbenchError("--max-slowdown needs a report to compare with: give --baseline.")
+    model, inputs, settings = request(arguments)
+    print(report := wb.compare(model, inputs, backends=backends, precisions=precisions, **settings))
+    change = None if baseline is None else wb.diff(baseline, report, **_slowdown(arguments))
+    if change:
+        print(f"\n{change}")
+    for path in arguments.out:
+        if change and Path(path).suffix.lower() in diffs.SUFFIXES:
+            change._save(path, with_report=True)
+        else:
+            report.save(path)
+    return _exit_code(report.problems() + (change.regressions if change else []))
+
+
+def diff(arguments: argparse.Namespace) -> int:
+    """Say what got worse between two saved reports."""
+    from workbench.reports.diff import SUFFIXES
+
+    _require_suffixes(arguments.out, "diff", SUFFIXES)
+    print(change := wb.diff(arguments.before, arguments.after, **_slowdown(arguments)))
+    for path in arguments.out:
+        change.save(path)
+    return _exit_code(change.regressions)
+
+
+def tune(arguments: argparse.Namespace) -> int:
+    """Search for the most items a second within a p99 budget."""
+    _get_ready()
+    from workbench.reports.outline import MEASUREMENT_SUFFIXES
+
+    _require_suffixes(arguments.out, "tuning", MEASUREMENT_SUFFIXES)
+    sizes, arguments.batch_size = arguments.batch_sizes or arguments.batch_size, None
+    model, inputs, settings = request(arguments)
+    search = {"backends": arguments.backend, "precisions": arguments.precision, "p99_ms": arguments.p99_ms}
+    print(tuning := wb.tune(model, inputs, batch_sizes=sizes, **search, **settings))
+    for path in arguments.out:
+        tuning.save(path)
+    return _exit_code([] if tuning.best() else [tuning.recommendation])
+
+
+def profile(arguments: argparse.Namespace) -> int:
+    """Give the time of each layer."""
+    _get_ready()
+    from workbench.reports.outline import MEASUREMENT_SUFFIXES
+
+    _require_suffixes(arguments.out, "profile", MEASUREMENT_SUFFIXES)
+    model, inputs, settings = request(arguments)
+    print(found := wb.profile(model, inputs, arguments.backend, arguments.precision, **settings))
+    for path in arguments.out:
+        found.save(path)
+    return 0
+
+
+def bundle(arguments: argparse.Namespace) -> int:
+    """Check one engine, and write it with its settings, test vectors and a script that checks them."""
+    _get_ready()
+    from workbench.diagnosis.explain import first_trial
+    from workbench.shipping.bundle import save
+
+    model, inputs, settings = request(arguments)
+    comparison, _, result = first_trial(model, inputs, arguments.backend, arguments.precision, settings)
+    if result.status != "agrees":
+        return _exit_code([repr(result)])
+    print(f"{result.name} {result.label}. The bundle is in {save(comparison, result, arguments.out)}.")
+    return 0
+
+
+def explain(arguments: argparse.Namespace) -> int:
+    """Name the layer at which a model goes wrong, the cause and a remedy."""
+    _get_ready()
+    model, inputs, settings = request(arguments)
+    call = model, inputs, arguments.backend, arguments.precision
+    why = wb.explain(*call, **settings)
+    print(why)
+    if arguments.reproducer and why.culprit:
+        print(f"The reproducer is in {why.save_reproducer(arguments.reproducer)}.")
+    if arguments.repair:
+        print(fix := wb.repair(*call[:3], arguments.precision or "fp32", **settings))
+        if fix.result.status == "agrees":
+            print(f"The engine is in {fix.save(arguments.repair)}.")
+    return 0 if why.result and why.result.status == "agrees" else 1
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    """Try each backend on each device, and show the cache."""
+    from workbench.doctor import examine
+
+    for line in examine():
+        print(line, flush=True)
+    return 0
+
+
+def lab(arguments: argparse.Namespace) -> int:
+    """Copy the notebooks into a folder, and open them in JupyterLab."""
+    from workbench.lab import command, copy_notebooks
+
+    folder = Path(arguments.folder).expanduser().absolute()
+    for file in copy_notebooks(folder):
+        print(f"Kept your own {file}")
+    print(f"The notebooks are in {folder / 'notebooks'}", flush=True)
+    if not arguments.copy_only:
+        os.execv(sys.executable, command(folder))
+    return 0

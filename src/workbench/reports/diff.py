@@ -1,0 +1,192 @@
+"""Two reports side by side: what got worse, and what else changed."""
+
+import numbers
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.core import files
+from workbench.core.codes import Code, Note
+from workbench.core.errors import WorkbenchError
+from workbench.reports import slowdown
+from workbench.reports.metric import Metric
+from workbench.reports.outline import Outline, Outlined, file_type, write
+from workbench.reports.ran_as import RanAs
+from workbench.reports.report import Report, load_report
+from workbench.reports.result import Result
+
+SUFFIXES = (".md", ".xml", ".html")
+_PARTS = ("model", "data", "reference", "calibration")
+_HOW_IT_IS_RUN = ("timeout", "executor", "device", "threads")  # the last two are told from what really ran
+_LOST_SHARE = 0.05  # of the quantised layers
+
+
+@dataclass
+class Pair:
+    name: str
+    before: Result | None
+    after: Result | None
+    regressions: list[str] = field(default_factory=list)
+    speed: str = ""  # in words
+
+
+@dataclass(repr=False)
+class Diff(Outlined):
+    before: Report
+    after: Report
+    pairs: list[Pair]
+    changes: list[str]  # of the model, data, settings, libraries and hardware
+    notes: list[str]  # on what could not be compared
+
+    @property
+    def regressions(self) -> list[str]:
+        """Sentences, each with a `code`."""
+        return [text for pair in self.pairs for text in pair.regressions]
+
+    def assert_no_regression(self) -> None:
+        if self.regressions:
+            raise AssertionError("\n".join(self.regressions + self.changes))
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write .md for a pull request, JUnit .xml, or an .html page."""
+        return self._save(path, with_report=False)
+
+    def _save(self, path: files.PathLike, *, with_report: bool) -> Path:
+        from workbench.views import junit, outlines, tables
+
+        suffix = file_type(path, "diff", SUFFIXES)
+        if suffix == ".xml":
+            return write(path, junit.as_xml([junit.diff_suite(self), *[junit.report_suite(self.after)] * with_report]))
+        if suffix == ".md":
+            parts = outlines.as_markdown(self._outline()), *[tables.report_markdown(self.after)] * with_report
+            return write(path, "\n".join(parts))
+        return write(path, outlines.as_page([self._outline(), self.after._outline()], self.after.plot()))
+
+    def _outline(self) -> Outline:
+        rows, shades = [["result", "before", "after", "speed before", "speed after", "change"]], []
+        for x in self.pairs:
+            labels = [side.label if side else "absent" for side in (x.before, x.after)]
+            labels[1] += ", regressed" * bool(x.regressions)
+            rows.append([x.name, *labels, *(side.speed if side else "" for side in (x.before, x.after)), x.speed])
+            shades.append("differs" if x.regressions else x.after.status if x.after else "unavailable")
+        count = len(self.regressions)
+        advice = f"{count or 'No'} regression{'s' * (count > 1)}."
+        remarks = self.regressions + self.changes + self.notes
+        return Outline(f"{self.after.model} against its baseline", rows, advice, remarks, statuses=shades)
+
+
+def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max_slowdown: float = 0.1) -> Diff:
+    """What got worse between two reports, or their JSON files. `max_slowdown=0.1` allows 10% more time."""
+    check_max_slowdown(max_slowdown)
+    old, new = as_report(before), as_report(after)
+    earlier, later = ({x.name: x for x in report} for report in (old, new))
+    pairs = [Pair(name, earlier.get(name), later.get(name)) for name in earlier | later]
+    same_data, notes = _same(old, new, "data"), list[str]()
+    for pair in pairs:
+        pair.regressions += _lost_verdict(pair)
+        if not (pair.before and pair.after and pair.before.status == pair.after.status == "agrees"):
+            continue
+        pair.regressions += _other_precision(pair.name, pair.before.ran_as, pair.after.ran_as, old.device == new.device)
+        if same_data:
+            pair.regressions += _lost_metric(pair.name, pair.before.metric, pair.after.metric)
+        elif pair.after.metric:
+            notes.append("Metrics were not compared with the baseline's, since the data is not the same.")
+        found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=old.inputs == new.inputs)
+        pair.speed, notes = found.words, notes + [found.note] * bool(found.note)
+        pair.regressions += [Note(f"{pair.name} {found.fault}", Code.SLOWER)] * bool(found.fault)
+    if not any(x.status == "agrees" for x in old):
+        notes.append("No result of the baseline agrees, so none could regress.")
+    if not (old.request.fingerprints and new.request.fingerprints):
+        notes.append("A report of format 1 has no fingerprints, so an edit to the model or the data does not show.")
+    return Diff(old, new, pairs, _changes(old, new), list(dict.fromkeys(notes)))
+
+
+def check_max_slowdown(given: Any) -> None:
+    if not (isinstance(given, numbers.Real) and float(given) >= 0):
+        raise WorkbenchError(f"max_slowdown is a share that is not negative, such as 0.1 for 10%, not {given!r}.")
+
+
+def as_report(given: Any) -> Report:
+    found = load_report(given) if isinstance(given, str | Path) or hasattr(given, "__fspath__") else given
+    if not isinstance(found, Report):
+        raise WorkbenchError(
+            f"A diff takes the reports of `compare`, or their JSON files, not a {type(found).__name__}."
+        )
+    return found
+
+
+def _lost_verdict(pair: Pair) -> list[str]:
+    before, after = pair.before, pair.after
+    agreed = bool(before and before.status == "agrees")
+    if after is None:
+        return [Note(f"{pair.name} agreed, and has vanished from the report", Code.VANISHED)] * agreed
+    past_budget = after.code == Code.METRIC_DROP
+    if agreed and after.status != "agrees":
+        now = f"{pair.name} agreed, and now {'is ' * (after.status not in ('differs', 'failed'))}{after.status}"
+        return [Note(f"{now}: {after.reason}", Code.METRIC_DROP if past_budget else Code.NO_LONGER_AGREES)]
+    newly = past_budget and not (before and before.status == "differs")
+    return [Note(f"{pair.name} is past its budget: {after.reason}", Code.METRIC_DROP)] * newly
+
+
+def _other_precision(name: str, before: RanAs | None, after: RanAs | None, same_device: bool) -> list[str]:
+    """One that fell short of what was asked for, and no longer does, has not regressed."""
+    if not before or not after or (before.caveat and not after.caveat):
+        return []
+    if before.dtype != after.dtype:
+        change = f"ran in {before.dtype}, and now runs in {after.dtype}"
+    elif after.quantised_share < before.quantised_share - _LOST_SHARE:
+        change = f"was {before.quantised_share:.0%} quantised, and now is {after.quantised_share:.0%}"
+    elif same_device and (before.provider, before.device) != (after.provider, after.device):
+        change = f"ran with {before.provider} on {before.device}, and now runs with {after.provider} on {after.device}"
+    else:
+        return []
+    return [Note(f"{name} {change}", Code.OTHER_PRECISION)]
+
+
+def _lost_metric(name: str, before: Metric | None, after: Metric | None) -> list[str]:
+    """A worse model agrees with itself, so its metric is also held against the baseline's reference."""
+    if not before or not after or before.name != after.name or after.is_distance or after.max_drop is None:
+        return []
+    was, now = (after.as_score(value) for value in (before.reference, after.value))
+    if before.items != after.items or was - now <= after.max_drop * abs(was) + 1e-9:
+        return []
+    values = f"{after.format(after.value)}, against {after.format(before.reference)} for the baseline's reference"
+    return [Note(f"{name} has {after.name} {values}: past its budget of {100 * after.max_drop:g}%", Code.METRIC_DROP)]
+
+
+def _same(before: Report, after: Report, part: str) -> bool:
+    known = before.request.fingerprints.get(part)
+    return known is not None and known == after.request.fingerprints.get(part)
+
+
+def _changes(before: Report, after: Report) -> list[str]:
+    old, new = before.request, after.request
+    found = _differences("The model changed", {"name": before.model}, {"name": after.model})
+    for part in _PARTS if old.fingerprints and new.fingerprints else ():
+        prints = [request.fingerprints.get(part, "") for request in (old, new)]
+        if None in prints:
+            found.append(f"The {part} could not be fingerprinted, so it may have changed.")
+        elif prints[0] != prints[1]:
+            found.append(f"The {part} changed.")
+    found += _differences("The inputs changed", *({"shapes": x.inputs} for x in (before, after)))
+    # Format 1 kept only the limits.
+    settings = [x.request.settings if old.fingerprints and new.fingerprints else x.limits for x in (before, after)]
+    kept = [{name: x for name, x in side.items() if name not in _HOW_IT_IS_RUN} for side in settings]
+    for side, request in zip(kept, (old, new), strict=True):
+        side |= {"backends": request.backends, "precisions": request.precisions}
+        side |= {"threads": request.threads} if old.threads and new.threads else {}
+    found += _differences("The settings changed", *kept)
+    found += _differences("Library versions changed", before.versions, after.versions)
+    machines = ({"device": x.device, "name": x.hardware} for x in (before, after))
+    return found + _differences("The hardware changed", *machines)
+
+
+def _differences(heading: str, before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    def shown(value: Any) -> str:
+        return (
+            "none" if value in (None, [], {}) else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        )
+
+    pairs = {name: (shown(before.get(name)), shown(after.get(name))) for name in before | after}
+    changed = [f"{name} from {old} to {new}" for name, (old, new) in pairs.items() if old != new]
+    return [f"{heading}: {'; '.join(changed)}."] * bool(changed)

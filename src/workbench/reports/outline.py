@@ -1,0 +1,66 @@
+"""What every kind of answer has in common: a title, one table, a conclusion and remarks."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.core import files
+from workbench.core.errors import WorkbenchError
+
+
+@dataclass
+class Outline:
+    title: str
+    rows: list[list[str]]  # the headings first
+    advice: str = ""
+    remarks: list[str] = field(default_factory=list)
+    text_columns: int = 3  # on the left; the others hold figures
+    statuses: list[str] = field(default_factory=list)  # for each row, the status whose colour its last text cell takes
+
+
+class Outlined(abc.ABC):
+    """It prints, and shows in a notebook, as its outline."""
+
+    @abc.abstractmethod
+    def _outline(self) -> Outline: ...
+
+    def __repr__(self) -> str:
+        from workbench.views import outlines
+
+        return outlines.as_text(self._outline())
+
+    def _repr_html_(self) -> str:
+        from workbench.views import outlines
+
+        return outlines.as_html(self._outline())
+
+
+def file_type(path: files.PathLike, what: str, suffixes: tuple[str, ...]) -> str:
+    if (suffix := Path(path).suffix.lower()) not in suffixes:
+        choices = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise WorkbenchError(f"A {what} is saved as {choices}, not as {Path(path).name!r}.")
+    return suffix
+
+
+def write(path: files.PathLike, text: str) -> Path:
+    with files.writing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    return files.existing(path)
+
+
+MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")
+
+
+def save_measurement(subject: Any, what: str, path: files.PathLike, to_json: Callable[[], str]) -> Path:
+    """Of a tuning or a profile."""
+    from workbench.views import outlines
+
+    render = {
+        ".json": to_json,
+        ".csv": lambda: outlines.as_csv(subject.to_frame()),
+        ".md": lambda: outlines.as_markdown(subject._outline()),
+        ".html": lambda: outlines.as_page([subject._outline()], subject.plot()),
+    }
+    return write(path, render[file_type(path, what, MEASUREMENT_SUFFIXES)]())

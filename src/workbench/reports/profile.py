@@ -1,0 +1,77 @@
+"""What `profile` found: the time of each layer."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.core import files
+from workbench.reports.outline import Outline, Outlined, save_measurement
+
+FORMAT, _VERSION = "inference-workbench profile", 1
+COPIES, CASTS, BETWEEN = "(copies)", "(casts)", "(between operators)"
+_MOST_SHOWN = 25
+
+
+@dataclass
+class LayerTime:
+    layers: list[str]  # those that were fused into one kernel; or one of the three names above
+    ms: float
+    operators: list[str] = field(default_factory=list)
+
+    @property
+    def layer(self) -> str:
+        return " + ".join(self.layers)
+
+
+@dataclass(repr=False)
+class Profile(Outlined):
+    model: str
+    backend: str
+    precision: str
+    hardware: str
+    threads: int
+    latency_ms: float  # with no profiler, in turns with the profiled calls
+    rows: list[LayerTime]  # in the order in which they ran
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def total_ms(self) -> float:
+        return sum(row.ms for row in self.rows)
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        total = self.total_ms
+        rows = [(x.layer, x.ms, x.ms / total, ", ".join(x.operators)) for x in self.rows]
+        return pd.DataFrame(rows, columns=["layer", "ms", "share", "operators"])
+
+    def plot(self, why: Any = None) -> Any:
+        """The slowest layers. Given what `explain` returned, each has its error beside it."""
+        from workbench.views import shipping_figures
+
+        return shipping_figures.profile_figure(self, why)
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
+        content = {"format": FORMAT, "version": _VERSION} | asdict(self)
+        return save_measurement(self, "profile", path, lambda: json.dumps(content, indent=1) + "\n")
+
+    def _slowest(self) -> list[LayerTime]:
+        ordered = sorted(self.rows, key=lambda row: -row.ms)
+        rest = ordered[_MOST_SHOWN - 1 :]
+        others = LayerTime([f"({len(rest)} more)"], sum(row.ms for row in rest))
+        return ordered if len(ordered) <= _MOST_SHOWN else [*ordered[: _MOST_SHOWN - 1], others]
+
+    def _outline(self) -> Outline:
+        total, rows = self.total_ms, [["layer", "operators", "ms", "share"]]
+        rows += [[x.layer, ", ".join(x.operators[:3]), f"{x.ms:.3g}", f"{x.ms / total:.1%}"] for x in self._slowest()]
+        title = f"{self.model} on {self.backend} {self.precision}, {self.hardware}"
+        advice = f"The rows add up to {total:.3g} ms, and a call takes {self.latency_ms:.3g} ms."
+        return Outline(title, rows, advice, self.notes, text_columns=2)
+
+
+def read(path: files.PathLike) -> Profile:
+    _, data = files.read_json(path, FORMAT, _VERSION)
+    data["rows"] = [LayerTime(**x) for x in data["rows"]]
+    return Profile(**data)

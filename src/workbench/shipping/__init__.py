@@ -1,0 +1,1 @@
+"""From a verdict to production: tuning, the time profile and the bundle."""

@@ -1,0 +1,129 @@
+"""An engine that agrees, in a folder with all that it takes to serve it and to check it on another machine."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workbench.backends import registry
+from workbench.core import files, progress
+from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.fingerprint import known_fingerprint
+from workbench.engines.engine import Engine
+from workbench.reports.result import Result
+from workbench.shipping.bundle import decoding, forward, script
+from workbench.trials.base_comparison import BaseComparison
+from workbench.trials.compare import comparison_for
+from workbench.trials.comparison import Comparison
+from workbench.trials.rebuild import trial_of
+from workbench.trials.settings import Settings
+
+_FORMAT, _VERSION = "inference-workbench bundle", 1
+
+
+def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **settings: Any) -> Path:
+    """The check runs in a worker, on the same build."""
+    plan = engine._plan
+    if engine._asked is None:
+        if inputs is None:
+            raise InputError("A loaded engine has no test inputs: pass inputs=, and its original as reference=.")
+        precision, asked = "as_is", {"device": engine.device, "threads": plan.threads}
+    elif known_fingerprint(plan.model) not in (None, plan.identity):
+        raise WorkbenchError("The model has changed since this engine was built, so it cannot be checked. Build again.")
+    else:
+        precision, own, asked = engine._asked
+        if inputs is not None:
+            raise InputError("This engine is checked on the inputs that it was built for, so leave inputs= out.")
+        inputs = own
+    with progress.bar():
+        comparison = comparison_for(plan.model, inputs, Settings.of(asked | settings | {"timing": False}))
+        [result] = comparison.run([comparison.trial(registry.find(engine.backend), precision)])
+        return save(comparison, result, folder)
+
+
+def save(comparison: BaseComparison, result: Result, folder: files.PathLike) -> Path:
+    if result.status != "agrees":
+        raise WorkbenchError(
+            f"Only an engine that agrees is bundled, and {result.name} {result.label}: {result.reason}"
+        )
+    if isinstance(comparison, Comparison) and not result.all_outputs:  # from a saved report, which keeps no tensors
+        return save(comparison, next(comparison.run([replace(trial_of(comparison, result), timing=False)])), folder)
+    target = Path(folder).expanduser().absolute()
+    earlier = _earlier_files(target)
+    with files.writing(target / "settings.json") as place:
+        draft = place.parent
+        kind = forward if isinstance(comparison, Comparison) else decoding
+        contents = kind.write(comparison, result, draft)  # type: ignore[attr-defined]
+        settings = {"format": _FORMAT, "version": _VERSION, "model": comparison.model.name, "backend": result.backend}
+        settings |= {"precision": result.variant, "verdict": repr(result), "verified_on": result.hardware}
+        settings |= contents.settings | {"runtime": contents.serving.settings} | _preprocessing(comparison, draft)
+        settings["sha256"] = {file.name: _sha256(file) for file in sorted(draft.iterdir())}
+        (draft / "check.py").write_text(script.source(contents), encoding="utf-8")
+        (draft / "requirements.txt").write_text(_requirements(["numpy", *contents.serving.packages]), encoding="utf-8")
+        place.write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
+        written = {file.name for file in draft.iterdir()}
+        for name in sorted(x for x in written - earlier if (target / x).exists()):
+            raise WorkbenchError(f"{target / name} exists, and is not part of a bundle. Choose another folder.")
+        _try(draft, comparison.timeout)
+    for name in earlier - written:
+        (target / name).unlink(missing_ok=True)
+    return target
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    """Those of a bundle that is there already, which alone may be replaced."""
+    with contextlib.suppress(WorkbenchError, KeyError):
+        listed = files.read_json(folder / "settings.json", _FORMAT, _VERSION)[1]["sha256"]
+        return {"check.py", "requirements.txt", "settings.json", *(Path(name).name for name in listed)}
+    return set()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _requirements(packages: list[str]) -> str:
+    """A local suffix, such as +cu130, names a build that PyPI does not have."""
+    versions = (importlib.metadata.version(_installed(name)).partition("+")[0] for name in packages)
+    return "".join(f"{name}=={version}\n" for name, version in zip(packages, versions, strict=True))
+
+
+def _installed(package: str) -> str:
+    name = package.partition("[")[0]
+    return next(iter(x for x in (name, f"{name}-gpu") if any(importlib.metadata.distributions(name=x))), name)
+
+
+def _preprocessing(comparison: BaseComparison, folder: Path) -> dict[str, Any]:
+    """Writes what transformers can read back, and returns the rest."""
+    model = comparison.preparer
+    for part in (model.tokenizer, model.feature_extractor, model.processor):
+        if hasattr(part, "save_pretrained"):
+            with progress.captured():
+                part.save_pretrained(folder)
+    for nested in [x for x in folder.iterdir() if x.is_dir()]:  # further chat templates
+        shutil.rmtree(nested)
+    pictures = model.processor if isinstance(model.processor, dict) else None
+    known = {"pictures": pictures, "text_prefix": model.prompt, "class_names": model.class_names}
+    return {name: value for name, value in known.items() if value}
+
+
+def _try(folder: Path, timeout: float) -> None:
+    progress.step("running check.py")
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    try:
+        done = subprocess.run(
+            [sys.executable, folder / "check.py"], capture_output=True, timeout=timeout, env=environment, text=True
+        )
+    except subprocess.TimeoutExpired:
+        raise WorkbenchError(f"The bundle was not written, since its check.py took over {timeout:g} s.") from None
+    if done.returncode:
+        last = one_line(" ".join(done.stderr.strip().splitlines()[-3:]))
+        raise WorkbenchError(f"The bundle was not written, since its check.py fails even here: {last}")

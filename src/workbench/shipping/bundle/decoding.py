@@ -1,0 +1,76 @@
+"""The test vectors of an engine that decodes: prompts, the reference's tokens, and its logits for them."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.core import trees
+from workbench.engines.generator import Generator
+from workbench.inputs.prompting.reader import batch_of
+from workbench.loaders.language import encoder_path
+from workbench.loaders.model import Model
+from workbench.reports.result import Result
+from workbench.shipping.bundle.script import Contents
+from workbench.trials.decoding.comparison import DecodingComparison
+from workbench.trials.decoding.workload import DecodingWorkload
+from workbench.trials.rebuild import on_engine, trial_of
+from workbench.trials.workload import Trial
+
+_PROMPTS, _TOKENS = 2, 16
+_OTHER_ROUNDING = 2  # times the divergence here, which another machine's rounding may reach
+_CHECK = '''def follow(step, prompt, tokens, memory):
+    """The logits of each step, when it is `tokens` that are chosen. To generate, feed each step's argmax instead."""
+    mask = np.ones((1, prompt.shape[1] + len(tokens)), np.int64)  # it spans the cache, and is 0 only at left padding
+    cache = [np.zeros((1, heads, mask.shape[1], width), SETTINGS["cache_type"]) for heads, width in SETTINGS["cache"]]
+    ids, offset = prompt, 0
+    for token in tokens:
+        wanted = [ids.shape[1] - 1]  # the places of `ids` to give logits for
+        logits, *cache = step([ids, mask, np.int64([offset]), np.int64(wanted), *cache, *memory])
+        yield logits[0, 0]
+        ids, offset = np.int64([[token]]), offset + ids.shape[1]
+
+
+def faults(tests):
+    step = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
+    encoder = SETTINGS["encoder"] and load(str(HERE / SETTINGS["encoder"]), SETTINGS["encoder_runtime"])
+    for number, limit in enumerate(SETTINGS["max_kl"]):
+        heard = [tests[name] for name in sorted(tests) if name.startswith(f"prompt{number}_source")]
+        memory = encoder(heard) if encoder else []
+        logits = follow(step, tests[f"prompt{number}"], tests[f"prompt{number}_tokens"], memory)
+        ours, theirs = (np.maximum(np.float64(x), -1e30) for x in (list(logits), tests[f"prompt{number}_logits"]))
+        ours, theirs = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (ours, theirs))
+        if not (kl := np.mean(np.sum(np.exp(theirs) * (theirs - ours), -1))) <= limit:
+            yield f"prompt {number}: the mean KL divergence is {kl:.3g}, where {limit:.3g} is allowed"
+'''
+
+
+def write(comparison: DecodingComparison, result: Result, folder: Path) -> Contents:
+    trial, prompts = trial_of(comparison, result), comparison.prompts
+    path, rules = folder / f"model{trial.backend.suffix(comparison.model)}", prompts.reader.rules
+    contents, tests, limits = on_engine(comparison, trial, "bundling", _save, path), dict[str, Any](), []
+    assert result.decoding
+    for number, continuation in enumerate(result.decoding.continuations[:_PROMPTS]):
+        expected, batch = comparison.workload.expected[number], batch_of([prompts.encoded[number]], rules)
+        tests[f"prompt{number}"] = np.array([[rules.start]]) if rules.has_encoder else batch["input_ids"].numpy()
+        for index, x in enumerate(trees.tensors(batch).values() if rules.has_encoder else ()):
+            held = contents.settings["cache_type"] if x.is_floating_point() else np.int64
+            tests[f"prompt{number}_source{index}"] = x.numpy().astype(held)
+        tests[f"prompt{number}_tokens"] = np.array(expected.tokens[:_TOKENS])
+        tests[f"prompt{number}_logits"] = expected.logits[:_TOKENS].float().numpy()
+        here = _OTHER_ROUNDING * statistics.fmean(continuation.kl[:_TOKENS])
+        limits.append(max(here, min(trial.target.max_kl, result.metrics["kl"].max_drop or 0)))
+    np.savez_compressed(folder / "tests.npz", **tests)
+    encoder = encoder_path(path).name if rules.has_encoder else None
+    contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": rules.stop}
+    return contents
+
+
+def _save(model: Model, workload: DecodingWorkload, trial: Trial, path: Path) -> Contents:
+    engine: Generator = workload.build(model, trial)
+    engine._write(path)
+    step, *encoder = (part._serving() for part in engine._decoder.parts())
+    held = "float16" if engine._decoder.dtype.itemsize == 2 and not step.settings.get("bf16") else "float32"
+    settings = {"cache": engine._decoder._shapes, "cache_type": held}
+    return Contents(step, settings | {"encoder_runtime": encoder[0].settings if encoder else None}, _CHECK)

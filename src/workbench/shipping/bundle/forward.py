@@ -1,0 +1,128 @@
+"""The test vectors of a forward pass: inputs, the reference's outputs, and the error allowed on each value."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.core import trees
+from workbench.core.precisions import Precision
+from workbench.core.signature import Spec
+from workbench.judging import masks
+from workbench.judging.focus import Focus
+from workbench.judging.pairing import partners
+from workbench.judging.verdict import Limits, as_numbers
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.reports.result import Result
+from workbench.shipping.bundle.script import Contents
+from workbench.trials.comparison import Comparison
+from workbench.trials.rebuild import on_engine, trial_of
+from workbench.trials.workload import Trial, Workload
+
+_MOST_CALLS, _FEWEST_IN_SLICE = 8, 8
+_OTHER_ROUNDING = 3  # times the largest error here, which another machine's rounding may reach
+_CHECK = """def faults(tests):
+    run = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
+    for call in range(SETTINGS["calls"]):
+        outputs = run([tests[f"call{call}_input{index}"] for index in range(len(SETTINGS["inputs"]))])
+        for index, name in enumerate(SETTINGS["outputs"]):
+            if f"call{call}_expected{index}" not in tests:
+                continue
+            got = np.asarray(outputs[index])
+            want, allowed = tests[f"call{call}_expected{index}"], tests[f"call{call}_allowed{index}"]
+            if got.shape != want.shape:
+                yield f"call {call}: {name} has the shape {got.shape}, and not {want.shape}"
+                continue
+            with np.errstate(invalid="ignore"):
+                right = (got == want) | (got != got) & (want != want) | (np.abs(got.astype(float) - want) < allowed)
+            if not (right := right | np.isinf(allowed)).all():
+                yield f"call {call}: {np.sum(~right)} of the {right.size} values of {name} are further off than allowed"
+"""
+
+
+def write(comparison: Comparison, result: Result, folder: Path) -> Contents:
+    trial = trial_of(comparison, result)
+    path = folder / f"model{trial.backend.suffix(comparison.model)}"
+    contents, calls = on_engine(comparison, trial, "bundling", _save, path)
+    tests, names = dict[str, Any](), list[str]()
+    for number, (inputs, got, want) in enumerate(zip(calls, result.all_outputs, result.references, strict=False)):
+        tests |= {f"call{number}_input{index}": _array(x) for index, x in enumerate(inputs)}
+        ours, theirs = (trees.leaves(trees.from_numpy(side), "output") for side in (got, want))
+        names = contents.settings.get("outputs") or [name for name, x in ours.items() if as_numbers(x) is not None]
+        focus = comparison.data.focus.on(comparison.samples[number].inputs)
+        for name, partner in partners(got, want, focus).items():
+            if partner in names:
+                expected, allowed = _vectors(name, ours[partner], theirs[name], comparison.limits, trial.target, focus)
+                index = names.index(partner)
+                tests |= {f"call{number}_expected{index}": expected, f"call{number}_allowed{index}": allowed}
+    np.savez_compressed(folder / "tests.npz", **tests)
+    contents.settings |= {"engine": path.name, "outputs": names, "calls": len(calls)}
+    return contents
+
+
+class _Slot:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __repr__(self) -> str:
+        return f"x[{self.index}]"
+
+
+def _save(model: Model, workload: Workload, trial: Trial, path: Path) -> tuple[Contents, list[list[torch.Tensor]]]:
+    """Also gives each call's tensors, in the file's order and types."""
+    engine = workload.build(model, trial)
+    contents = Contents(engine._serving(), {}, _CHECK)
+    engine._write(path)
+    saved = load(path)
+    calls = [trees.to_host(engine._as_engine_inputs(sample.inputs)) for sample in workload.samples[:_MOST_CALLS]]
+    signature = getattr(engine, "_signature", None) or (saved.signature if saved.flat else None)
+    flat = [signature.flatten(inputs) if signature else trees.tensors(inputs) for inputs in calls]
+    specs = signature.specs if signature else {name: Spec.of(x) for name, x in flat[0].items()}
+    contents.settings["inputs"] = [{"name": name, "type": str(spec)} for name, spec in specs.items()]
+    if signature:
+        outputs = trees.leaves(signature.outputs, "output")
+        contents.settings["outputs"] = [name for name, leaf in outputs.items() if isinstance(leaf, Spec)]
+    if saved.kind in ("torchscript", "exported", "aoti") and not (
+        saved.flat or saved.kind == "aoti" and saved.signature
+    ):
+        slots = trees.with_tensors(calls[0], [_Slot(index) for index in range(len(specs))])  # type: ignore[misc]
+        contents.arguments = model.call(lambda *args, **named: f"*{args!r}, **{named!r}", slots)
+    return contents, [list(tensors.values()) for tensors in flat]
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
+
+
+def _vectors(name: str, got: Any, want: Any, limits: Limits, target: Precision, focus: Focus) -> tuple[np.ndarray, ...]:
+    """The expected values and their allowances. Another shape or integer that a metric forgave is the verified one."""
+    ours, theirs = as_numbers(got), as_numbers(want)
+    assert ours is not None and theirs is not None
+    if ours.shape != theirs.shape or not ours.is_floating_point():
+        theirs = ours
+    theirs = theirs.where((ours.isfinite() & theirs.isfinite()), ours)
+    allowed = torch.full(theirs.shape, (limits.atol or 0) + 0.5)
+    judged = focus.without_padding(name, torch.ones(theirs.shape, dtype=torch.bool))
+    if ours.is_floating_point():
+        allowed = _allowances(ours, theirs, judged, limits, target)
+    return theirs.numpy(), allowed.float().where(judged, math.inf).numpy()
+
+
+def _allowances(got: torch.Tensor, want: torch.Tensor, judged: torch.Tensor, limits: Limits, target: Precision) -> Any:
+    """As in a verdict, small values must not hide behind large ones, so each slice has a limit of its own too."""
+    error, masked = (got - want).abs().nan_to_num(0, 0, 0), masks.find(want)
+    plain = judged & want.isfinite() & (True if masked is None else ~masked)
+    size, own = want.abs().where(plain, 0), _OTHER_ROUNDING * error.where(plain, 0)
+    if not size.numel():
+        return size
+    scale, tolerance = float(size.max()), limits.tolerance or target.tolerance or target.rounding
+    allowed = torch.full_like(size, max(float(own.max()), tolerance * scale + (limits.atol or 0)))
+    for axis in (axis for axis, count in enumerate(size.shape) if 1 < count <= size.numel() / _FEWEST_IN_SLICE):
+        others = [other for other in range(size.ndim) if other != axis]
+        bound = torch.maximum(target.slice_tolerance * size.amax(others, True), own.amax(others, True))
+        is_dense = (size > 0).float().mean(others, True) > 0.5  # a slice of mostly zeros may hold only rounding
+        allowed = allowed.minimum((bound + 1e-6 * scale + (limits.atol or 0)).where(is_dense, math.inf))
+    return allowed.where(plain, _OTHER_ROUNDING * error + 0.05 * want.abs().nan_to_num(0, 0, 0))

@@ -1,0 +1,54 @@
+"""Reports and diffs as JUnit XML, which fails exactly when the command line does."""
+
+import re
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from workbench.reports.diff import Diff
+from workbench.reports.report import Report
+
+
+class Case(NamedTuple):
+    name: str
+    outcome: str  # "failure", "skipped", or empty if it passed
+    message: str
+    details: str = ""
+
+
+Suite = tuple[str, list[Case]]
+
+
+def report_suite(report: Report) -> Suite:
+    outcomes = {"agrees": "", "differs": "failure", "failed": "failure"}
+    cases = [
+        Case(x.name, outcomes.get(x.status, "skipped"), f"{x.label}: {x.reason}", "\n".join([repr(x), *x.notes]))
+        for x in report
+    ]
+    gaps = report.problems()[sum(case.outcome == "failure" for case in cases) :]
+    return report.model, cases + [Case("everything that was asked for", "failure", "; ".join(gaps))] * bool(gaps)
+
+
+def diff_suite(diff: Diff) -> Suite:
+    cases = [Case(x.name, "failure" * bool(x.regressions), "; ".join(x.regressions), x.speed) for x in diff.pairs]
+    return f"{diff.after.model} against its baseline", cases
+
+
+def as_xml(suites: list[Suite]) -> str:
+    root = ElementTree.Element("testsuites", _counts([case for _, cases in suites for case in cases]))
+    for title, cases in suites:
+        suite = ElementTree.SubElement(root, "testsuite", {"name": title} | _counts(cases))
+        for case in cases:
+            element = ElementTree.SubElement(suite, "testcase", classname=title, name=case.name)
+            if case.outcome:
+                ElementTree.SubElement(element, case.outcome, message=case.message).text = case.message
+            if case.details:
+                ElementTree.SubElement(element, "system-out").text = case.details
+    ElementTree.indent(root)
+    text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+    return re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", " ", text)  # XML cannot hold these at all
+
+
+def _counts(cases: list[Case]) -> dict[str, str]:
+    outcomes = [case.outcome for case in cases]
+    counts = {"tests": len(cases), "failures": outcomes.count("failure"), "skipped": outcomes.count("skipped")}
+    return {name: str(count) for name, count in (counts | {"errors": 0}).items()}

@@ -1,0 +1,145 @@
+import hashlib
+import importlib.metadata
+import json
+import subprocess
+import sys
+
+import language
+import numpy as np
+import pytest
+import torch
+from models import Nested, mlp
+from torch import nn
+
+import workbench as wb
+from workbench.cli import main
+
+
+def check(folder, without=()):
+    """As a new process, in which the workbench and the modules `without` cannot be imported."""
+    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({['workbench', *without]}))\n"
+    code += f"runpy.run_path({str(folder / 'check.py')!r}, run_name='__main__')"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def reseal(folder, **changes):
+    """So that it is the answers that are tested, and not the files' digests."""
+    settings = json.loads((folder / "settings.json").read_bytes()) | changes
+    settings["sha256"] = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in settings["sha256"]}
+    (folder / "settings.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.latest
+@pytest.mark.parametrize(
+    ("backend", "precision", "weights"),
+    [("onnxruntime", "int8", "model.onnx"), ("openvino", "fp32", "model.bin"), ("torchscript", "bf16", "model.pt")],
+)
+def test_a_bundle_passes_with_only_its_runtime_and_fails_with_other_weights(backend, precision, weights, tmp_path):
+    model, x, folder = mlp(), torch.randn(8, 16), tmp_path / "bundle"
+    wb.build(model, x, backend, precision, device="cpu", threads=1).save_bundle(folder)
+    runtime = {"torchscript": "torch"}.get(backend, backend)
+    pins = dict(line.split("==") for line in (folder / "requirements.txt").read_text().split())
+    assert list(pins) == ["numpy", runtime] and pins["numpy"] == importlib.metadata.version("numpy")
+    others = {"torch", "onnx", "onnxruntime", "openvino"} - {runtime}
+    if runtime != "torch":  # saving has just run it
+        assert check(folder, others).returncode == 0
+    assert str(tmp_path) not in (folder / "settings.json").read_text() + (folder / "check.py").read_text()
+    model[0].weight.data[:4] *= -1
+    wb.build(model, x, backend, precision, device="cpu")._write(
+        folder / json.loads((folder / "settings.json").read_bytes())["engine"]
+    )
+    if runtime != "torch":
+        assert f"{weights} is missing, or is not the file" in check(folder).stderr
+    reseal(folder)
+    done = check(folder, others)
+    assert done.returncode == 1 and "further off than allowed" in done.stderr, done.stderr
+
+
+def test_small_values_do_not_hide_behind_large_ones(tmp_path):
+    def detector(x):
+        return torch.cat([600 * x[:, :4].abs(), x[:, 4:].sigmoid()], 1)
+
+    folder = wb.build(detector, torch.randn(1, 8, 50), "onnxruntime", "fp16", device="cpu").save_bundle(tmp_path)
+    tests = dict(np.load(folder / "tests.npz"))
+    tests["call0_expected0"][:, 4:] = 0
+    np.savez(folder / "tests.npz", **tests)
+    reseal(folder)
+    assert "values of output are further off" in check(folder).stderr
+
+
+def test_nested_inputs_several_calls_and_a_torchscript_file_as_it_is(tmp_path):
+    engine = wb.build(Nested().eval(), Nested.inputs(2), "onnxruntime", more_inputs=[Nested.inputs(5)], device="cpu")
+    assert json.loads((engine.save_bundle(tmp_path) / "settings.json").read_bytes())["calls"] == 2
+    ir = "graph(%a : Tensor[], %n : int):\n  %b : Tensor = aten::cat(%a, %n)\n  return (%b)"
+    wb.build(ir, ([torch.randn(2), torch.randn(3)], 0), "torchscript", device="cpu").save_bundle(tmp_path)
+    assert sorted(x.name for x in tmp_path.iterdir()) == [
+        "check.py",
+        "model.pt",
+        "requirements.txt",
+        "settings.json",
+        "tests.npz",
+    ]
+
+
+def test_what_was_not_verified_is_not_bundled_and_nothing_is_lost(tmp_path):
+    model, x = mlp(), torch.randn(8, 16)
+    engine = wb.build(model, x, "onnxruntime", "int8", device="cpu")
+    with pytest.raises(wb.WorkbenchError, match="Only an engine that agrees.*SQNR"):
+        engine.save_bundle(tmp_path / "strict", min_sqnr_db=90)
+    (tmp_path / "requirements.txt").write_text("mine")
+    with pytest.raises(wb.WorkbenchError, match="requirements.txt exists, and is not part of a bundle"):
+        engine.save_bundle(tmp_path)
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("requirements.txt", "mine")]
+    loaded = wb.load_engine(engine.save(tmp_path / "model.onnx"), device="cpu")
+    with pytest.raises(wb.WorkbenchError, match="pass inputs="):
+        loaded.save_bundle(tmp_path / "loaded")
+    assert (loaded.save_bundle(tmp_path / "loaded", inputs=x, reference=model) / "check.py").exists()
+    model[0].weight.data += 1
+    with pytest.raises(wb.WorkbenchError, match="has changed since this engine was built"):
+        engine.save_bundle(tmp_path / "edited")
+
+
+def test_a_language_model_is_bundled_with_its_tokenizer(tmp_path):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "prompts.txt").write_text("w5 w7 w9\nw8\n")
+    flags = f"--prompts {tmp_path}/prompts.txt --new-tokens 6 --precision int8_weights --device cpu --out {tmp_path}/b"
+    assert main(["bundle", str(language.saved_llama(tmp_path / "lm")), *flags.split()]) == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "b")("w5 w7").input_ids == [7, 9]
+    tests = dict(np.load(tmp_path / "b/tests.npz"))
+    np.savez(tmp_path / "b/tests.npz", **tests | {"prompt1": tests["prompt0"]})
+    reseal(tmp_path / "b")
+    assert check(tmp_path / "b", ["torch"]).stderr.startswith("FAILED: prompt 1: the mean KL divergence")
+
+
+def test_a_plain_save_warns_of_what_the_file_cannot_hold(tmp_path, recwarn):
+    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+    wb.build(model, x, "onnxruntime", device="cpu").save(tmp_path / "model.onnx")
+    assert not [x for x in recwarn if "save_bundle" in str(x.message)]
+    with pytest.warns(UserWarning, match='use fp32.*"INFERENCE_PRECISION_HINT": "f32"'):
+        wb.build(model, x, "openvino").save(tmp_path / "model.xml")
+    with pytest.warns(UserWarning, match="ORT_DISABLE_ALL"):
+        wb.build(model, x, "onnxruntime", device="cpu", options={"runtime_optimiser": False}).save(tmp_path / "m.onnx")
+
+
+def test_the_explorer_tunes_profiles_diffs_and_bundles(tmp_path):
+    model = mlp()
+    choices = {"backends": ["onnxruntime"], "precisions": ["fp32"], "device": "cpu", "threads": 1}
+    explorer = wb.Explorer(model, torch.randn(2, 16), **choices)
+    row = explorer.shipping
+
+    def press(button):
+        button.click()
+        assert explorer.wait(120) and not explorer.message.value, explorer.message.value
+
+    press(explorer.run_button)
+    row.batch_sizes.value, row.baseline.value = "4", str(explorer.save(tmp_path / "baseline.json"))
+    explorer._saves[2].path.value = str(tmp_path / "bundle")
+    for button in (*row.buttons, explorer._saves[2].button):
+        press(button)
+    for text, words in zip(row._texts, ("1 thread, batch 4", "The rows add up", "No regression"), strict=True):
+        assert words in text.value and words in explorer._summary()
+    assert (tmp_path / "bundle/check.py").exists()
+    model[0].weight.data += 1
+    explorer.precision.value = "int8"
+    assert not any(text.value for text in row._texts) and not any(plot.outputs for plot in row._plots)
