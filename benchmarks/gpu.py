@@ -1,8 +1,9 @@
-"""GPU engines beside tuned scripts, Polygraphy and eager: python benchmarks/gpu.py [batch1|batch32|small|repeat]"""
+"""GPU engines beside tuned scripts and Polygraphy: python benchmarks/gpu.py [batch1|batch32|small|repeat|vit]"""
 
 import copy
 import functools
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -122,16 +123,26 @@ def small() -> None:
 
 
 def repeat() -> None:
-    def wait(device: str) -> float:
+    def wait(device: str, pause: float) -> float:
         again = functools.partial(
             wb.compare, model, x, backends="onnxruntime", precisions="fp32", device=device, timing=False
         )
-        return statistics.median(timeit.repeat(again, number=1, repeat=5))
+        return statistics.median(timeit.repeat(again, lambda: time.sleep(pause), number=1, repeat=5))
 
     model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
-    line("a repeated tiny compare on the GPU / on the CPU", wait("cuda"), wait("cpu"), "s", "0.3 s")
+    on_cpu = wait("cpu", 0)
+    line("a repeated tiny compare on the GPU, after a pause / on the CPU", wait("cuda", 1.5), on_cpu, "s", "0.5 s")
+    line("the same with no pause", wait("cuda", 0), on_cpu, "s", "0.5 s")
+
+
+def vit() -> None:
+    import timm
+
+    model, x = timm.create_model("vit_base_patch16_224").eval(), torch.randn(1, 3, 224, 224)
+    cold, again = timeit.repeat(lambda: print(wb.compare(model, x)), number=1, repeat=2)
+    line("the default compare of ViT-B/16, cold / again", cold, again, "s", "30 s")
 
 
 if __name__ == "__main__":
     start("cuda")
-    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small, "repeat": repeat})
+    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small, "repeat": repeat, "vit": vit})

@@ -261,6 +261,31 @@ def test_a_cache_fault_shows_among_4_bit_weights_and_bf16_activations(fault):
     assert one(model, language.prompts(model), "eager", "int4_weights", device="cuda", max_kl=10).code == "cache_fault"
 
 
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "compile"])
+def test_a_profile_on_cuda_finds_the_heavy_layer(backend):
+    model = nn.Sequential(nn.Linear(64, 4096), nn.GELU(), nn.Linear(4096, 4096), nn.Linear(4096, 8)).eval()
+    found = wb.profile(model, torch.randn(2048, 64), backend, "fp32", device="cuda")
+    print(found)
+    heaviest = max((x for x in found.rows if not x.layer.startswith("(")), key=lambda x: x.ms)
+    assert heaviest.layer in (("mm", "addmm") if backend == "compile" else ("2",)), found
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("onnxruntime", "fp32"), ("eager", "bf16")])
+def test_a_bundle_for_cuda_holds_what_a_plain_file_cannot(backend, precision, tmp_path):
+    engine = wb.build(convnet(), torch.randn(2, 3, 8, 8), backend, precision, device="cuda")
+    settings = json.loads((engine.save_bundle(tmp_path) / "settings.json").read_bytes())
+    assert settings["verified_on"] == torch.cuda.get_device_name()
+    if backend == "onnxruntime":
+        assert settings["runtime"]["provider_options"]["use_tf32"] == 0
+        with pytest.warns(UserWarning, match="use_tf32=0"):
+            engine.save(tmp_path / "plain.onnx")
+
+
+def test_tuning_on_cuda_says_what_it_left_out():
+    tuning = wb.tune(mlp(), torch.randn(4, 16), precisions="fp16", batch_sizes=[1, 256], device="cuda")
+    assert tuning.best().batch_size == 256 and "Not tried: compile and aoti" in str(tuning), tuning
+
+
 @pytest.mark.parametrize("number", ["02", "03", "04", "05"])
 def test_a_notebook_runs_on_cuda(number, monkeypatch, capsys):
     """Cell by cell in this process, which needs no Jupyter server."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from workbench.convert.calibration import Calibration
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
-    from workbench.loaders import load
+    from workbench.loaders.model import Model
     from workbench.reports.diff import diff
     from workbench.reports.report import load_report
     from workbench.shipping.profile import profile
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from workbench.views.suite_explorer import SuiteExplorer
 
 _HOMES = {
-    "load": "loaders",
     "build": "backends.building",
     "load_engine": "backends.building",
     "register_backend": "backends.registry",
@@ -77,6 +76,16 @@ __all__ = [
     "repair",
     "tune",
 ]
+
+
+def load(source: Any, *, weights: Any = None) -> "Model":
+    """Open a model: a path, `hf://owner/name`, `file.py:function`, IR text, an nn.Module or a function.
+
+    weights: a state dict or its file, for a Python model. A copy of the model gets them, and is put in eval mode.
+    """
+    if isinstance(source, str) and source.startswith("hf://"):  # the fork server then imports while this process does
+        importlib.import_module("workbench.workers.forkserver").get_ready("workbench.trials.trial")
+    return importlib.import_module("workbench.loaders").load(source, weights=weights)
 
 
 def __getattr__(name: str) -> Any:

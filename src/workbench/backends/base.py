@@ -46,6 +46,7 @@ class Backend:
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
     decodes = True  # it takes prompts
+    exports = False  # its build starts from an ONNX export, which can be made ahead of its trial
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
     # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.

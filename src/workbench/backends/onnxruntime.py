@@ -234,7 +234,7 @@ def _dtype(name: str) -> torch.dtype:
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
-    quick = True
+    quick = exports = True
     precisions = (*Backend.precisions, *WEIGHTS_ONLY, "as_is")
     mixed = (*Backend.mixed, *WEIGHTS_ONLY)
     formats = (*Backend.formats, "onnx")

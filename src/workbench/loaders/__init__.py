@@ -21,10 +21,7 @@ from workbench.loaders.weights import with_weights
 
 
 def load(source: Any, *, weights: Any = None) -> Model:
-    """Open a model: a path, `hf://owner/name`, `file.py:function`, IR text, an nn.Module or a function.
-
-    weights: a state dict or its file, for a Python model. A copy of the model gets them, and is put in eval mode.
-    """
+    """`wb.load` documents it."""
     if weights is not None:
         model = with_weights(load(source), weights)
         model.read_from = None

@@ -18,19 +18,21 @@ from workbench.convert.plan import versions
 from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
-from workbench.core.errors import InputError, Unavailable, Unsupported
+from workbench.core.errors import InputError, Unavailable, Unsupported, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.precisions import precision_of
 from workbench.core.snapshot import Snapshot
+from workbench.core.torch_compat import DISPATCH_IMPORTS
 from workbench.loaders import load
 from workbench.loaders.model import Model
 from workbench.reports.report import Report
 from workbench.reports.request import Request
 from workbench.reports.result import Result
+from workbench.trials import head_start
 from workbench.trials.judge import without_outputs
 from workbench.trials.settings import Settings
 from workbench.trials.workload import Trial
-from workbench.workers import supervisor
+from workbench.workers import ahead, supervisor
 from workbench.workers.worker import Outcome
 
 
@@ -38,6 +40,7 @@ class BaseComparison(abc.ABC):
     """A subclass says what a trial runs, and how its outcome is judged."""
 
     decoding = False
+    worker_imports: tuple[str, ...] = ("workbench.trials.trial", *DISPATCH_IMPORTS)
     streams = False  # the time-out is for each step of a trial, since there may be any amount of data
 
     def __init__(self, model: Any, settings: Settings) -> None:
@@ -52,6 +55,7 @@ class BaseComparison(abc.ABC):
         self.expected: list[Any] | None = None
         self.failure: Outcome | None = None  # of the reference
         self._published: Outcome | None = None
+        self._coming: list[str] = []  # the imports of the trials that are about to run
 
     @property
     def can_calibrate(self) -> bool:
@@ -118,6 +122,9 @@ class BaseComparison(abc.ABC):
         imports = trial.backend.imports(self.model, trial.asked)
         return self.task(label, function, self.frozen[0], self.frozen_workload, trial, *more, imports=imports)
 
+    def run_reference_task(self, task: supervisor.Task) -> Outcome:
+        return supervisor.run(replace(task, measures=False, meanwhile=self._coming), self.executor)
+
     def _check_reference(self, outcome: Outcome) -> None:
         """A reference that crashes fails every result. One that raises has been given the wrong inputs."""
         if outcome.crashed or outcome.code == Code.OUT_OF_MEMORY:
@@ -137,10 +144,39 @@ class BaseComparison(abc.ABC):
         return Trial(backend, precision, self.device, self.options, timing=self.timing, unchanged=unchanged)
 
     def run(self, trials: Sequence[Trial]) -> Iterator[Result]:
+        self._coming = [
+            name for x in trials if not self._obstacle(x) for name in x.backend.imports(self.model, x.asked)
+        ]
+        if self._is_on_own_gpu and self._coming:
+            ahead.stand_by(head_start.spare_workers(self.model, trials), self.device, self._all_imports())
         refusals = [self.refusal(trial) for trial in trials]
         possible = [trial for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
-        tasks = [replace(self._trial_task(x), threads=x.threads or self.settings.threads) for x in possible]
-        outcomes = supervisor.run_all(tasks, self.executor)
+        early = head_start.exports(self.model, possible) if self._is_on_own_gpu and not self.decoding else []
+        tasks = [
+            replace(self._trial_task(x), threads=x.threads or self.settings.threads, after_builds=x.backend.exports)
+            for x in possible
+        ]
+        with ahead.building([replace(self.task_on(x, x.label, head_start.export), threads=1) for x in early]):
+            yield from self._results(trials, refusals, supervisor.run_all(tasks, self.executor))
+
+    @property
+    def _is_on_own_gpu(self) -> bool:
+        return self.device != "cpu" and self.executor is None
+
+    def _all_imports(self) -> list[str]:
+        frozen = self.frozen[0], self._frozen_reference[0]
+        return list(
+            dict.fromkeys([*self.worker_imports, *self._coming, *sorted(frozen[0].libraries | frozen[1].libraries)])
+        )
+
+    def get_ready_for_the_next(self) -> None:
+        """A notebook's next comparison is usually of the same model."""
+        if self._is_on_own_gpu and self._coming and not self.model.is_large:
+            ahead.stand_by(head_start.KEPT_READY, self.device, self._all_imports())
+
+    def _results(
+        self, trials: Sequence[Trial], refusals: list[Outcome | None], outcomes: Iterator[Outcome]
+    ) -> Iterator[Result]:
         for trial, refusal in zip(trials, refusals, strict=True):
             result = without_outputs(trial, refusal) if refusal else self._result(trial, next(outcomes))
             result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
@@ -169,9 +205,12 @@ class BaseComparison(abc.ABC):
             self._published = outcome if is_this else supervisor.run(self._trial_task(own), self.executor)
         return self._published.value
 
-    def refusal(self, trial: Trial) -> Outcome | None:
+    def _obstacle(self, trial: Trial) -> WorkbenchError | None:
         error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device, self.decoding)
-        if error and not (self.executor and isinstance(error, Unavailable)):  # the executor's hosts may have it
+        return None if self.executor and isinstance(error, Unavailable) else error  # the executor's hosts may have it
+
+    def refusal(self, trial: Trial) -> Outcome | None:
+        if error := self._obstacle(trial):
             return Outcome.of(error)
         if (coarse := precision_of(self.settings.reference_precision)).max_kl > trial.target.max_kl:
             return Outcome.of(Unsupported(f"a reference at {coarse.name} is too coarse to judge {trial.precision}"))

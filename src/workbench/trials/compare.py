@@ -78,6 +78,7 @@ def compare(
         results = list(comparison.run(trials_for(comparison, chosen, named)))
         report = comparison.report(results, [backend.name for backend in chosen], named)
         retime_leaders(comparison, report)
+    comparison.get_ready_for_the_next()
     report._asked = inputs, vars(settings)
     return report
 

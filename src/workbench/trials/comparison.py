@@ -89,7 +89,7 @@ class Comparison(BaseComparison):
         if precision_of(precision := self.settings.reference_precision).reduced:
             function = functools.partial(function, precision=precision)
         task = self.task("the reference", function, *arguments, imports=registry.native(model).imports(model, "fp32"))
-        return supervisor.run(task, self.executor)
+        return self.run_reference_task(task)
 
     def _run_reference(self) -> Outcome:
         """On the device, or else on the CPU, where a bad index is an error that leaves the process usable."""

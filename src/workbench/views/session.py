@@ -133,6 +133,7 @@ class Session:
             self.explanations.pop((result.backend.lower(), result.precision, device), None)
             yield result
         retime_leaders(comparison, self.reports[device])
+        comparison.get_ready_for_the_next()
         self.reports[device] = replace(self.reports[device])
 
     def _doubt_earlier(self, device: str, result: Result) -> None:

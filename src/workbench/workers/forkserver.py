@@ -10,17 +10,16 @@ import gc
 import importlib
 import multiprocessing
 import os
-import pkgutil
 import re
-import signal
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection
 
 from loky.backend import get_context
 
 from workbench.core import progress
+from workbench.workers.children import Children, Order
 
 # Libraries read these when they are imported, so a change needs a new server.
 _READ_ONCE = re.compile("(OMP|MKL|KMP|OPENBLAS|ATEN|ONEDNN|ORT|LD|CUDA|NVIDIA|PYTORCH)_|TORCH|CXX")
@@ -43,12 +42,14 @@ class Server:
             current.daemon = daemon
         theirs.close()
 
-    def send(self, imports: Sequence[str], job: Callable[[], None] | None = None) -> None:
-        """Import these modules, or call these `module:function`s; then run the job in a worker."""
-        safe = [name for name in imports if name.partition(".")[0] in _NEVER_START_CUDA]
-        if safe != list(imports) and importlib.import_module("torch").cuda.is_available():
-            imports = safe
-        self.connection.send((sys.path, imports, job))
+    def send(self, order: Order) -> None:
+        def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
+            risky = [name for name in names if name.partition(".")[0] not in _NEVER_START_CUDA]
+            risky = risky if risky and importlib.import_module("torch").cuda.is_available() else []
+            return [name for name in names if name not in risky], risky
+
+        imports, own = split(order.imports)
+        self.connection.send(replace(order, imports=imports, own_imports=own, meanwhile=split(order.meanwhile)[0]))
 
     def stop(self) -> None:
         """This ends its worker too."""
@@ -95,10 +96,15 @@ def reserved() -> Iterator[Server]:
 
 def get_ready(*imports: str) -> None:
     """Have the server do its imports now, while this process is busy with its own."""
+    tell(Order(imports))
+
+
+def tell(order: Order) -> None:
+    """One without a job. It is only ever a head start, so it is dropped if the server is busy."""
     if _turn.acquire(blocking=False):
         try:
             with contextlib.suppress(OSError):  # the first job will meet the same error, and report it
-                _running().send(imports)
+                _running().send(order)
         finally:
             _turn.release()
 
@@ -111,44 +117,6 @@ def _serve(connection: Connection) -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
     gc.disable()  # collections during the imports would only slow them down
     importlib.import_module("torch").set_num_threads(1)
-    imported: set[str] = set()
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while True:
-            sys.path[:], imports, job = connection.recv()
-            for name in (name for name in imports if name not in imported):
-                imported.add(name)
-                with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-                    found = pkgutil.resolve_name(name)
-                    if ":" in name:
-                        found()
-            if job:
-                connection.send(_fork(job, connection))
+    with contextlib.suppress(EOFError, BrokenPipeError, SystemExit):
+        Children(connection).serve()
     os._exit(0)  # it holds nothing that needs closing, and its owner is waiting
-
-
-def _fork(job: Callable[[], None], connection: Connection) -> int | None:
-    """Run the job until it ends, or until the owner hangs up or stops this process. Returns its exit code."""
-
-    def work() -> None:
-        gc.enable()
-        os.setsid()
-        connection.close()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        job()
-
-    gc.freeze()
-    worker = multiprocessing.get_context("fork").Process(target=work)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    worker.start()
-    assert worker.pid
-    try:
-        connection.send(worker.pid)
-        while worker.exitcode is None and connection not in wait([worker.sentinel, connection], timeout=0.1):
-            pass
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.kill()
-        worker.join()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return worker.exitcode

@@ -25,6 +25,7 @@ from workbench.core.patches import library_patches
 from workbench.core.snapshot import Snapshot
 from workbench.core.torch_errors import code_in, last_words
 from workbench.workers import forkserver
+from workbench.workers.children import Order
 from workbench.workers.worker import Job, Outcome
 
 _SIGNALS = {
@@ -47,6 +48,9 @@ class Task:
     imports: Sequence[str] = ()
     per_step: bool = False  # the time-out starts again at each step, so that it bounds a hang and not the data
     threads: int | None = None  # by default, as many as torch has where the task is run
+    measures: bool = True  # time or memory, so that nothing else may start on its device
+    after_builds: bool = False  # it reads what `building_ahead` puts in the cache
+    meanwhile: Sequence[str] = ()  # imports of later tasks, for the fork server to do while this one runs
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
 
     @classmethod
@@ -55,6 +59,13 @@ class Task:
         if not is_user_module(home := getattr(function, "func", function).__module__):
             settings["imports"] = [home, *settings.get("imports", ())]
         return cls([x if isinstance(x, Snapshot) else Snapshot.of(x) for x in parts], **settings)
+
+    @property
+    def all_imports(self) -> list[str]:
+        return [*self.imports, *sorted({name for snapshot in self.snapshots for name in snapshot.libraries})]
+
+    def job_in(self, folder: Path) -> Job:
+        return Job(folder, [snapshot.path for snapshot in self.snapshots], self.threads or torch.get_num_threads())
 
 
 @dataclass
@@ -127,7 +138,7 @@ def _on_this_host(task: Task) -> _Ending:
 
 def _supervise(task: Task) -> _Ending:
     with forkserver.reserved() as server, cache.Scratch() as folder:
-        job = Job(folder, [snapshot.path for snapshot in task.snapshots], task.threads or torch.get_num_threads())
+        job = task.job_in(folder)
         (how, code), (call, step) = _watch(server, job, task), job.step
         if (job.folder / "outcome").exists():
             snapshot = Snapshot()
@@ -141,12 +152,11 @@ def _supervise(task: Task) -> _Ending:
 
 def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     """Run the job within its time and memory. Returns how its worker ended, and the code for that if it has one."""
-    libraries = sorted({name for snapshot in task.snapshots for name in snapshot.libraries})
     allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
     last_step = ""
     try:
-        server.send([*task.imports, *libraries], job)
+        server.send(Order(task.all_imports, (), task.device, job, task.measures, task.after_builds, task.meanwhile))
         while not server.connection.poll(0.1):
             progress.stop_if_cancelled()
             progress.step("starting a worker")

@@ -47,6 +47,7 @@ _IMPORTS = (
 
 class DecodingComparison(BaseComparison):
     decoding = streams = True
+    worker_imports = (*BaseComparison.worker_imports, run_trial.__module__, *_IMPORTS)
 
     def __init__(self, model: Any, prompts: Prompts, settings: Settings) -> None:
         super().__init__(model, settings)
@@ -77,7 +78,7 @@ class DecodingComparison(BaseComparison):
         (frozen, identity), model = self._frozen_reference, self.other or self.model
         arguments = frozen, DecodingWorkload(self.prompts, identity), self.device, self.settings.reference_precision
         imports = [*registry.native(model).imports(model, "fp32"), *_IMPORTS]
-        outcome = supervisor.run(self.task("the reference", run_reference, *arguments, imports=imports), self.executor)
+        outcome = self.run_reference_task(self.task("the reference", run_reference, *arguments, imports=imports))
         self._check_reference(outcome)
         workload = DecodingWorkload(self.prompts, self.frozen[1])
         failed = workload.expected, Note(f"the reference could not run: {outcome.reason}", Code.NO_REFERENCE)

@@ -1,0 +1,38 @@
+"""On a GPU these give trials a head start. Here the same processes run on the CPU."""
+
+import os
+import time
+
+import psutil
+import torch
+from models import mlp
+
+import workbench as wb
+from workbench.trials import base_comparison, head_start
+from workbench.workers import ahead, forkserver, supervisor
+
+
+def children():
+    return [x for x in psutil.Process(forkserver._running().process.pid).children() if x.status() != "zombie"]
+
+
+def run(function, *arguments):
+    return supervisor.run(supervisor.Task.of(function, *arguments, label="", device="cpu", timeout=60))
+
+
+def test_exports_are_made_ahead_and_spares_that_cannot_start_cost_no_result(monkeypatch):
+    monkeypatch.setattr(base_comparison.BaseComparison, "_is_on_own_gpu", True)
+    monkeypatch.setattr(head_start, "cores", lambda: 8)
+    model = mlp()
+    model[0].bias.data.fill_(0.123)  # in no other test's cache
+    report = wb.compare(
+        model, torch.randn(3, 16), backends="onnxruntime", precisions=["fp32", "fp16"], device="cpu", timing=False
+    )
+    assert [(x.status, x.from_cache) for x in report] == [("agrees", True)] * 2
+    assert run(os.getpid).value and children() == []
+
+
+def test_a_build_that_hangs_ends_with_its_comparison():
+    with ahead.building([supervisor.Task.of(time.sleep, 600, label="", device="cpu", timeout=600)]):
+        assert run(os.getpid).value and len(children()) == 1
+    assert run(os.getpid).value and children() == []
