@@ -36,3 +36,14 @@ def test_a_build_that_hangs_ends_with_its_comparison():
     with ahead.building([supervisor.Task.of(time.sleep, 600, label="", device="cpu", timeout=600)]):
         assert run(os.getpid).value and len(children()) == 1
     assert run(os.getpid).value and children() == []
+
+
+def test_traces_are_made_ahead_and_are_over_before_anything_is_measured(monkeypatch):
+    monkeypatch.setattr(base_comparison.BaseComparison, "_is_on_own_gpu", True)
+    monkeypatch.setattr(head_start, "cores", lambda: 12)
+    monkeypatch.setattr(head_start, "spare_workers", lambda *_: 0)
+    choices = {"backends": "torchscript", "precisions": ["fp32", "fp16", "bf16"], "device": "cpu", "timing": False}
+    report = wb.compare(mlp(), torch.rand(3, 16), **choices)
+    assert [(x.status, x.from_cache) for x in report] == [("agrees", True)] * 3
+    with ahead.building([], [supervisor.Task.of(time.sleep, 1, label="", device="cpu", timeout=60)]):
+        assert run(os.getpid).value and children() == []

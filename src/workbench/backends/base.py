@@ -47,6 +47,7 @@ class Backend:
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
     decodes = True  # it takes prompts
     exports = False  # its build starts from an ONNX export, which can be made ahead of its trial
+    traces = False  # its build is cached and runs the model on the device, which it can share with other builds
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
     # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.

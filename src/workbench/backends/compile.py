@@ -185,7 +185,8 @@ class CompiledDecoder(ModuleDecoder):
 
         progress.step("compiling the decoding step")
         dynamic = None if self.device == "cpu" else False
-        self._compiled = self._compiled or torch.compile(self._step, options=self._settings, dynamic=dynamic)
+        if self._compiled is None:
+            self._compiled = torch.compile(self._step, options=self._settings, dynamic=dynamic)
         with progress.captured(), config.patch(_LIMITS), export.as_unsupported("Inductor"):
             self._launch([])
 

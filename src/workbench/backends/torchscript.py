@@ -78,7 +78,7 @@ class TraceEngine(FlatEngine):
 class TorchScript(TorchBackend):
     name = "torchscript"
     decodes = False
-    quick = True
+    quick = traces = True
     script = ("piece.pt", f"{JIT_LOAD_SOURCE}\n\nrun = load(FILE)")
     precisions = ("fp32", "tf32", "fp16", "bf16", "as_is")  # torchao's tensors cannot be traced
     switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)

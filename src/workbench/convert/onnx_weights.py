@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveUnusedNodesPass
 
-from workbench.convert import onnx_export, onnx_graph
+from workbench.convert import onnx_export, onnx_fusion, onnx_graph
 from workbench.convert.onnx_graph import weight
 from workbench.convert.plan import Plan
 from workbench.convert.weight_formats import Format, format_for, is_inside
@@ -83,6 +83,9 @@ def quantise(plan: Plan, path: Path) -> None:
         node.domain, node.op_type = _DOMAIN, "MatMulNBits"
         node.attributes.update({key: ir.AttrInt64(key, value) for key, value in sizes.items()})
     model.opset_imports.setdefault(_DOMAIN, 1)
+    if plan.options.get("runtime_optimiser", True):
+        onnx_fusion.merge_sibling_products(list(chosen), model.graph)
+        onnx_fusion.divide_by_roots(model.graph)
     RemoveUnusedNodesPass()(model)
     onnx_graph.write(model, path)
 

@@ -70,8 +70,10 @@ def quantise(module: nn.Module, plan: Plan) -> None:
 def _config(chosen: Format, plan: Plan) -> Any:
     from torchao import quantization as ao
 
-    if plan.target.activations:
-        return ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+    if plan.target.activations:  # without a lower bound on the scale, a row of zeros becomes NaN
+        return ao.Float8DynamicActivationFloat8WeightConfig(
+            granularity=ao.PerRow(), activation_value_lb=1e-12, set_inductor_config=False
+        )
     if not chosen.group:
         return ao.Int8WeightOnlyConfig(set_inductor_config=False)
     if plan.device != "cpu":

@@ -34,7 +34,9 @@ class _Watch(TorchDispatchMode):
         name = operator.__name__.partition(".")[0]
         operands = [x.dtype for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
         floats = [FLOAT_FORMATS[dtype] for dtype in operands if dtype in FLOAT_FORMATS]
-        if name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES):
+        # Rotary position embeddings make their angles with an outer product, in fp32 at every precision.
+        is_outer = name in ("bmm", "matmul") and args[0].shape[-1] == 1
+        if not is_outer and (name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES)):
             self.kernels.products += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.others += floats[:1]

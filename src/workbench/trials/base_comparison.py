@@ -151,12 +151,16 @@ class BaseComparison(abc.ABC):
             ahead.stand_by(head_start.spare_workers(self.model, trials), self.device, self._all_imports())
         refusals = [self.refusal(trial) for trial in trials]
         possible = [trial for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
-        early = head_start.exports(self.model, possible) if self._is_on_own_gpu and not self.decoding else []
+        is_early = self._is_on_own_gpu and not self.decoding
+        exports, traces = (
+            [replace(self.task_on(x, x.label, build), threads=1) for x in choose(self.model, possible * is_early)]
+            for choose, build in ((head_start.exports, head_start.export), (head_start.traces, head_start.trace))
+        )
         tasks = [
             replace(self._trial_task(x), threads=x.threads or self.settings.threads, after_builds=x.backend.exports)
             for x in possible
         ]
-        with ahead.building([replace(self.task_on(x, x.label, head_start.export), threads=1) for x in early]):
+        with ahead.building(exports, on_device=traces):
             yield from self._results(trials, refusals, supervisor.run_all(tasks, self.executor))
 
     @property

@@ -11,6 +11,7 @@ from workbench.loaders.model import Model
 from workbench.trials.workload import Trial, Workload
 
 KEPT_READY = 2  # workers, for the reference and the first trial of the next comparison
+_FEWEST_TRACES = 3  # each starts CUDA anew, which fewer would not pay for
 _EXPORT_MEMORY = 10  # times the weights
 
 
@@ -29,3 +30,13 @@ def exports(model: Model, trials: Sequence[Trial]) -> list[Trial]:
 
 def export(model: Model, workload: Workload, trial: Trial) -> None:
     onnx_source.onnx_model(workload.plan(model, replace(trial, device="cpu")))
+
+
+def traces(model: Model, trials: Sequence[Trial]) -> list[Trial]:
+    """Those that can be built side by side on the GPU, before anything is timed."""
+    wanted = [x for x in trials if x.backend.traces and model.kind == "torch" and not model.is_large]
+    return wanted if _FEWEST_TRACES <= len(wanted) <= cores() // 4 else []
+
+
+def trace(model: Model, workload: Workload, trial: Trial) -> None:
+    workload.build(model, trial)

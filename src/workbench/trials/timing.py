@@ -10,6 +10,7 @@ from workbench.reports.latency import BLOCKS, is_tight
 from workbench.trials.yardstick import Yardstick
 
 _BUDGET_S, _BRIEF_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.15, 0.025, 100
+_ENOUGH_ON_GPU_S = 0.6  # what noise is left there is the host's, and more samples hardly narrow it
 Call = Callable[[], object]
 
 
@@ -51,8 +52,15 @@ def measure(
         warm_up(call, device, 0.02 if briefly else 0.1)
     gc.collect()
     results: list[list[float]] = [[] for _ in calls]
-    end, rounds = time.perf_counter() + (_BRIEF_S if briefly else _BUDGET_S) * len(calls), 0
-    while rounds < 3 or time.perf_counter() < end and not (rounds >= BLOCKS and all(map(is_tight, results))):
+    start, rounds = time.perf_counter(), 0
+
+    def is_done() -> bool:
+        each = (time.perf_counter() - start) / len(calls)
+        if rounds >= BLOCKS and (all(map(is_tight, results)) or device != "cpu" and each > _ENOUGH_ON_GPU_S):
+            return True
+        return rounds >= 3 and each >= (_BRIEF_S if briefly else _BUDGET_S)
+
+    while not is_done():
         for index, (call, samples) in enumerate(zip(calls, results, strict=True)):
             samples += (new := (turn if len(calls) > 1 else burst)(call, device, _BURST_S))
             if yardsticks:

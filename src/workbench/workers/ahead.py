@@ -19,14 +19,15 @@ def stand_by(count: int, device: str, imports: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def building(tasks: Sequence[Task]) -> Iterator[None]:
+def building(tasks: Sequence[Task], on_device: Sequence[Task] = ()) -> Iterator[None]:
     """Run tasks that only fill the cache, in the background. The trial that needs a build reports any failure."""
-    if not tasks:
+    if not (both := [*tasks, *on_device]):
         yield
         return
     with contextlib.ExitStack() as folders:
-        jobs = [functools.partial(_within, x.timeout, x.job_in(folders.enter_context(cache.Scratch()))) for x in tasks]
-        forkserver.tell(Order([name for task in tasks for name in task.all_imports], builds=jobs))
+        jobs = [functools.partial(_within, x.timeout, x.job_in(folders.enter_context(cache.Scratch()))) for x in both]
+        imports = [name for task in both for name in task.all_imports]
+        forkserver.tell(Order(imports, builds=jobs[: len(tasks)], device_builds=jobs[len(tasks) :]))
         try:
             yield
         finally:

@@ -30,6 +30,7 @@ class Order:
     meanwhile: Sequence[str] = ()  # for the server to import while the job runs
     spares: int | None = None  # how many workers are to stand by with CUDA started; None leaves them
     builds: Sequence[Job] | None = None  # to run in the background, in place of any earlier ones
+    device_builds: Sequence[Job] = ()  # likewise, but they use the device, so a job that measures waits for them
     path: list[str] = field(default_factory=lambda: list(sys.path))
 
 
@@ -70,6 +71,7 @@ class Children:
         self._owner, self._imported = owner, set[str]()
         self._spares: list[_Child] = []
         self._builders: list[_Child] = []
+        self._device_builders: list[_Child] = []
         self._working: list[_Child] = []
         self._may_stock = True
 
@@ -82,15 +84,16 @@ class Children:
                     _end_all(self._spares)
                 self._carry_out(self._owner.recv())
         finally:
-            for group in (self._working, self._spares, self._builders):
+            for group in (self._working, self._spares, self._builders, self._device_builders):
                 _end_all(group)
 
     def _carry_out(self, order: Order) -> None:
         sys.path[:] = order.path
         self._import(order.imports)
         if order.builds is not None:
-            _end_all(self._builders)
-            self._builders += [self._fork(job) for job in order.builds]
+            for group, jobs in ((self._builders, order.builds), (self._device_builders, order.device_builds)):
+                _end_all(group)
+                group += [self._fork(job) for job in jobs]
         if order.spares is not None:
             self._stock(order.spares, order)
         if order.job:
@@ -102,7 +105,7 @@ class Children:
             _import(name)
 
     def _fork(self, prepare: Job = lambda: None) -> _Child:
-        return _Child([self._owner, *(x.pipe for x in self._spares + self._builders)], prepare)
+        return _Child([self._owner, *(x.pipe for x in self._spares + self._builders + self._device_builders)], prepare)
 
     def _fitting(self, order: Order) -> list[_Child]:
         """A library that a spare lacks would take longer to import than CUDA to start. Our own modules are quick."""
@@ -128,6 +131,9 @@ class Children:
     def _run(self, order: Order) -> int | None:
         """Returns the worker's exit code."""
         self._wait_for(self._builders * order.after_builds)
+        if order.measures:
+            self._wait_for(self._device_builders)
+            _end_all(self._device_builders)
         self._wait_for(self._spares if order.measures else self._fitting(order)[:1])
         if any(x.process.exitcode for x in self._spares):  # as when a GPU allows only one process
             self._may_stock = False

@@ -45,24 +45,34 @@ def _scoped(function: Callable[..., Any], path: str) -> Callable[..., Any]:
     return in_scope
 
 
-def kernel_times(make_call: MakeCall, calls: int, device: str, *, script: bool, flat: bool) -> list[KernelTime]:
-    """`flat` says that the model was traced inside a wrapper."""
-    call, kinds = make_call(), torch.profiler.ProfilerActivity
-    for _ in range(3 if script else 1):  # TorchScript optimises itself in these
-        call()
-    activities = [kinds.CPU, *[kinds.CUDA] * (device != "cpu")]
-    hierarchy: dict[str, Any] = {"with_modules": True, "with_stack": True} if script else {}
-    with torch.profiler.profile(activities=activities, **hierarchy) as profiler:
+def trace(call: Callable[[], object], calls: int, device: str, activities: list[Any], **more: Any) -> dict[str, Any]:
+    """In Chrome's format."""
+    with torch.profiler.profile(activities=activities, **more) as profiler:
         for _ in range(calls):
             call()
         if device != "cpu":
             torch.cuda.synchronize(device)
     with cache.Scratch() as folder:
         profiler.export_chrome_trace(str(folder / "trace.json"))
-        events = json.loads((folder / "trace.json").read_bytes())["traceEvents"]
-    on_device = Counter[Any]()
+        return json.loads((folder / "trace.json").read_bytes())
+
+
+def device_times(events: list[Event], key: str) -> Counter[Any]:
+    """Microseconds of work on the GPU, by the argument that links it to what launched it."""
+    spent = Counter[Any]()
     for event in (x for x in events if x.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")):
-        on_device[event["args"].get("External id")] += event["dur"]
+        spent[event["args"].get(key)] += event["dur"]
+    return spent
+
+
+def kernel_times(make_call: MakeCall, calls: int, device: str, *, script: bool, flat: bool) -> list[KernelTime]:
+    """`flat` says that the model was traced inside a wrapper."""
+    call, kinds = make_call(), torch.profiler.ProfilerActivity
+    for _ in range(3 if script else 1):  # TorchScript optimises itself in these
+        call()
+    hierarchy: dict[str, Any] = {"with_modules": True, "with_stack": True} if script else {}
+    events = trace(call, calls, device, [kinds.CPU, *[kinds.CUDA] * (device != "cpu")], **hierarchy)["traceEvents"]
+    on_device = device_times(events, "External id")
     found = []
     for layer, (outer, *inner) in _operators(events, flat):
         spent = (
