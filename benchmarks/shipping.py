@@ -51,9 +51,8 @@ def gate() -> None:
         baselines, quiet, slower = reports(6, 5), reports(6, 15), reports(9, 10)
         with beside_a_busy_process():
             busy = reports(6, 15)
-        print(
-            f"{threads} thread(s): false alarms in 15 quiet and 15 busy runs: {alarms(quiet)}, {alarms(busy)}  (target 0)"
-        )
+        false = alarms(quiet), alarms(busy)
+        print(f"{threads} thread(s): false alarms in 15 quiet and 15 busy runs: {false}  (target 0)")
         print(f"{threads} thread(s): slowdowns caught in 10 runs: {alarms(slower)}  (target 9)", flush=True)
 
 

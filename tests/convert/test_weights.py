@@ -1,3 +1,4 @@
+import onnx
 import pytest
 import torch
 from models import one, onnx_chain
@@ -34,3 +35,23 @@ def test_an_onnx_file_is_quantised_and_repaired_at_8_bits(tmp_path):
     fix = wb.repair(*given, min_sqnr_db=plain.sqnr_db + 1, timing=False, device="cpu")
     assert fix.result.status == "agrees" and fix.raised_to_8_bits and "at 8 bits" in fix.summary, fix
     assert fix.result.ran_as.quantised_share == 1
+
+
+class Siblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(64, width, bias=bias) for width, bias in [(64, 1), (24, 0), (8, 1)])
+
+    def forward(self, x):
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+        return [part(x) for part in self.parts]
+
+
+@pytest.mark.parametrize("precision", ["int8_weights", "int4_weights"])
+def test_layers_with_one_input_become_one_product_with_the_same_answers(precision, tmp_path):
+    given, x = (Siblings().eval(), torch.randn(3, 5, 64), "onnxruntime", precision), torch.randn(3, 5, 64)
+    merged, apart = (wb.build(*given, device="cpu", options={"runtime_optimiser": on}) for on in (True, False))
+    torch.testing.assert_close(merged(x), apart(x), atol=1e-4, rtol=0)
+    operators = [node.op_type for node in onnx.load(merged.save(tmp_path / "model.onnx")).graph.node]
+    assert operators.count("MatMulNBits") == 1 and "Reciprocal" not in operators
+    assert merged.ran_as.quantised_share == 1

@@ -6,6 +6,8 @@ import sys
 import pandas as pd
 import pytest
 import torch
+import transformers
+from language import with_fault
 from models import CORPUS, ROOT, needs_corpus, one
 
 import workbench as wb
@@ -118,3 +120,20 @@ def test_a_text_classifier_brings_its_task_and_class_names(tmp_path):
     (tmp_path / "reviews.csv").write_text("\n".join(rows), encoding="utf-8-sig")
     result = one(model, tmp_path / "reviews.csv", "eager", "int8")
     assert result.status == "agrees" and result.metrics["accuracy"].value == pytest.approx(2 / 3)
+
+
+def test_distilgpt2_writes_transformers_own_texts_and_4_bits_do_not_hide_a_wrong_position():
+    model, texts = hub("distilbert/distilgpt2"), ["The train leaves", "In the morning, the old man went to the"]
+    prompts = wb.inputs.prompts(texts, model, new_tokens=6, batch_size=2)
+    theirs = transformers.pipeline("text-generation", "distilbert/distilgpt2", device="cpu")
+    expected = theirs(texts, max_new_tokens=6, do_sample=False, return_full_text=False)
+    ours = wb.build(model, prompts, "eager", device="cpu").generate(texts, new_tokens=6)
+    assert ours == [x["generated_text"] for [x] in expected]
+    faulty = with_fault(theirs.model, "off by one")
+    assert one(faulty, prompts, "eager", "int4_weights", max_kl=10).code == "cache_fault"
+
+
+def test_whisper_is_judged_by_its_word_error_rate():
+    result = one(hub("openai/whisper-tiny"), ROOT / "data/speech/transcripts.csv", "eager", "int8_weights")
+    assert result.status == "agrees" and result.metrics["wer"].reference == 0, result
+    assert [text.strip() for text in result.texts][1] == "Please close the window."

@@ -6,6 +6,8 @@ import torch
 from language import saved_llama
 from models import ROOT, onnx_chain
 
+import workbench as wb
+
 PROVIDERS = {"eager": "eager", "torchscript": "torchscript", "aoti": "aotinductor", "openvino": "openvino"}
 PROVIDERS["onnxruntime"] = "CPUExecutionProvider"
 # Each notebook's default choice, and another one.
@@ -20,6 +22,7 @@ CHOICES = {
     "08_task_accuracy": ("onnxruntime int8",),
     "09_someone_elses_file": ("onnxruntime as_is",),
     "10_language_model": (),  # too slow on its own model; a test below gives it a tiny one
+    "11_ready_to_ship": (),  # which precision wins depends on timings, so it has a test of its own
 }
 
 
@@ -122,6 +125,14 @@ def test_the_language_model_notebook_takes_your_own_model_and_prompts(tmp_path):
         run("10_language_model", tmp_path, backend="eager", max_kl=1e-9, **mine)
     cells = nbformat.read(tmp_path / "out.ipynb", 4).cells
     assert "w5 w7 w9" in str(next(x for x in cells if "side_by_side" in x.source).outputs)
+
+
+def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
+    printed = run("11_ready_to_ship", tmp_path, folder=str(tmp_path / "out"), batch_sizes=[32], p99_ms=1000)
+    [result] = wb.load_report(tmp_path / "out/baseline.json")
+    assert f"Ran: {result.name}" in printed and "OK: this machine gives the verified answers" in printed
+    assert (tmp_path / "out/bundle/model.onnx").exists()
+    assert "The model changed" in (tmp_path / "out.ipynb").read_text()
 
 
 def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):

@@ -5,6 +5,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.cli import main
+from workbench.engines.profilers.onnx_trace import on_device
 from workbench.engines.profilers.source_graph import module_in
 
 
@@ -52,10 +53,12 @@ def test_a_quantised_engine_and_saved_files_keep_the_names(tmp_path, capsys):
     assert "\nblock.conv," in (tmp_path / "p.csv").read_text() and "block.conv" in capsys.readouterr().out
 
 
-def test_a_decoding_step_is_profiled_by_layer():
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+def test_a_decoding_step_is_profiled_by_layer(backend):
     model = language.llama()
-    found = wb.profile(model, language.prompts(model), "eager", "int8_weights", device="cpu")
-    assert {"lm_head", "model.layers.1.mlp.down_proj"} <= {*found.to_frame().layer}, found
+    found = wb.profile(model, language.prompts(model), backend, "int8_weights", device="cpu")
+    named = {name for row in found.rows for name in row.layers}
+    assert {"lm_head", *(f"model.layers.1.mlp.{x}_proj" for x in ("up", "gate", "down"))} <= named, found
 
 
 def test_each_layers_error_stands_beside_its_time():
@@ -78,6 +81,13 @@ def test_each_layers_error_stands_beside_its_time():
 )
 def test_other_exporters_names_become_module_paths(name, path):
     assert module_in(name) == path
+
+
+def test_a_gpu_kernel_counts_for_the_node_that_launched_it():
+    spans = [(10, 5, "CUDA"), (20, 5, "CUDA"), (30, 7, "CPU")]
+    nodes = [{"ts": ts, "dur": dur, "args": {"provider": f"{on}ExecutionProvider"}} for ts, dur, on in spans]
+    launches = [(2, 900), (11, 100), (14, 20), (19, 3), (50, 900)]  # the first and last are outside the run
+    assert on_device(nodes, [{"ts": 8, "dur": 32}], launches) == [120, 3, 7]
 
 
 def test_what_cannot_run_is_refused():

@@ -134,6 +134,11 @@ def test_a_fault_in_an_exported_step_shows_too():
     assert one(model, prompts(model), "skipping", "int4_weights", max_kl=10).code == "cache_fault"
 
 
+def test_the_fp32_angles_of_rotary_embeddings_earn_no_caveat():
+    model = llama()
+    assert one(model, prompts(model), "eager", "bf16").label == "agrees"
+
+
 def test_no_evidence_and_scrambled_logits_never_agree():
     noisy = gpt2().train()
     assert one(noisy, prompts(noisy), "eager").code == "random_reference"

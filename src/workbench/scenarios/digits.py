@@ -19,10 +19,19 @@ def _digits() -> tuple[np.ndarray, np.ndarray]:
     return (data.images * 255 / 16).round().astype(np.uint8), data.target
 
 
+def _pixels(pictures: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(pictures)[:, None].expand(-1, 3, -1, -1) / 255
+
+
+def unseen(count: int) -> torch.Tensor:
+    """A batch for the classifier."""
+    return _pixels(_digits()[0][_TRAINED_ON:][:count])
+
+
 def classifier() -> nn.Module:
     """Trained on the spot, in a few seconds."""
-    pictures, labels = (torch.from_numpy(x[:_TRAINED_ON]) for x in _digits())
-    pixels = pictures[:, None].expand(-1, 3, -1, -1) / 255
+    pictures, numbers = (x[:_TRAINED_ON] for x in _digits())
+    pixels, labels = _pixels(pictures), torch.from_numpy(numbers)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         model = nn.Sequential(
@@ -36,6 +45,18 @@ def classifier() -> nn.Module:
             optimiser.step()
     model.zero_grad()
     return model.eval()
+
+
+class WithShifts(nn.Module):
+    """Test-time augmentation: the mean over the picture and four copies that are moved by a pixel."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        moved = (x.roll(step, axis) for axis in (2, 3) for step in (-1, 1))
+        return torch.stack([self.model(picture) for picture in (x, *moved)]).mean(0)
 
 
 def write_table(folder: PathLike) -> Path:

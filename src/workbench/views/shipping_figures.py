@@ -67,7 +67,9 @@ def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
     errors = {x.layer: x.kl if by_kl else x.own_error for x in why.layers}
     found = [_error_of(row, {name: x for name, x in errors.items() if x is not None}) for row in rows]
     if not any(found):
-        figure.layout.annotations[1].text = "explain measured none of these layers"
+        advice = "<br><sup>It agrees. Give explain a limit that it misses, such as min_sqnr_db=80.</sup>"
+        agrees = bool(why.result and why.result.status == "agrees")
+        figure.layout.annotations[1].text = "explain measured none of these layers" + advice * agrees
         return figure
     sizes, sources = zip(*(pair or (None, "") for pair in found), strict=True)
     shades = [style.LIMIT if name in row.layers else style.FAINT for name, row in zip(sources, rows, strict=True)]
