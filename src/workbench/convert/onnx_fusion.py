@@ -1,6 +1,7 @@
 """Fewer kernels for a graph with quantised weights, whose decoding step is hundreds of very short ones."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +22,7 @@ def merge_sibling_products(products: list[ir.Node], graph: ir.Graph) -> None:
         for slot in range(1, len(first.inputs)):  # each is laid out by output
             joined = np.concatenate([x.inputs[slot].const_value.numpy() for x in nodes])  # type: ignore[union-attr]
             weights.append(onnx_graph.add_weight(graph, ir.tensor(joined), f"{stem}_{slot}"))
-        attributes = {**first.attributes, "N": sum(sizes)}
+        attributes: dict[str, Any] = {**first.attributes, "N": sum(sizes)}
         name = "+".join(str(x.name) for x in nodes)
         product = ir.node(first.op_type, [first.inputs[0], *weights], attributes, domain=first.domain, name=name)
         product.outputs[0].name = stem
