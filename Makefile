@@ -9,6 +9,7 @@ lab: .venv/.lab
 	$(BIN)/workbench lab .
 
 test: .venv/.dev chromium
+	$(BIN)/python -m compileall -q src  # once, and not in each kernel where PYTHONDONTWRITEBYTECODE is set
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # What `pip install` gives a user today: the wheel, with the newest libraries that it allows.

@@ -13,9 +13,10 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache():
+def own_settings():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_CACHE", folder)
+        patch.setenv("WORKBENCH_TIMING_S", "0.1")  # no test rests on a timing
         yield
 
 

@@ -34,7 +34,7 @@ def test_compare_prints_the_table_and_saves_the_report(capsys):
         (["intact.onnx", "--backend", "tensorrt"], 1),
         (["missing.onnx"], 2),
         (["intact.onnx", "--inputs", "intact.onnx"], 2),
-        (["intact.onnx", "--precision", "fp8"], 2),
+        (["intact.onnx", "--precision", "fp6"], 2),
         (["intact.onnx", "--out", "run.xlsx"], 2),
     ],
 )

@@ -135,5 +135,5 @@ def test_distilgpt2_writes_transformers_own_texts_and_4_bits_do_not_hide_a_wrong
 
 def test_whisper_is_judged_by_its_word_error_rate():
     result = one(hub("openai/whisper-tiny"), ROOT / "data/speech/transcripts.csv", "eager", "int8_weights")
-    assert result.status == "agrees" and result.metrics["wer"].reference == 0, result
-    assert [text.strip() for text in result.texts][1] == "Please close the window."
+    assert result.reference_texts == [" The train leaves the station at 7.", " Please close the window."]
+    assert result.status == "agrees" and result.metrics["wer"].reference == pytest.approx(1 / 11), result

@@ -185,7 +185,8 @@ def test_a_report_of_format_1_loses_nothing_in_the_upgrade(tmp_path):
     for name in stored.keys() - {"format", "version", "results"}:
         assert getattr(report, name) == stored[name]
     for old, result in zip(stored["results"], report, strict=True):
-        new = {name: getattr(result, name) for name in old} | {"ran_as": result.ran_as and vars(result.ran_as)}
+        ran_as = old["ran_as"] and {name: getattr(result.ran_as, name) for name in old["ran_as"]}
+        new = {name: getattr(result, name) for name in old} | {"ran_as": ran_as}
         assert new == {name: float(x) if x in ("inf", "-inf") else x for name, x in old.items()}
     assert wb.load_report(report.save(tmp_path / "run.json")) == report
     assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
@@ -195,7 +196,7 @@ def test_a_report_of_format_1_loses_nothing_in_the_upgrade(tmp_path):
     ("settings_", "message"),
     [
         ({"backends": ["onnx"]}, "eager, torchscript"),
-        ({"precisions": ["fp8"]}, "fp32, tf32"),
+        ({"precisions": ["fp6"]}, "fp32, tf32"),
         ({"device": "tpu"}, "cpu, cuda"),
         ({"backends": []}, "empty"),
         ({"executor": "dask"}, "get_executor"),

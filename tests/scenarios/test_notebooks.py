@@ -1,3 +1,5 @@
+import re
+
 import nbformat
 import numpy as np
 import papermill
@@ -26,11 +28,12 @@ CHOICES = {
 }
 
 
-def run(name, tmp_path, edit=None, **parameters):
+def run(name, tmp_path, edit=None, without=None, **parameters):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     if edit:
         [cell] = [cell for cell in notebook.cells if cell.cell_type == "code" and edit[0] in cell.source]
         cell.source = cell.source.replace(*edit)
+    notebook.cells = [cell for cell in notebook.cells if not (without and re.search(without, cell.source))]
     nbformat.write(notebook, tmp_path / "in.ipynb")
     done = papermill.execute_notebook(
         tmp_path / "in.ipynb", tmp_path / "out.ipynb", parameters, progress_bar=False, cwd=ROOT / "notebooks"
@@ -77,7 +80,7 @@ def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path
 )
 def test_a_wrong_expected_value_fails_the_notebook(name, edit, tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="AssertionError"):
-        run(name, tmp_path, edit, backend="eager")
+        run(name, tmp_path, edit, without=r"wb\.repair|silent_frame|edges|spiky|why\.plot", backend="eager")
 
 
 def test_the_first_notebook_says_so_when_there_is_no_network(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
         assert panel.locator("table").count() == 0
 
         for box, text, advice in (("Data", "broken.npy", "save it again"), ("Model", "no.onnx", "check its name")):
-            panel.get_by_label(box).fill(text)
+            panel.get_by_role("textbox", name=box).fill(text)
             press(panel, "Load")
             panel.get_by_role("alert").get_by_text(advice).wait_for()
             assert not re.search("Traceback|allow_pickle", panel.inner_text())

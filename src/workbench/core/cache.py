@@ -17,6 +17,7 @@ import platformdirs
 import psutil
 import xxhash
 
+from workbench.core.environment import gigabytes
 from workbench.core.errors import WorkbenchError
 
 _SEAL, _DRAFT = "checksum", "workbench-draft"
@@ -42,14 +43,6 @@ class Scratch:
 
 def folder() -> Path:
     return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("inference-workbench")).expanduser()
-
-
-def gigabytes(variable: str, default: float) -> float:
-    """A number of bytes, from an environment variable that counts gigabytes."""
-    try:
-        return float(os.environ[variable]) * 1e9 if os.environ.get(variable) else default
-    except ValueError:
-        raise WorkbenchError(f"{variable} must be a number of gigabytes, not {os.environ[variable]!r}.") from None
 
 
 def limit() -> float:

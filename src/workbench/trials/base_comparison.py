@@ -151,9 +151,10 @@ class BaseComparison(abc.ABC):
             ahead.stand_by(head_start.spare_workers(self.model, trials), self.device, self._all_imports())
         refusals = [self.refusal(trial) for trial in trials]
         possible = [trial for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
-        is_early = self._is_on_own_gpu and not self.decoding
         exports, traces = (
-            [replace(self.task_on(x, x.label, build), threads=1) for x in choose(self.model, possible * is_early)]
+            [replace(self.task_on(x, x.label, build), threads=1) for x in choose(self.model, possible)]
+            if self._is_on_own_gpu and not self.decoding
+            else []
             for choose, build in ((head_start.exports, head_start.export), (head_start.traces, head_start.trace))
         )
         tasks = [

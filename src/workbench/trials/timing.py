@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from workbench.core import environment
 from workbench.reports.latency import BLOCKS, is_tight
 from workbench.trials.yardstick import Yardstick
 
 _BUDGET_S, _BRIEF_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.15, 0.025, 100
-_ENOUGH_ON_GPU_S = 0.6  # what noise is left there is the host's, and more samples hardly narrow it
+_ENOUGH_ON_GPU = 0.4  # of the budget: what noise is left there is the host's, and more samples hardly narrow it
 Call = Callable[[], object]
 
 
@@ -52,13 +53,14 @@ def measure(
         warm_up(call, device, 0.02 if briefly else 0.1)
     gc.collect()
     results: list[list[float]] = [[] for _ in calls]
+    budget = _BRIEF_S if briefly else environment.number("WORKBENCH_TIMING_S", "seconds", _BUDGET_S)
     start, rounds = time.perf_counter(), 0
 
     def is_done() -> bool:
         each = (time.perf_counter() - start) / len(calls)
-        if rounds >= BLOCKS and (all(map(is_tight, results)) or device != "cpu" and each > _ENOUGH_ON_GPU_S):
+        if rounds >= BLOCKS and (all(map(is_tight, results)) or device != "cpu" and each > _ENOUGH_ON_GPU * budget):
             return True
-        return rounds >= 3 and each >= (_BRIEF_S if briefly else _BUDGET_S)
+        return rounds >= 3 and each >= budget
 
     while not is_done():
         for index, (call, samples) in enumerate(zip(calls, results, strict=True)):

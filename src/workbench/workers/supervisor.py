@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from workbench.core import cache, memory, progress
 from workbench.core.codes import Code
+from workbench.core.environment import gigabytes
 from workbench.core.errors import one_line
 from workbench.core.fingerprint import is_user_module
 from workbench.core.patches import library_patches
@@ -152,7 +153,7 @@ def _supervise(task: Task) -> _Ending:
 
 def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     """Run the job within its time and memory. Returns how its worker ended, and the code for that if it has one."""
-    allowed = cache.gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
+    allowed = gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
     last_step = ""
     try:
