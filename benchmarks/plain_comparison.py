@@ -14,6 +14,7 @@ from common import SCRATCH
 from workbench.backends.openvino import runtime
 from workbench.reports.latency import rivals
 from workbench.trials.timing import measure
+from workbench.trials.yardstick import Yardstick
 
 
 def main() -> None:
@@ -31,7 +32,7 @@ def main() -> None:
 
     def check(name: str, call: Callable[[], Any]) -> None:
         error = (torch.as_tensor(call()).float() - reference).abs().max()
-        [timings[call]] = measure([call], "cpu")
+        [timings[call]] = measure([call], "cpu", [Yardstick(lockstep=False)])
         print(name, error, statistics.median(timings[call]))
 
     check("eager fp32", lambda: model(x))
@@ -65,7 +66,8 @@ def main() -> None:
 
     ranked = sorted(timings, key=lambda call: statistics.median(timings[call]))
     if len(close := [ranked[index] for index in rivals([timings[call] for call in ranked])]) > 1:
-        print("in turns", [statistics.median(samples) for samples in measure(close, "cpu")])
+        in_turns = measure(close, "cpu", [Yardstick(lockstep=False) for _ in close])
+        print("in turns", list(map(statistics.median, in_turns)))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ def measure(
 
     def is_done() -> bool:
         each = (time.perf_counter() - start) / len(calls)
-        if rounds >= BLOCKS and (all(map(is_tight, results)) or device != "cpu" and each > _ENOUGH_ON_GPU * budget):
+        if rounds >= BLOCKS and device != "cpu" and each > _ENOUGH_ON_GPU * budget:
+            return True
+        if rounds >= BLOCKS and all(map(is_tight, results)) and all(x.is_steady for x in yardsticks if device == "cpu"):
             return True
         return rounds >= 3 and each >= budget
 

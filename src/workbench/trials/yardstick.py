@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.reports.latency import BLOCKS
+from workbench.reports.latency import BLOCKS, is_tight
 from workbench.reports.slowdown import Conditions
+
+_STEADY = 0.05  # the width of its own interval
 
 
 class Yardstick:
@@ -38,6 +40,11 @@ class Yardstick:
                 marks.append(time.perf_counter())
             times.append(statistics.median(np.diff(marks)))
         self._beside_each_sample += [1e3 * statistics.geometric_mean(times)] * samples
+
+    @property
+    def is_steady(self) -> bool:
+        """If not, the machine has neighbours, and a tight timing may only have caught one slow spell."""
+        return is_tight(self._beside_each_sample, _STEADY)
 
     def conditions(self, samples: list[float]) -> Conditions:
         """A block's median over its yardstick is the median of its calls, each over the turn that followed it."""
