@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from workbench.backends import registry
-from workbench.convert.plan import versions
 from workbench.core import cache
 from workbench.core.devices import hardware
+from workbench.core.environment import versions
 from workbench.trials.compare import compare
 
 

@@ -1,8 +1,6 @@
 """Everything that a build depends on."""
 
-import contextlib
 import functools
-import importlib.metadata
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,6 +10,7 @@ from typing import Any
 import torch
 
 from workbench.core import cache, progress, trees
+from workbench.core.environment import versions
 from workbench.core.fingerprint import fingerprint, own_source
 from workbench.core.patches import library_patches
 from workbench.core.precisions import AS_IS, BF16, FP32, Precision, precision_of
@@ -20,16 +19,6 @@ from workbench.loaders.model import Model
 
 ROOT = "(model)"  # the outermost module, whose path is empty. As a layer, it is the code in its own `forward`
 _LOG = "build.log"
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    found = {"python": sys.version.split()[0]}
-    libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
-    for name in [*libraries.split(), "nncf", "timm", "transformers"]:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
 
 
 @dataclass

@@ -1,6 +1,10 @@
-"""Settings that come from environment variables."""
+"""What comes from outside the program: environment variables, and the versions that are installed."""
 
+import contextlib
+import functools
+import importlib.metadata
 import os
+import sys
 
 from workbench.core.errors import WorkbenchError
 
@@ -15,3 +19,13 @@ def number(variable: str, unit: str, default: float) -> float:
 def gigabytes(variable: str, default: float) -> float:
     """A number of bytes, from a variable that counts gigabytes."""
     return 1e9 * number(variable, "gigabytes", default / 1e9)
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
+    for name in [*libraries.split(), "nncf", "timm", "transformers"]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found

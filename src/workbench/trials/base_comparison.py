@@ -14,10 +14,10 @@ import torch
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import device_for
-from workbench.convert.plan import versions
 from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
+from workbench.core.environment import versions
 from workbench.core.errors import InputError, Unavailable, Unsupported, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.precisions import precision_of

@@ -100,9 +100,10 @@ class Children:
             self._owner.send(self._run(order))
 
     def _import(self, names: Iterable[str]) -> None:
-        for name in (name for name in names if name not in self._imported):
-            self._imported.add(name)
-            _import(name)
+        if new := [name for name in names if name not in self._imported]:
+            self._imported.update(new)
+            for name in (*new, "workbench.workers.worker:work_out_shared_facts"):
+                _import(name)
 
     def _fork(self, prepare: Job = lambda: None) -> _Child:
         return _Child([self._owner, *(x.pipe for x in self._spares + self._builders + self._device_builders)], prepare)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from workbench.core import cache, patches, progress, snapshot
+from workbench.core import cache, environment, fingerprint, patches, progress, snapshot
 from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.torch_errors import error_code
@@ -45,6 +45,13 @@ class Outcome:
         if self.status:
             kind = {"unavailable": Unavailable, "unsupported": Unsupported}.get(self.status, WorkbenchError)
             raise kind(self.reason, code=self.code)
+
+
+def work_out_shared_facts() -> None:
+    """For the fork server, after its imports. These are cached, so its workers need not each work them out."""
+    environment.versions()
+    fingerprint.own_source()
+    list(fingerprint.user_modules())
 
 
 @dataclass
