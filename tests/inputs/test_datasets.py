@@ -16,6 +16,8 @@ TABLES = {
     "excel.csv": b"\xef\xbb\xbf" + CSV.replace("\n", "\r\n").encode() + b",\r\n\r\n",
     "semicolons.csv": ';\nText ;Label;\na fine, café film;1;\n;;\n"he said ""no""";0;\nNA;1;\n'.encode(),
     "index.csv": ',sentence,label\n0,"a fine, café film",1.0\n1,"he said ""no""",0.0\n2,NA,1.0'.encode(),
+    "titled.csv": f"Film reviews,\n,\n{CSV}".encode(),
+    "exported.csv": f"sep=,\n# Exported on Monday, at noon\n{CSV}".encode(),
     "corpus.tsv": 'sentence\tlabel\na fine, café film\t1\nhe said "no"\t0\nNA\t1\n'.encode(),
     "excel.tsv": 'label\twords\n1\ta fine, café film\n0\t"he said ""no"""\n1\tNA\n'.encode(),
     "lines.jsonl": "\n\n".join(json.dumps({"id": 1, "text": text, "label": int(y)}) for text, y in ROWS).encode(),
@@ -42,6 +44,14 @@ def test_a_table_as_people_save_it_gives_the_same_items(name, tmp_path):
     (tmp_path / name).write_bytes(TABLES[name])
     items = wb.inputs.dataset(tmp_path / name).items
     assert [(item.source, float(item.label)) for item in items] == [(text, float(y)) for text, y in ROWS]
+
+
+def test_a_title_is_never_taken_for_the_header_and_an_item_never_for_a_title(tmp_path):
+    (tmp_path / "x.csv").write_text("Film reviews,\nwords,stars\nfine,1\n")
+    with pytest.raises(wb.WorkbenchError, match="Row 1 of x.csv must name its columns"):
+        wb.inputs.dataset(tmp_path / "x.csv")
+    (tmp_path / "x.csv").write_text("text\nfine\nsheer, class\n")
+    assert [item.source for item in wb.inputs.dataset(tmp_path / "x.csv").items] == ["fine", "sheer, class"]
 
 
 def test_a_quote_that_never_closes_swallows_no_rows(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ _LABELS = (
     r"labels?|transcript(ion)?|class|target|category|sentiment|mask|y|(class|label)[ _]?(id|name)|(gold|true)[ _]label"
 )
 _ROW_NUMBERS = r"|id|idx|index|unnamed: \d+"
+_MOST_TITLES = 10
 Rows = dict[int, dict[str, str]]  # by line, or by a spreadsheet's row
 
 
@@ -45,20 +47,35 @@ def _delimited(path: Path) -> Rows:
     import pandas as pd
 
     text = text_of(path)
-    blank, header = re.match(r"([\s,;]*\n)?(.*)", text).groups("")  # type: ignore[union-attr]
+    above, header = _header(text.split("\n"))
     separator = max("\t,;|", key=header.count)  # a tab if there is none, so that a lone column keeps its commas
     # Tab-separated corpora leave quotes as they are, and one that is never closed would swallow the rows after it.
     quoting = csv.QUOTE_NONE if "\t" in header else csv.QUOTE_MINIMAL
-    settings = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skiprows": blank.count("\n")}
+    settings = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skiprows": above}
     try:
         frame = pd.read_csv(io.StringIO(text), sep=separator, header=None, quoting=quoting, **settings)
     except ValueError as error:
         raise InputError(f"Cannot read {path} as a table with its header first: {one_line(str(error))}") from None
     frame = frame.fillna("").map(_unquoted if quoting == csv.QUOTE_NONE else str.strip)
     names, *cells = frame.to_numpy().tolist()
+    if not any(names[1:]) and any(any(row[1:]) for row in cells):
+        raise InputError(f"Row {above + 1} of {path.name} must name its columns, but names only {names[0]!r}.")
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path.name} has two columns called {twice[0]!r}.")
-    return {n: dict(zip(names, row, strict=True)) for n, row in enumerate(cells, blank.count("\n") + 2)}
+    return {n: dict(zip(names, row, strict=True)) for n, row in enumerate(cells, above + 2)}
+
+
+def _header(lines: list[str]) -> tuple[int, str]:
+    """How many lines lie above it, and the line. Titles are passed over if a row that names the labels follows."""
+    cells = ([x.strip('" \r') for x in re.split("[\t,;|]", line) if x.strip('" \r')] for line in lines)
+    filled = list(itertools.islice(((n, row) for n, row in enumerate(cells) if row), _MOST_TITLES + 1))
+    for number, row in filled:
+        if len(row) > 1 and any(re.fullmatch(_LABELS, x, re.I) for x in row) and all(map(_looks_like_a_name, row)):
+            return number, lines[number]
+        is_title = lines[number].startswith("#") or len(row) == 1 and not re.fullmatch(_INPUTS, row[0], re.I)
+        if not is_title:
+            break
+    return (filled[0][0], lines[filled[0][0]]) if filled else (0, "")
 
 
 def _unquoted(cell: str) -> str:
