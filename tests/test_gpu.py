@@ -211,11 +211,11 @@ def test_an_overflow_is_explained_and_repaired(backend):
 
 
 def test_a_graph_with_no_node_on_cuda_says_so(tmp_path):
-    ends = [64], TensorProto.INT64  # CUDA has no kernel for an operator of classical machine learning
-    node = helper.make_node("LabelEncoder", ["x"], ["y"], domain="ai.onnx.ml", keys_int64s=[1], values_int64s=[7])
-    proto = onnx.load(onnx_file(tmp_path / "labels.onnx", [node], {"x": ends}, {"y": ends}))
+    ends = [2, 8], TensorProto.INT64  # the CUDA provider has no kernel for this operator
+    node = helper.make_node("ArrayFeatureExtractor", ["x", "at"], ["y"], domain="ai.onnx.ml")
+    proto = onnx.load(onnx_file(tmp_path / "pick.onnx", [node], {"x": ends}, {"y": ends}, {"at": torch.arange(8)}))
     proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
-    result = one(proto, torch.arange(64), device="cuda")
+    result = one(proto, torch.arange(16).view(2, 8), device="cuda")
     assert (result.label, result.ran_as.device) == ("agrees (no node ran on CUDA)", "cpu"), result
 
 

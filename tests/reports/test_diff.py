@@ -100,6 +100,14 @@ def test_a_worse_model_that_agrees_with_itself_is_past_its_budget(pair, name, wa
     assert not codes(*pair) and "Metrics were not compared" in str(wb.diff(*pair))
 
 
+def test_a_renamed_argument_hides_no_slowdown_but_another_shape_does(pair):
+    timed(pair[1].results[0], 6.0)
+    pair[1].request.inputs = {"inputs": {"pixels": "float32 [4, 16]"}}
+    assert codes(*pair) == ["slower"]
+    pair[1].request.inputs = {"inputs": {"pixels": "float32 [12, 16]"}}
+    assert not codes(*pair) and "other shapes" in str(wb.diff(*pair))
+
+
 def test_it_says_what_changed(pair):
     before, after = pair
     after.request.fingerprints |= {"model": "edited", "data": "edited"}

@@ -135,7 +135,8 @@ def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
     [result] = wb.load_report(tmp_path / "out/baseline.json")
     assert f"Ran: {result.name}" in printed and "OK: this machine gives the verified answers" in printed
     assert (tmp_path / "out/bundle/model.onnx").exists()
-    assert "The model changed" in (tmp_path / "out.ipynb").read_text()
+    [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if "wb.diff" in x.source]
+    assert "The model changed" in str(cell.outputs) and "not compared" not in str(cell.outputs)
 
 
 def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):

@@ -91,7 +91,7 @@ def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max
             pair.regressions += _lost_metric(pair.name, pair.before.metric, pair.after.metric)
         elif pair.after.metric:
             notes.append("Metrics were not compared with the baseline's, since the data is not the same.")
-        found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=old.inputs == new.inputs)
+        found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=_shapes(old) == _shapes(new))
         pair.speed, notes = found.words, notes + [found.note] * bool(found.note)
         pair.regressions += [Note(f"{pair.name} {found.fault}", Code.SLOWER)] * bool(found.fault)
     if not any(x.status == "agrees" for x in old):
@@ -154,6 +154,11 @@ def _lost_metric(name: str, before: Metric | None, after: Metric | None) -> list
     return [Note(f"{name} has {after.name} {values}: past its budget of {100 * after.max_drop:g}%", Code.METRIC_DROP)]
 
 
+def _shapes(report: Report) -> list[str]:
+    """Of the call that was timed. A new version of a model may name its arguments otherwise."""
+    return sorted(next(iter(report.request.inputs.values()), {}).values())
+
+
 def _same(before: Report, after: Report, part: str) -> bool:
     known = before.request.fingerprints.get(part)
     return known is not None and known == after.request.fingerprints.get(part)
@@ -166,7 +171,7 @@ def _changes(before: Report, after: Report) -> list[str]:
         prints = [request.fingerprints.get(part, "") for request in (old, new)]
         if None in prints:
             found.append(f"The {part} could not be fingerprinted, so it may have changed.")
-        elif prints[0] != prints[1]:
+        elif prints[0] != prints[1] and (part != "model" or before.model == after.model):
             found.append(f"The {part} changed.")
     found += _differences("The inputs changed", *({"shapes": x.inputs} for x in (before, after)))
     # Format 1 kept only the limits.

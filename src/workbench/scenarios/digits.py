@@ -1,6 +1,7 @@
 """A small classifier, and labelled pictures that it has not seen: scikit-learn's copy of the UCI handwritten digits."""
 
 import csv
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +35,9 @@ def classifier() -> nn.Module:
     pixels, labels = _pixels(pictures), torch.from_numpy(numbers)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        model = nn.Sequential(
-            *(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU()),
-            *(nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10)),
-        )
+        layers = {"conv1": nn.Conv2d(3, 16, 3), "relu1": nn.ReLU(), "conv2": nn.Conv2d(16, 32, 3), "relu2": nn.ReLU()}
+        layers |= {"flatten": nn.Flatten(), "hidden": nn.Linear(512, 64), "relu3": nn.ReLU(), "head": nn.Linear(64, 10)}
+        model = nn.Sequential(OrderedDict(layers))
         optimiser = torch.optim.Adam(model.parameters(), 3e-3)
         for rows in (rows for _ in range(20) for rows in torch.randperm(_TRAINED_ON).split(50)):
             optimiser.zero_grad()
@@ -54,9 +54,9 @@ class WithShifts(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        moved = (x.roll(step, axis) for axis in (2, 3) for step in (-1, 1))
-        return torch.stack([self.model(picture) for picture in (x, *moved)]).mean(0)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        moved = (input.roll(step, axis) for axis in (2, 3) for step in (-1, 1))
+        return torch.stack([self.model(picture) for picture in (input, *moved)]).mean(0)
 
 
 def write_table(folder: PathLike) -> Path:

@@ -46,9 +46,16 @@ def _table(results: list[Result]) -> list[list[str]]:
         drop = [""] * len(budgets)
         if budgets and (x := result.metric):
             drop = [x.format(x.reference), f"{x.drop:.2%}", "{:.2%} to {:.2%}".format(*x.interval)]
-        cells = ["" if (y := getattr(result, name)) is None else format(y, layout) for name, layout in figures.values()]
+        cells = [
+            "" if (y := getattr(result, name)) is None else _figure(y, layout) for name, layout in figures.values()
+        ]
         rows.append([result.backend, result.variant, result.label, *values[:1], *drop, *values[1:], *cells])
     return rows
+
+
+def _figure(value: float, layout: str) -> str:
+    text = format(value, layout)
+    return f"{value:,.0f}" if "e+" in text and abs(value) < 1e6 else text
 
 
 def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
