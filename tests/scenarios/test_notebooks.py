@@ -80,7 +80,7 @@ def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path
 )
 def test_a_wrong_expected_value_fails_the_notebook(name, edit, tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="AssertionError"):
-        run(name, tmp_path, edit, without=r"wb\.repair|silent_frame|edges|spiky|why\.plot", backend="eager")
+        run(name, tmp_path, edit, without=r"wb\.repair|meter, frames|spiky|why\.plot", backend="eager")
 
 
 def test_the_first_notebook_says_so_when_there_is_no_network(tmp_path, monkeypatch):

@@ -113,7 +113,8 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
                 panel.locator(".widget-upload").nth(index).click()
             chooser.value.set_files(file)
             page.wait_for_function(
-                "([x, name]) => x.value.endsWith(name)", arg=[panel.get_by_label(box).element_handle(), file.name]
+                "([x, name]) => x.value.endsWith(name)",
+                arg=[panel.get_by_role("textbox", name=box).element_handle(), file.name],
             )
         press(panel, "Run")
         panel.locator("td", has_text="differs").wait_for()
