@@ -37,9 +37,6 @@ def command(folder: Path) -> list[str]:
         "--LabApp.default_url=/lab/tree/notebooks/01_onnx_precision.ipynb",
     ]
     settings += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    server = {
-        "websocket_max_message_size": 2**31 - 1,  # an upload is one message
-        "page_config_data": {"disabledExtensions": ["@jupyterlab/apputils-extension:announcements"]},
-    }
+    server = {"websocket_max_message_size": 2**31 - 1}  # an upload is one message
     settings += [f"--ServerApp.tornado_settings={server}"]
     return [sys.executable, "-m", "jupyterlab", *settings, *["--allow-root"] * (os.geteuid() == 0)]
