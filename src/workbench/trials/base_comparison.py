@@ -1,6 +1,7 @@
 """One model and its inputs, frozen, with their reference: ready for any number of trials."""
 
 import abc
+import contextlib
 import datetime
 import functools
 import uuid
@@ -151,18 +152,19 @@ class BaseComparison(abc.ABC):
             ahead.stand_by(head_start.spare_workers(self.model, trials), self.device, self._all_imports())
         refusals = [self.refusal(trial) for trial in trials]
         possible = [trial for trial, refusal in zip(trials, refusals, strict=True) if not refusal]
-        exports, traces = (
-            [replace(self.task_on(x, x.label, build), threads=1) for x in choose(self.model, possible)]
-            if self._is_on_own_gpu and not self.decoding
-            else []
-            for choose, build in ((head_start.exports, head_start.export), (head_start.traces, head_start.trace))
-        )
         tasks = [
             replace(self._trial_task(x), threads=x.threads or self.settings.threads, after_builds=x.backend.exports)
             for x in possible
         ]
-        with ahead.building(exports, on_device=traces):
+        with self._building_ahead(possible):
             yield from self._results(trials, refusals, supervisor.run_all(tasks, self.executor))
+
+    def _building_ahead(self, trials: Sequence[Trial]) -> contextlib.AbstractContextManager[None]:
+        if not self._is_on_own_gpu or self.decoding:
+            return contextlib.nullcontext()
+        exports = [self.task_on(x, x.label, head_start.export) for x in head_start.exports(self.model, trials)]
+        traces = [self.task_on(x, x.label, head_start.trace) for x in head_start.traces(self.model, trials)]
+        return ahead.building([replace(x, threads=1) for x in exports], [replace(x, threads=1) for x in traces])
 
     @property
     def _is_on_own_gpu(self) -> bool:

@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from workbench.core import cache
+from workbench.engines.onnx_profile import CPU
 from workbench.engines.profilers import KernelTime, MakeCall, torch_trace
 from workbench.engines.profilers.source_graph import Kernel, layers_of, source_of
 from workbench.engines.profilers.torch_trace import Event
@@ -38,12 +39,9 @@ def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTim
             nodes.append(event | {"name": event["name"].removesuffix("_kernel_time")})
             busy_until = event["ts"] + event["dur"] - 1
     spent = on_device(nodes, runs, launches) if launches else [x["dur"] for x in nodes]
-    kernels = {
-        name: Kernel(name, x["args"]["op_name"], [*outputs.get(name, ()), *name.split("+")])
-        for x in nodes
-        for name in [x["name"]]
-    }
-    layers = layers_of(list(kernels.values()), source_of(engine._plan, engine._file))
+    operators = {x["name"]: x["args"]["op_name"] for x in nodes}
+    kernels = [Kernel(name, kind, [*outputs.get(name, ()), *name.split("+")]) for name, kind in operators.items()]
+    layers = layers_of(kernels, source_of(engine._plan, engine._file))
     return [KernelTime(layers[x["name"]], x["args"]["op_name"], us / 1e3) for x, us in zip(nodes, spent, strict=True)]
 
 
@@ -63,7 +61,7 @@ def on_device(nodes: list[Event], runs: list[Event], launches: list[Launch]) -> 
     """Each launch during a run counts for the nearest node. A node on the CPU keeps its own time."""
     starts = np.array([x["ts"] for x in nodes])
     ends = starts + [x["dur"] for x in nodes]
-    spent = [float(x["dur"]) * (x["args"].get("provider") == "CPUExecutionProvider") for x in nodes]
+    spent = [float(x["dur"]) * (x["args"].get("provider") == CPU) for x in nodes]
     for when, duration in launches:
         if any(x["ts"] <= when <= x["ts"] + x["dur"] for x in runs):
             spent[np.maximum(starts - when, when - ends).argmin()] += duration
