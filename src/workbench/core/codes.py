@@ -20,6 +20,7 @@ class Code(StrEnum):
     TIMED_OUT = auto()
     CRASHED = auto()
     ERROR = auto()
+    PRECISION_NOT_RUN = auto()
     # Why its outputs differ, or are unchecked.
     MISMATCHED_OUTPUTS = auto()  # in structure, shape or dtype
     NOT_FINITE = auto()
@@ -32,6 +33,9 @@ class Code(StrEnum):
     NO_REFERENCE = auto()
     RANDOM_REFERENCE = auto()
     NO_EVIDENCE = auto()
+    TOO_FEW_ITEMS = auto()
+    NOT_HELD_OUT = auto()
+    LOST_CLASS = auto()
     # Notes on the model, the inputs and the reference.
     ORIGIN = auto()
     TRAIN_MODE = auto()
@@ -68,6 +72,7 @@ class Code(StrEnum):
     NO_LONGER_AGREES = auto()
     VANISHED = auto()
     SLOWER = auto()
+    NOT_COMPARABLE = auto()
 
 
 class Note(str):
