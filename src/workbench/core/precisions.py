@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.core.errors import unknown
 
@@ -69,21 +69,24 @@ class Precision:
         return self is not AS_IS
 
 
+def _quantised(name: str, weights: str, rounding: float, min_sqnr_db: float, **more: Any) -> Precision:
+    """All have one limit on the KL divergence, since a text is no better for coming from fewer bits."""
+    return Precision(name, weights, "float32", None, 0.7, rounding, min_sqnr_db, weights, max_kl=0.05, **more)
+
+
 FP32 = Precision("fp32", "fp32", "float32", 1e-4, 0.01, 2**-22)
 BF16 = Precision("bf16", "bf16", "bfloat16", 5e-2, 0.5, 2**-8, max_kl=0.01)
-INT8_WEIGHTS = Precision("int8_weights", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", max_kl=0.02, by_layer=True)
+INT8_WEIGHTS = _quantised("int8_weights", "int8", 2**-8, 25.0, by_layer=True)
 _CHOICES = (
     FP32,
     Precision("tf32", "tf32", "float32", 1e-2, 0.1, 2**-10, max_kl=0.001),
     Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10, max_kl=0.001),
     BF16,
-    Precision("int8", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", max_kl=0.05),
-    Precision("int8_calib", "int8", "float32", None, 0.7, 2**-8, 25.0, "int8", "int8", calibrated=True, max_kl=0.05),
+    _quantised("int8", "int8", 2**-8, 25.0, activations="int8"),
+    _quantised("int8_calib", "int8", 2**-8, 25.0, activations="int8", calibrated=True),
     INT8_WEIGHTS,
-    Precision(
-        "int4_weights", "int4", "float32", None, 0.7, 2**-4, 15.0, "int4", max_kl=0.1, by_layer=True, wider="int8"
-    ),
-    Precision("fp8", "fp8", "float32", None, 0.7, 2**-4, 20.0, "fp8", "fp8", max_kl=0.05, by_layer=True),
+    _quantised("int4_weights", "int4", 2**-4, 15.0, by_layer=True, wider="int8"),
+    _quantised("fp8", "fp8", 2**-4, 20.0, activations="fp8", by_layer=True),
 )
 AS_IS = Precision("as_is", "fp32", "float32", 1e-4, 0.01, 2**-22)  # a file runs unchanged
 FP64 = Precision("fp64", "fp64", "float64", 1e-4, 0.01, 2**-22)  # only to measure a reference's rounding noise
