@@ -15,7 +15,7 @@ from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
 from workbench.reports.slowdown import Conditions
 
-_FORMAT, _VERSION = "inference-workbench report", 2
+_FORMAT, _VERSION = "inference-workbench report", 3
 Data = dict[str, Any]
 
 
@@ -33,6 +33,7 @@ def read(path: files.PathLike) -> Data:
     version, data = files.read_json(path, _FORMAT, _VERSION)
     if version == 1:
         data = _from_version_1(data)
+    # Version 3 only added fields, whose defaults stand for what version 2 did not record.
     results = [_decode(result) for result in data["results"]]
     return data | {"results": results, "notes": _decode_notes(data["notes"]), "request": Request(**data["request"])}
 

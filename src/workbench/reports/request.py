@@ -13,3 +13,5 @@ class Request:
     threads: int | None = None  # of the process that asked; each result has its worker's
     # Of the model, data, reference and calibration. None stands for content that could not be read.
     fingerprints: dict[str, str | None] = field(default_factory=dict)
+    # Of the data's items, in any order and batch size. It is None for plain inputs without a task, and before format 3.
+    items_fingerprint: str | None = None

@@ -86,6 +86,11 @@ class BaseComparison(abc.ABC):
     def _described(self) -> tuple[dict[str, dict[str, str]], str | None, str | None]:
         """For the request: the inputs in words, their fingerprint, and the task."""
 
+    @property
+    def _items_fingerprint(self) -> str | None:
+        """The fingerprint of the data's items, in any order and batch size."""
+        return None
+
     def freeze(self, model: Model) -> tuple[Snapshot, str]:
         """A model as it is now, and its fingerprint."""
         progress.step("copying the model")
@@ -237,7 +242,8 @@ class BaseComparison(abc.ABC):
         if calibration is not None:
             prints["calibration"] = known_fingerprint(getattr(calibration, "tables", calibration))
         settings = self.settings.as_plain_data() | {"task": task}
-        return Request([], [], settings, inputs, self.settings.threads or torch.get_num_threads(), prints)
+        threads = self.settings.threads or torch.get_num_threads()
+        return Request([], [], settings, inputs, threads, prints, self._items_fingerprint)
 
     def report(self, results: list[Result], backends: Sequence[str] = (), precisions: Sequence[str] = ()) -> Report:
         return Report(

@@ -22,6 +22,7 @@ from workbench.core.signature import Inputs
 from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample, sample
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
+from workbench.inputs.datasets.identity import ItemsFingerprint
 from workbench.inputs.datasets.streams import count_items
 from workbench.loaders.model import Model
 
@@ -35,7 +36,8 @@ class Recording:
     sources: list[str] = field(default_factory=list)  # each item's text or path
     examples: list[Sample] = field(default_factory=list)  # what a build sees
     notes: list[str] = field(default_factory=list)
-    fingerprint: str = ""
+    fingerprint: str = ""  # of the batches as the model gets them; saved baselines hold it, so its recipe must stay
+    items_fingerprint: str = ""  # the same however the items are batched
 
     def add(self, batch: Batch) -> Batch:
         self.sources += batch.sources
@@ -48,10 +50,11 @@ class Recording:
     @classmethod
     def of_samples(cls, samples: list[Sample]) -> "Recording":
         """Plain inputs, for a task."""
-        recording = cls(examples=samples)
+        recording, items = cls(examples=samples), ItemsFingerprint()
         for given in samples:
             count = count_items(given.inputs)
-            recording.add(Batch(trees.to_host(given.inputs), None, count, [""] * count))
+            items.add(recording.add(Batch(trees.to_host(given.inputs), None, count, [""] * count)))
+        recording.items_fingerprint = items.finish()
         return recording
 
     @property
@@ -69,8 +72,8 @@ def record(data: Dataset, model: Model, task: str | None, original: Model | None
     """`original` lends its preprocessing and class names to a file that has none."""
     recording, preparer = Recording(), preparer_for(data, model, original)
     extremes: dict[tuple[str, int, int], tuple[int, int]] = {}  # (tensor, axis, sign) -> its largest signed size, batch
-    notes = data.notes(preparer)
-    for index, batch in enumerate(named_batches(data, model, task, original, notes)):
+    notes, items = data.notes(preparer), ItemsFingerprint(data)
+    for index, batch in enumerate(named_batches(data, model, task, original, notes, items)):
         recording.add(batch)
         progress.stop_if_cancelled()
         progress.step(f"reading {data.name}: {len(recording.sources):,} items")
@@ -82,7 +85,7 @@ def record(data: Dataset, model: Model, task: str | None, original: Model | None
     for index in sorted({0, *(index for _, index in extremes.values())}):
         batch = recording.batches[index]
         recording.examples.append(Sample(batch.name, batch.inputs))
-    recording.notes = list(dict.fromkeys(notes))
+    recording.notes, recording.items_fingerprint = list(dict.fromkeys(notes)), items.finish()
     return recording
 
 
@@ -96,9 +99,14 @@ def preparer_for(data: Dataset | None, model: Model, original: Model | None) -> 
 
 
 def named_batches(
-    data: Dataset, model: Model, task: str | None, original: Model | None = None, notes: list[str] | None = None
+    data: Dataset,
+    model: Model,
+    task: str | None,
+    original: Model | None = None,
+    notes: list[str] | None = None,
+    items: ItemsFingerprint | None = None,
 ) -> Iterator[Batch]:
-    """With the inputs named and checked, and on the CPU."""
+    """The batches, with their inputs named, checked and on the CPU. `notes` and `items` are added to on the way."""
     preparer, size, seen = preparer_for(data, model, original), fixed_batch_size(model), 0
     try:
         with _keeping_random_state():
@@ -110,6 +118,8 @@ def named_batches(
                     raise InputError(f"On {where} of {data.name}: {error}") from None
                 if notes is not None:
                     notes += [note for note in named.notes if note not in notes]
+                if items is not None:
+                    items.add(batch)
                 yield replace(batch, inputs=trees.to_host(named.inputs), labels=trees.to_host(batch.labels))
                 seen += batch.count
     except WorkbenchError:
