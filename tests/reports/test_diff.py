@@ -97,7 +97,7 @@ def test_a_worse_model_that_agrees_with_itself_is_past_its_budget(pair, name, wa
         report.results[0].metrics = {name: Metric(name, value, value, 0, (0, 0), 1000, max_drop=0.01)}
     assert codes(*pair) == ["metric_drop"] * lost
     pair[1].request.fingerprints["data"] = "other data"
-    assert not codes(*pair) and "Metrics were not compared" in str(wb.diff(*pair))
+    assert codes(*pair) == ["not_comparable"]
 
 
 def test_a_renamed_argument_hides_no_slowdown_but_another_shape_does(pair):

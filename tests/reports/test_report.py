@@ -189,7 +189,7 @@ def test_a_report_of_format_1_loses_nothing_in_the_upgrade(tmp_path):
         new = {name: getattr(result, name) for name in old} | {"ran_as": ran_as}
         assert new == {name: float(x) if x in ("inf", "-inf") else x for name, x in old.items()}
     assert wb.load_report(report.save(tmp_path / "run.json")) == report
-    assert json.loads((tmp_path / "run.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["version"] == 3
 
 
 @pytest.mark.parametrize(

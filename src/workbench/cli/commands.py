@@ -27,6 +27,7 @@ def _require_suffixes(paths: list[str], what: str, suffixes: tuple[str, ...]) ->
 def _exit_code(problems: list[str]) -> int:
     from workbench.views.outlines import printable
 
+    sys.stdout.flush()  # so that the failures come last in a log that holds both streams
     for problem in problems:
         print(printable(f"FAILED: {problem}"), file=sys.stderr)
     return 1 if problems else 0
@@ -41,6 +42,7 @@ def compare(arguments: argparse.Namespace) -> int:
     _get_ready()
     from workbench.reports import diff as diffs
     from workbench.reports.report import SUFFIXES
+    from workbench.views import outlines, tables
 
     _require_suffixes(arguments.out, "report", SUFFIXES)
     baseline, backends, precisions = None, arguments.backend, arguments.precision
@@ -54,10 +56,10 @@ def compare(arguments: argparse.Namespace) -> int:
     elif arguments.max_slowdown is not None:
         raise wb.WorkbenchError("--max-slowdown needs a report to compare with: give --baseline.")
     model, inputs, settings = request(arguments)
-    print(report := wb.compare(model, inputs, backends=backends, precisions=precisions, **settings))
+    report = wb.compare(model, inputs, backends=backends, precisions=precisions, **settings)
     change = None if baseline is None else wb.diff(baseline, report, **_slowdown(arguments))
-    if change:
-        print(f"\n{change}")
+    parts = change._with_report() if change else [tables.summary_outline(report)]
+    print("\n\n".join(map(outlines.as_text, parts)))
     for path in arguments.out:
         if change and Path(path).suffix.lower() in diffs.SUFFIXES:
             change._save(path, with_report=True)

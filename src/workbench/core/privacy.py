@@ -13,20 +13,20 @@ _ANY_FOLDER = re.compile(r"[^/\n]{1,255}/")
 _FOLDER_WITHOUT_SPACES = re.compile(r"[^/\s\"',;:<>()]+/")
 
 
-def host_label() -> str:
-    """A name that tells this host from the others in a cluster, and does not give away its own name."""
-    identity = socket.gethostname().encode()
+def host_label(name: str) -> str:
+    """A label that tells a host from the others in a cluster, and does not give away its name."""
+    identity = name.encode()
     with contextlib.suppress(OSError):
         identity += Path("/etc/machine-id").read_bytes()  # without it, a guess at the name could be confirmed
     return f"host-{hashlib.sha256(identity).hexdigest()[:8]}"
 
 
-def without_host(text: str) -> str:
-    """The text with this host's label in place of its name."""
-    name = socket.gethostname()
+def without_host(text: str, name: str = "") -> str:
+    """The text with a host's label in place of its name. The default is this host."""
+    name = name or socket.gethostname()
     if (short := name.partition(".")[0]) == "localhost" or not short or short not in text:
         return text
-    return re.sub(rf"(?<![\w-])({re.escape(name)}|{re.escape(short)})(?![\w-])", host_label(), text)
+    return re.sub(rf"(?<![\w-])({re.escape(name)}|{re.escape(short)})(?![\w-])", host_label(name), text)
 
 
 def last_name(source: str) -> str:

@@ -1,19 +1,19 @@
 """Two reports side by side: what got worse, and what else changed."""
 
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files
+from workbench.core import files, privacy
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
-from workbench.reports import slowdown
-from workbench.reports.metric import Metric
+from workbench.reports import metric_gate, slowdown
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.ran_as import RanAs
 from workbench.reports.report import Report, load_report
 from workbench.reports.result import Result
+from workbench.reports.sharing import shareable
 
 SUFFIXES = (".md", ".xml", ".html")
 _PARTS = ("model", "data", "reference", "calibration")
@@ -52,27 +52,42 @@ class Diff(Outlined):
         return self._save(path, with_report=False)
 
     def _save(self, path: files.PathLike, *, with_report: bool) -> Path:
-        from workbench.views import junit, outlines, tables
+        from workbench.views import junit, outlines
 
-        suffix = file_type(path, "diff", SUFFIXES)
+        suffix, shared = file_type(path, "diff", SUFFIXES), shareable(self)
         if suffix == ".xml":
-            return write(path, junit.as_xml([junit.diff_suite(self), *[junit.report_suite(self.after)] * with_report]))
+            report = [junit.report_suite(shared.after)] if with_report else []
+            return write(path, junit.as_xml([junit.diff_suite(shared), *report]))
         if suffix == ".md":
-            parts = outlines.as_markdown(self._outline()), *[tables.report_markdown(self.after)] * with_report
-            return write(path, "\n".join(parts))
-        return write(path, outlines.as_page([self._outline(), self.after._outline()], self.after.plot()))
+            parts = shared._with_report() if with_report else [shared._outline()]
+            return write(path, "\n".join(map(outlines.as_markdown, parts)))
+        return write(path, outlines.as_page(shared._with_report(), shared.after.plot()))
+
+    def _with_report(self) -> list[Outline]:
+        """The diff, and then the new report, which recommends nothing if the gate fails."""
+        from workbench.views import tables
+
+        change, report = self._outline(), tables.summary_outline(self.after)
+        if not self.regressions:
+            return [change, report]
+        return [replace(change, failure=""), replace(report, advice="", failure=change.failure)]
 
     def _outline(self) -> Outline:
         rows, shades = [["result", "before", "after", "speed before", "speed after", "change"]], []
         for x in self.pairs:
             labels = [side.label if side else "absent" for side in (x.before, x.after)]
-            labels[1] += ", regressed" * bool(x.regressions)
+            if x.regressions:
+                labels[1] += ", regressed"
             rows.append([x.name, *labels, *(side.speed if side else "" for side in (x.before, x.after)), x.speed])
             shades.append("differs" if x.regressions else x.after.status if x.after else "unavailable")
         count = len(self.regressions)
         advice = f"{count or 'No'} regression{'s' * (count > 1)}."
         remarks = self.regressions + self.changes + self.notes
-        return Outline(f"{self.after.model} against its baseline", rows, advice, remarks, statuses=shades)
+        failure = f"FAILED: {self.regressions[0].rstrip('.')}." if count else ""
+        if count > 1:
+            failure += f" That is the first of {count} regressions."
+        title = f"{self.after.model} against its baseline"
+        return Outline(title, rows, advice, remarks, statuses=shades, failure=failure)
 
 
 def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max_slowdown: float = 0.1) -> Diff:
@@ -81,20 +96,18 @@ def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max
     old, new = as_report(before), as_report(after)
     earlier, later = ({x.name: x for x in report} for report in (old, new))
     pairs = [Pair(name, earlier.get(name), later.get(name)) for name in earlier | later]
-    same_data, notes = _same(old, new, "data"), list[str]()
+    notes: list[str] = []
     for pair in pairs:
         pair.regressions += _lost_verdict(pair)
+        if pair.before and not pair.regressions:
+            pair.regressions += metric_gate.regressions(pair.before, pair.after, old.request, new.request)
         if not (pair.before and pair.after and pair.before.status == pair.after.status == "agrees"):
             continue
         pair.regressions += _other_precision(pair.name, pair.before.ran_as, pair.after.ran_as, old.device == new.device)
-        if same_data:
-            pair.regressions += _lost_metric(pair.name, pair.before.metric, pair.after.metric)
-        elif pair.after.metric:
-            notes.append("Metrics were not compared with the baseline's, since the data is not the same.")
         found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=_shapes(old) == _shapes(new))
         pair.speed, notes = found.words, notes + [found.note] * bool(found.note)
         pair.regressions += [Note(f"{pair.name} {found.fault}", Code.SLOWER)] * bool(found.fault)
-    if not any(x.status == "agrees" for x in old):
+    if not any(x.status == "agrees" or x.metric for x in old):
         notes.append("No result of the baseline agrees, so none could regress.")
     if not (old.request.fingerprints and new.request.fingerprints):
         notes.append("A report of format 1 has no fingerprints, so an edit to the model or the data does not show.")
@@ -143,41 +156,29 @@ def _other_precision(name: str, before: RanAs | None, after: RanAs | None, same_
     return [Note(f"{name} {change}", Code.OTHER_PRECISION)]
 
 
-def _lost_metric(name: str, before: Metric | None, after: Metric | None) -> list[str]:
-    """A worse model agrees with itself, so its metric is also held against the baseline's reference."""
-    if not before or not after or before.name != after.name or after.is_distance or after.max_drop is None:
-        return []
-    was, now = (after.as_score(value) for value in (before.reference, after.value))
-    if before.items != after.items or was - now <= after.max_drop * abs(was) + 1e-9:
-        return []
-    values = f"{after.format(after.value)}, against {after.format(before.reference)} for the baseline's reference"
-    return [Note(f"{name} has {after.name} {values}: past its budget of {100 * after.max_drop:g}%", Code.METRIC_DROP)]
-
-
 def _shapes(report: Report) -> list[str]:
     """Of the call that was timed. A new version of a model may name its arguments otherwise."""
     return sorted(next(iter(report.request.inputs.values()), {}).values())
 
 
-def _same(before: Report, after: Report, part: str) -> bool:
-    known = before.request.fingerprints.get(part)
-    return known is not None and known == after.request.fingerprints.get(part)
-
-
 def _changes(before: Report, after: Report) -> list[str]:
     old, new = before.request, after.request
-    found = _differences("The model changed", {"name": before.model}, {"name": after.model})
+    names = [shareable(report.model, "model") for report in (before, after)]
+    found = _differences("The model changed", *({"name": name} for name in names))
     for part in _PARTS if old.fingerprints and new.fingerprints else ():
         prints = [request.fingerprints.get(part, "") for request in (old, new)]
+        if part == "data" and metric_gate.same_data(old, new):
+            continue
         if None in prints:
             found.append(f"The {part} could not be fingerprinted, so it may have changed.")
-        elif prints[0] != prints[1] and (part != "model" or before.model == after.model):
+        elif prints[0] != prints[1] and (part != "model" or names[0] == names[1]):
             found.append(f"The {part} changed.")
     found += _differences("The inputs changed", *({"shapes": x.inputs} for x in (before, after)))
     # Format 1 kept only the limits.
     settings = [x.request.settings if old.fingerprints and new.fingerprints else x.limits for x in (before, after)]
     kept = [{name: x for name, x in side.items() if name not in _HOW_IT_IS_RUN} for side in settings]
     for side, request in zip(kept, (old, new), strict=True):
+        side |= {name: privacy.last_name(x) for name in _PARTS if isinstance(x := side.get(name), str)}
         side |= {"backends": request.backends, "precisions": request.precisions}
         side |= {"threads": request.threads} if old.threads and new.threads else {}
     found += _differences("The settings changed", *kept)

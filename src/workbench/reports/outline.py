@@ -1,13 +1,14 @@
 """What every kind of answer has in common: a title, one table, a conclusion and remarks."""
 
 import abc
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workbench.core import files
 from workbench.core.errors import WorkbenchError
+from workbench.reports.sharing import shareable
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Outline:
     remarks: list[str] = field(default_factory=list)
     text_columns: int = 3  # on the left; the others hold figures
     statuses: list[str] = field(default_factory=list)  # for each row, the status whose colour its last text cell takes
+    failure: str = ""  # why a check fails; it comes last, in every format
 
 
 class Outlined(abc.ABC):
@@ -53,12 +55,13 @@ def write(path: files.PathLike, text: str) -> Path:
 MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")
 
 
-def save_measurement(subject: Any, what: str, path: files.PathLike, to_json: Callable[[], str]) -> Path:
-    """Of a tuning or a profile."""
+def save_measurement(subject: Any, what: str, path: files.PathLike, header: dict[str, Any]) -> Path:
+    """Save a tuning or a profile. `header` names the format of its JSON."""
     from workbench.views import outlines
 
+    subject = shareable(subject)
     render = {
-        ".json": to_json,
+        ".json": lambda: json.dumps(header | asdict(subject), indent=1) + "\n",
         ".csv": lambda: outlines.as_csv(subject.to_frame()),
         ".md": lambda: outlines.as_markdown(subject._outline()),
         ".html": lambda: outlines.as_page([subject._outline()], subject.plot()),

@@ -1,7 +1,6 @@
 """What `profile` found: the time of each layer."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +53,7 @@ class Profile(Outlined):
 
     def save(self, path: files.PathLike) -> Path:
         """Write .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
-        content = {"format": FORMAT, "version": _VERSION} | asdict(self)
-        return save_measurement(self, "profile", path, lambda: json.dumps(content, indent=1) + "\n")
+        return save_measurement(self, "profile", path, {"format": FORMAT, "version": _VERSION})
 
     def _slowest(self) -> list[LayerTime]:
         ordered = sorted(self.rows, key=lambda row: -row.ms)

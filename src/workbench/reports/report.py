@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import files
+from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import precision_name
-from workbench.reports import latency, profile, report_file, tuning
+from workbench.reports import latency, profile, ranking, report_file, tuning
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
 from workbench.reports.result import Result
@@ -16,6 +17,7 @@ from workbench.reports.result import Result
 SUFFIXES = (".json", ".csv", ".html", ".md", ".xml")
 _COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
 _COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
+_UNPROVEN = (Code.TOO_FEW_ITEMS, Code.NOT_HELD_OUT)  # such a build ran, and may be broken
 _METRIC_COLUMNS = ("", "_reference", "_drop", "_drop_low", "_drop_high", "_items")
 
 
@@ -74,16 +76,21 @@ class Report(Outlined):
         raise NoSuchResult(f"No result {key!r}. Use report[backend, precision]: {', '.join(x.name for x in self)}.")
 
     def rankings(self) -> dict[str, list[Result]]:
-        """For each kind of hardware, the timed results that agree, fastest first."""
+        """For each kind of hardware, the timed results that agree, fastest first.
+
+        One that is slower and less accurate than a result that differs is left out.
+        """
         ranked: dict[str, list[Result]] = {}
-        for result in sorted(
-            (x for x in self if x.status == "agrees" and x.samples_ms), key=lambda x: x.latency_ms or 0
-        ):
-            ranked.setdefault(result.hardware, []).append(result)
+        for result in sorted(self._timed_and_agreeing(), key=lambda x: x.latency_ms or 0):
+            if not ranking.better_rejected(result, self.results):
+                ranked.setdefault(result.hardware, []).append(result)
         return ranked
 
+    def _timed_and_agreeing(self) -> list[Result]:
+        return [result for result in self if result.status == "agrees" and result.samples_ms]
+
     def best(self, hardware: str | None = None) -> Result | None:
-        """The fastest result that agrees; None if none was timed and agrees."""
+        """The first result of the rankings; None if they are empty."""
         return next(iter(self.leaders(hardware)), None)
 
     def leaders(self, hardware: str | None = None) -> list[Result]:
@@ -108,21 +115,37 @@ class Report(Outlined):
                 sentences.append(f"It has {best.metric}.")
             elif (changed := best.top1_changed) is not None and not best.is_reference:
                 sentences.append(f"It changes {changed or 'no'} top-1 answer{'s' * (changed > 1)}.")
+        sentences += self._passed_over()
         agreeing = sum(result.status == "agrees" for result in self)
         untimed = f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
         tried, decoding = {x.backend for x in self}, any(x.decoding for x in self)
         untried = "" if self.named_backends else tuning.not_tried(self.device, tried, decoding=decoding)
         return f"{' '.join(sentences) or untimed} {untried}".rstrip()
 
+    def _passed_over(self) -> list[str]:
+        """A sentence for each result that agrees, and would have been the best but for a rejected one."""
+        sentences = []
+        for result in self._timed_and_agreeing():
+            best, rival = self.best(result.hardware), ranking.better_rejected(result, self.results)
+            if rival and (best is None or (result.latency_ms or 0) < (best.latency_ms or 0)):
+                why = f"it is slower and less accurate than {rival.name}, which differs"
+                sentences.append(f"{result.name} is within its limit, but is not recommended: {why}.")
+        return sentences
+
+    def _failures(self) -> list[Result]:
+        """The results that fail a check by themselves, whether or not they were asked for by name."""
+        return [x for x in self if x.status in ("differs", "failed") or (x.code in _UNPROVEN and not x.is_reference)]
+
     def problems(self) -> list[str]:
         """Why `assert_agrees` would fail."""
-        found = [f"{x.name} {x.label}: {x.reason}" for x in self if x.status in ("differs", "failed")]
-        unchecked: list[str] = []
+        failures = self._failures()
+        found = [f"{x.name} {x.label}: {x.reason}" for x in failures]
+        failing, unchecked = {x.name for x in failures}, list[str]()
         for name in self.named_backends + self.named_precisions:
             group = [x for x in self if name in (x.backend, x.precision)]
             counted = ([x for x in group if not x.is_reference] if name in self.named_precisions else group) or group
             said_already = counted and all(x.backend in unchecked for x in counted)
-            if not said_already and not any(x.status in ("agrees", "differs", "failed") for x in counted):
+            if not said_already and not any(x.status == "agrees" or x.name in failing for x in counted):
                 reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in counted))
                 found.append(f"{name} was asked for, but never checked ({reasons})")
                 unchecked.append(name)

@@ -13,6 +13,7 @@ from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
+from workbench.reports.sharing import shareable
 from workbench.reports.slowdown import Conditions
 
 _FORMAT, _VERSION = "inference-workbench report", 3
@@ -20,6 +21,7 @@ Data = dict[str, Any]
 
 
 def to_json(report: Any) -> str:
+    report = shareable(report)
     content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
     del content["_asked"]
     content["results"] = [_encode(result) for result in report]

@@ -1,8 +1,7 @@
 """What `tune` found: each setting's verdict, throughput and p99."""
 
-import json
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +81,7 @@ class Tuning(Outlined):
 
     def save(self, path: files.PathLike) -> Path:
         """Write .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
-        content = {"format": FORMAT, "version": _VERSION} | asdict(self)
-        return save_measurement(self, "tuning", path, lambda: json.dumps(content, indent=1) + "\n")
+        return save_measurement(self, "tuning", path, {"format": FORMAT, "version": _VERSION})
 
     def _outline(self) -> Outline:
         best = self.best()

@@ -15,7 +15,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import device_for
-from workbench.core import progress
+from workbench.core import privacy, progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
 from workbench.core.environment import versions
@@ -193,6 +193,8 @@ class BaseComparison(abc.ABC):
             result = without_outputs(trial, refusal) if refusal else self._result(trial, next(outcomes))
             result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
             (result.raised_to_8_bits if trial.target.wider else result.kept_in_fp32).extend(trial.keep)
+            result.log = privacy.without_host(privacy.without_folders(result.log), result.host)
+            result.host = result.host and privacy.host_label(result.host)
             result._fp32_output_layers = trial.fp32_output_layers
             yield result
 

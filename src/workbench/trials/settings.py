@@ -13,6 +13,7 @@ import torch
 from workbench.core.devices import thread_count
 from workbench.core.errors import WorkbenchError, unknown
 from workbench.core.precisions import FP32, precision_name, precision_of
+from workbench.core.privacy import last_name
 from workbench.inputs.arguments import as_list
 
 
@@ -68,11 +69,13 @@ class Settings:
         return cls(**given)
 
     def as_plain_data(self) -> dict[str, Any]:
-        """For a saved report."""
-        return {name: _plain(value) for name, value in vars(self).items()}
+        """The settings for a saved report, which names files without their folders."""
+        plain = {name: _plain(value) for name, value in vars(self).items()}
+        return plain | {name: last_name(plain[name]) for name in _MAY_BE_PATHS if isinstance(plain[name], str)}
 
 
 _NAMES = [x.name for x in fields(Settings)]
+_MAY_BE_PATHS = ("reference", "calibration")
 
 
 def settings_among(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from workbench.reports.diff import Diff
 from workbench.reports.report import Report
+from workbench.reports.sharing import shareable
 
 
 class Case(NamedTuple):
@@ -19,11 +20,10 @@ Suite = tuple[str, list[Case]]
 
 
 def report_suite(report: Report) -> Suite:
-    outcomes = {"agrees": "", "differs": "failure", "failed": "failure"}
-    cases = [
-        Case(x.name, outcomes.get(x.status, "skipped"), f"{x.label}: {x.reason}", "\n".join([repr(x), *x.notes]))
-        for x in report
-    ]
+    report = shareable(report)
+    outcomes = {x.name: "" if x.status == "agrees" else "skipped" for x in report}
+    outcomes |= {x.name: "failure" for x in report._failures()}
+    cases = [Case(x.name, outcomes[x.name], f"{x.label}: {x.reason}", "\n".join([repr(x), *x.notes])) for x in report]
     gaps = report.problems()[sum(case.outcome == "failure" for case in cases) :]
     return report.model, cases + [Case("everything that was asked for", "failure", "; ".join(gaps))] * bool(gaps)
 

@@ -31,6 +31,7 @@ _TABLE = templates.from_string("""
 </div>
 {% if it.advice %}<div><b>{{ it.advice }}</b></div>{% endif %}
 {% for remark in it.remarks %}<div style="font-size: 90%; overflow-wrap: anywhere">{{ remark }}</div>{% endfor %}
+{% if it.failure %}<div><b>{{ it.failure }}</b></div>{% endif %}
 </div>
 """)
 PAGE = templates.from_string("""<!DOCTYPE html>
@@ -62,7 +63,8 @@ def as_text(outline: Outline) -> str:
     widths = [max(map(len, column)) for column in zip(*outline.rows, strict=True)]
     align = [str.ljust if index < outline.text_columns else str.rjust for index in range(len(widths))]
     lines = ["  ".join(align[i](cell, widths[i]) for i, cell in enumerate(row)).rstrip() for row in outline.rows]
-    return printable("\n".join([outline.title, *lines, *(f"- {x}" for x in outline.remarks), outline.advice]))
+    ending = filter(None, (outline.advice, outline.failure))
+    return printable("\n".join([outline.title, *lines, *(f"- {x}" for x in outline.remarks), *ending]))
 
 
 def as_html(outline: Outline, chosen: Sequence[bool] = ()) -> str:
@@ -82,7 +84,8 @@ def as_markdown(outline: Outline) -> str:
     rule = [":--" if index < outline.text_columns else "--:" for index in range(len(headings))]
     table = "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
     remarks = "\n".join(f"- {_escaped(remark)}" for remark in outline.remarks)
-    parts = f"### {_escaped(outline.title)}", outline.advice and f"**{_escaped(outline.advice)}**", table, remarks
+    advice, failure = (text and f"**{_escaped(text)}**" for text in (outline.advice, outline.failure))
+    parts = f"### {_escaped(outline.title)}", advice, table, remarks, failure
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

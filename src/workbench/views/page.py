@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from workbench.core import privacy
 from workbench.reports.report import Report
-from workbench.views import outlines, report_figures, task_figures
+from workbench.reports.sharing import shareable
+from workbench.views import outlines, report_figures, tables, task_figures
 from workbench.views.changed_items import changed_html
 from workbench.views.continuations import continuations_html
 
@@ -30,19 +32,21 @@ _BODY = outlines.templates.from_string("""<h1>{{ report.model }}</h1>
 """)
 
 
-def report_page(report: Report) -> str:
+def report_page(original: Report) -> str:
+    report = shareable(original)
     sections = [("", [report_figures.report_figure(report)], "")]
-    for result in report:
+    for result, with_paths in zip(report, original, strict=True):
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
         figures += [result.plot()] if result.status == "differs" and result.all_outputs and not result.metric else []
         texts = "" if result.is_reference else continuations_html(result)
         figures += [result.plot()] if texts else []
         if figures or result.changed_items:
-            sections.append((f"{result.name}: {result.label}", figures, changed_html(result) + texts))
+            items = privacy.without_folders(changed_html(with_paths))  # the pictures are read from their paths
+            sections.append((f"{result.name}: {result.label}", figures, items + texts))
     settings: dict[str, Any] = {"full_html": False, "config": {"displaylogo": False}}
     rendered = [
         (title, "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for figure in figures), items)
         for index, (title, figures, items) in enumerate(sections)
     ]
-    body = _BODY.render(report=report, table=report._repr_html_(), figures=rendered)
+    body = _BODY.render(report=report, table=outlines.as_html(tables.summary_outline(report)), figures=rendered)
     return outlines.PAGE.render(title=report.model, body=body)

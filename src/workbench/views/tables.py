@@ -1,10 +1,12 @@
 """A report as a table, and an explanation as a list of facts."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from workbench.reports.outline import Outline
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.reports.sharing import shareable
 from workbench.views import style
 from workbench.views.outlines import as_csv, as_html, as_markdown, printable, templates
 
@@ -37,14 +39,17 @@ def _table(results: list[Result]) -> list[list[str]]:
     metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
     figures = {heading: _FIGURES[heading] for heading in (_BESIDE_A_METRIC if metrics else _FIGURES)}
     figures = _OF_DECODING if any(result.decoding for result in results) else figures
-    budgets = (
-        ["reference", "drop", "95% interval"] if any(x.metric and not x.metric.is_distance for x in results) else []
-    )
+    deciding = [result.metric for result in results if result.metric]
+    budgets = ["max_kl"] if deciding else []
+    if not all(metric.is_distance for metric in deciding):
+        budgets = ["reference", "drop", "95% interval"]
     rows = [["backend", "precision", "status", *metrics[:1], *budgets, *metrics[1:], *figures]]
     for result in results:
         values = [x.format(x.value) if (x := result.metrics.get(name)) else "" for name in metrics]
         drop = [""] * len(budgets)
-        if budgets and (x := result.metric):
+        if (x := result.metric) and budgets == ["max_kl"]:
+            drop = ["" if x.max_drop is None else f"{x.max_drop:.3g}"]
+        elif x:
             drop = [x.format(x.reference), f"{x.drop:.2%}", "{:.2%} to {:.2%}".format(*x.interval)]
         cells = [
             "" if (y := getattr(result, name)) is None else _figure(y, layout) for name, layout in figures.values()
@@ -98,15 +103,26 @@ def results_html(
     return as_html(Outline(title, _table(results), advice, remarks, statuses=list(map(style.shade_of, results))), marks)
 
 
+def summary_outline(report: Report) -> Outline:
+    """The outline for a check's summary. One that fails ends with the failure, and its advice is only a remark."""
+    outline, problems = report_outline(report), report.problems()
+    if not problems:
+        return outline
+    said = {f"{x.name} {x.label}: {x.reason}" for x in report}
+    remarks = [*(problem for problem in problems if problem not in said), *outline.remarks, outline.advice]
+    failure = f"FAILED: {problems[0].rstrip('.')}."
+    if len(problems) > 1:
+        failure += f" That is the first of {len(problems)} problems."
+    return replace(outline, advice="", remarks=remarks, failure=failure)
+
+
 def report_csv(report: Report) -> str:
+    report = shareable(report)
     return as_csv(report.to_frame().assign(model=report.model, reference=report.reference))
 
 
 def report_markdown(report: Report) -> str:
-    outline = report_outline(report)
-    said = {f"{x.name} {x.label}: {x.reason}" for x in report}
-    outline.remarks[:0] = [problem for problem in report.problems() if problem not in said]
-    return as_markdown(outline)
+    return as_markdown(summary_outline(shareable(report)))
 
 
 def facts_text(facts: list[tuple[str, str]]) -> str:
