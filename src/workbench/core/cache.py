@@ -1,7 +1,6 @@
 """Builds on disk, by content: written atomically, verified when read, bounded in size."""
 
 import contextlib
-import errno
 import functools
 import hashlib
 import os
@@ -17,6 +16,7 @@ import platformdirs
 import psutil
 import xxhash
 
+from workbench.core import disk_space, sweeper
 from workbench.core.environment import gigabytes
 from workbench.core.errors import WorkbenchError
 
@@ -32,13 +32,26 @@ class Scratch:
             self.path = Path(tempfile.mkdtemp(prefix="workbench-", dir=scratch_root))
         except OSError as error:
             raise WorkbenchError(f"Cannot make a temporary folder: {error}. Free some space, or set TMPDIR.") from None
-        self._remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        if not scratch_root:
+            sweeper.watch(str(self.path))
+        self._remove = weakref.finalize(self, _remove_scratch, self.path, os.getpid())
 
     def __enter__(self) -> Path:
         return self.path
 
-    def __exit__(self, *_: object) -> None:
-        self._remove()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if isinstance(error, Exception):
+                with disk_space.naming_a_full_folder():  # while the files that filled it are still there
+                    raise error
+        finally:
+            self._remove()
+
+
+def _remove_scratch(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, such as a data loader's
+        shutil.rmtree(path, ignore_errors=True)
+        sweeper.forget(str(path))
 
 
 def folder() -> Path:
@@ -91,12 +104,14 @@ def fetch(key: str, make: Callable[[Path], object]) -> Path:
     draft = None
     try:
         entry = _fill(draft := _draft_in(builds), key, make)
-    except OSError as error:
-        if draft and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+    except Exception as error:
+        if draft and not disk_space.says_no_room(error):
             raise
-        print(f"The build is not kept, since {builds} cannot be written: {error.strerror}.", file=sys.stderr)
+        why = getattr(error, "strerror", None) or "the disk is full"
+        print(f"The build is not kept, since {builds} cannot be written: {why}.", file=sys.stderr)
         spare = _spare(os.getpid()).path
-        return spare / key if _is_whole(spare / key) else _fill(_draft_in(spare), key, make)
+        with disk_space.naming_a_full_folder():
+            return spare / key if _is_whole(spare / key) else _fill(_draft_in(spare), key, make)
     _evict(builds, keep=entry)
     return entry
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from workbench.core import cache, sweeper
+from workbench.core.disk_space import CannotWrite
 from workbench.core.errors import WorkbenchError
 
 PathLike = str | os.PathLike[str]
@@ -48,6 +50,20 @@ def first_bytes(path: Path, count: int = 4096) -> bytes:
 
 
 @contextmanager
+def draft_in(parent: Path | None) -> Iterator[Path]:
+    """A hidden folder that is removed afterwards, even if this process is killed. None is the temporary folder."""
+    draft = tempfile.TemporaryDirectory(dir=parent, prefix=".writing-")
+    path = os.path.abspath(draft.name)
+    try:
+        with draft:
+            if not cache.scratch_root:  # a worker writes only inside folders that its owner removes
+                sweeper.watch(path)
+            yield Path(path)
+    finally:
+        sweeper.forget(path)
+
+
+@contextmanager
 def writing(given: PathLike) -> Iterator[Path]:
     """A place to write a file and its sidecars; they replace what is at `given` only once they are complete.
 
@@ -58,16 +74,16 @@ def writing(given: PathLike) -> Iterator[Path]:
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
         name = target.name if target.suffix == path.suffix else path.name  # the suffix may choose the format
-        with tempfile.TemporaryDirectory(dir=None if _is_special(path) else target.parent, prefix=".writing-") as draft:
-            yield Path(draft) / name
-            places = {x: path if x.name == name else target.parent / x.name for x in Path(draft).iterdir()}
+        with draft_in(None if _is_special(path) else target.parent) as draft:
+            yield draft / name
+            places = {x: path if x.name == name else target.parent / x.name for x in draft.iterdir()}
             for place in places.values():
                 if place.exists() and not os.access(place, os.W_OK):
                     raise PermissionError(errno.EACCES, f"{place.name} is read-only")
             for file, place in places.items():
                 _replace(place, file)
     except OSError as error:
-        raise WorkbenchError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise CannotWrite(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def _is_special(path: Path) -> bool:

@@ -8,9 +8,7 @@ import dis
 import functools
 import importlib.util
 import logging
-import site
 import sys
-import sysconfig
 import types
 import uuid
 import weakref
@@ -24,12 +22,8 @@ import xxhash
 
 from workbench.core import torch_compat
 from workbench.core.cache import file_digest
+from workbench.core.installed import PACKAGE, is_user_file
 
-PACKAGE = Path(__file__).parents[1]  # all of the workbench
-_INSTALLED = tuple(
-    f"{folder}/"
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
-)
 # What Python and cloudpickle record about a class or module, which differs between processes.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__dataclass_fields__", "__firstlineno__"}
 _BOOKKEEPING |= {"__dataclass_params__", "__builtins__", "__loader__", "__spec__", "__annotations__", "__doc__"}
@@ -50,9 +44,9 @@ def is_user_module(name: str | None) -> bool:
     if not isinstance(file, str):
         top = str(name).partition(".")[0]
         if top == name and (folders := list(vars(module).get("__path__") or ())):
-            return _is_user_file(f"{folders[0]}/__init__.py")
+            return is_user_file(f"{folders[0]}/__init__.py")
         return is_user_module(top) if top != name else top not in sys.stdlib_module_names
-    return _is_user_file(file)
+    return is_user_file(file)
 
 
 def user_modules() -> Iterator[tuple[str, types.ModuleType]]:
@@ -64,12 +58,6 @@ def user_modules() -> Iterator[tuple[str, types.ModuleType]]:
             yield name, module
         else:
             _libraries[name] = module
-
-
-def _is_user_file(file: str) -> bool:
-    if file.startswith(_INSTALLED) or "-packages/" in file:
-        return False
-    return file.startswith("/") and file.endswith(".py")
 
 
 def patches(cls: type) -> dict[str, types.FunctionType]:
@@ -193,7 +181,7 @@ class _Hasher:
             for step in dis.get_instructions(code):
                 if step.opname == "IMPORT_NAME":  # the user's own code, imported only when the function runs
                     spec = importlib.util.find_spec(step.argval.partition(".")[0])
-                    if spec is None or spec.origin is None or _is_user_file(spec.origin):
+                    if spec is None or spec.origin is None or is_user_file(spec.origin):
                         raise _Unreadable
         return captured, used_globals(function), vars(function)
 

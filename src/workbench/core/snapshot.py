@@ -25,11 +25,12 @@ import cloudpickle
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from workbench.core import cache, files
+from workbench.core import cache, disk_space, files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module, patches, user_modules
 from workbench.core.spool import Spool
 from workbench.core.torch_compat import jit_load, operator_path, operator_types, without_checksums
+from workbench.core.transformers_compat import reduce_transformers
 
 _being_read: ContextVar[Path] = ContextVar("snapshot")
 _registry_lock = threading.Lock()
@@ -58,7 +59,7 @@ class _Pickler(cloudpickle.Pickler):
             return _LOCKS[type(value)], ()
         if _has_lost_its_slots(value):
             return copyreg.__newobj__, (type(value),), (None, vars(value))  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+        return reduce_transformers(value) or super().reducer_override(value)
 
 
 def _poses_as_a_library_function(value: Any) -> bool:
@@ -163,18 +164,23 @@ class Snapshot:
     @classmethod
     def of(cls, value: Any) -> "Snapshot":
         frozen = cls()
+        with disk_space.naming_a_full_folder():
+            frozen._write(value)
+        return frozen
+
+    def _write(self, value: Any) -> None:
         try:
             with _user_code_by_value() as to_import:
-                frozen.libraries = write(value, frozen.path, to_import)
+                self.libraries = write(value, self.path, to_import)
         except OSError as error:
-            raise WorkbenchError(f"Cannot write to {frozen.path.parent}: {error.strerror}.") from error
+            advice = "Set TMPDIR to another disk."
+            raise WorkbenchError(f"Cannot write to {self.path.parent}: {error.strerror}. {advice}") from error
         except Exception:  # the code refers to something like an open file, which an import makes anew
-            frozen.holds_code = False
+            self.holds_code = False
             try:
-                frozen.libraries = write(value, frozen.path)
+                self.libraries = write(value, self.path)
             except Exception as error:
                 raise WorkbenchError(f"The model or its inputs cannot go to a worker: {one_line(error)}") from error
-        return frozen
 
     def open(self, *, mapped: bool = True) -> Any:
         return read(self.path, mapped=mapped)
@@ -184,8 +190,9 @@ class Snapshot:
 
     def __setstate__(self, state: tuple[dict[str, bytes], set[str]]) -> None:
         Snapshot.__init__(self)
-        for name, content in state[0].items():
-            (self.path / name).write_bytes(content)
+        with disk_space.naming_a_full_folder():
+            for name, content in state[0].items():
+                (self.path / name).write_bytes(content)
         self.libraries = state[1]
 
 

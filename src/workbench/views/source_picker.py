@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.core import cache
+from workbench.core import cache, disk_space
 from workbench.inputs.prompting import Prompts
 from workbench.loaders.model import Model
 from workbench.views import panel
@@ -59,8 +59,9 @@ class SourcePicker(widgets.VBox):
             return
         self._folders.append(folder := cache.Scratch())
         paths = [folder.path / Path(file["name"]).name for file in upload.value]
-        for path, file in zip(paths, upload.value, strict=True):
-            path.write_bytes(file["content"])
+        with disk_space.naming_a_full_folder():
+            for path, file in zip(paths, upload.value, strict=True):
+                path.write_bytes(file["content"])
         tables = [path for path in paths if path.suffix.lower() in (".csv", ".tsv", ".jsonl")]
         main = tables or [path for path in paths if path.suffix.lower() not in _SIDECARS] or paths
         box.value = str(main[0] if len(main) == 1 else folder.path) + ":" * (main[0].suffix == ".py")

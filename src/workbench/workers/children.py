@@ -43,10 +43,10 @@ class _Child:
 
         def work() -> None:
             gc.enable()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.setsid()
             for connection in (*inherited, self.pipe):
                 connection.close()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             prepare()
             theirs.send(True)
             sys.path[:], job = theirs.recv()
@@ -57,11 +57,14 @@ class _Child:
         self.process.start()
         theirs.close()
 
-    def end(self) -> int | None:
+    def kill(self) -> None:
         assert self.process.pid
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
+
+    def end(self) -> int | None:
+        self.kill()
         self.process.join()
         return self.process.exitcode
 
@@ -76,16 +79,23 @@ class Children:
         self._may_stock = True
 
     def serve(self) -> None:
-        """Until the owner hangs up or stops this process."""
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        """Carry out orders until the owner hangs up or stops this process."""
+        signal.signal(signal.SIGTERM, lambda *_: self._exit())
         try:
             while True:
                 if not self._owner.poll(_IDLE_S):
                     _end_all(self._spares)
                 self._carry_out(self._owner.recv())
         finally:
-            for group in (self._working, self._spares, self._builders, self._device_builders):
-                _end_all(group)
+            self._exit()
+
+    def _exit(self) -> None:
+        """SystemExit would not do: an import or a finaliser that the signal interrupts may swallow it."""
+        try:
+            for child in (*self._working, *self._spares, *self._builders, *self._device_builders):
+                child.kill()
+        finally:
+            os._exit(0)
 
     def _carry_out(self, order: Order) -> None:
         sys.path[:] = order.path

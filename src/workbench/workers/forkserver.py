@@ -1,8 +1,9 @@
 """A long-lived process that has the heavy imports done, and forks one worker for each job.
 
-loky starts it, because multiprocessing would re-run a script that has no `__main__` guard. It never computes
-anything and never touches CUDA, since neither a thread pool nor a CUDA context survives a fork. This module does
-not import torch, so that the server and its owner can do that at the same time.
+It is a plain subprocess: multiprocessing would re-run a script that has no `__main__` guard, wait for it without limit
+at exit, and start helpers that hold the owner's output open. It never computes anything and never touches CUDA, since
+neither a thread pool nor a CUDA context survives a fork. This module does not import torch, so that the server and its
+owner can do that at the same time.
 """
 
 import contextlib
@@ -11,36 +12,51 @@ import importlib
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from loky.backend import get_context
+import psutil
 
-from workbench.core import progress
+from workbench.core import progress, sweeper
 from workbench.workers.children import Children, Order
 
 # Libraries read these when they are imported, so a change needs a new server.
 _READ_ONCE = re.compile("(OMP|MKL|KMP|OPENBLAS|ATEN|ONEDNN|ORT|LD|CUDA|NVIDIA|PYTORCH)_|TORCH|CXX")
 # Where there is a GPU, only these are imported before a fork: others, such as transformers, start CUDA.
 _NEVER_START_CUDA = ("torch", "workbench", "torchvision", "timm", "onnxruntime")
+_GRACE_S = 2
+_START = """import sys
+from multiprocessing.connection import Connection
+connection = Connection(int(sys.argv[1]))
+sys.path[:], sys.argv[:] = connection.recv()
+from workbench.workers import forkserver
+forkserver.serve(connection)
+"""
 
 
 class Server:
     """Its `connection` answers a job with the worker's process id, and later with its exit code."""
 
     def __init__(self, settings: dict[str, str]) -> None:
-        context, self.settings = get_context("loky"), settings
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
-        current = multiprocessing.current_process()
-        daemon, current.daemon = current.daemon, False  # Dask's workers are daemons, which may not have children
-        try:
-            self.process.start()
-        finally:
-            current.daemon = daemon
-        theirs.close()
+        self.settings, nothing = settings, subprocess.DEVNULL
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=nothing,
+                stdout=nothing,
+                stderr=nothing,
+                start_new_session=True,  # out of reach of the kernel's Ctrl-C
+            )
+            sweeper.watch(self.process.pid)
+            self.stop = weakref.finalize(self, _stop, self.process, self.connection)  # also at exit
+            self.connection.send((sys.path, sys.argv))
 
     def send(self, order: Order) -> None:
         def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -51,11 +67,27 @@ class Server:
         imports, own = split(order.imports)
         self.connection.send(replace(order, imports=imports, own_imports=own, meanwhile=split(order.meanwhile)[0]))
 
-    def stop(self) -> None:
-        """This ends its worker too."""
-        self.connection.close()
-        self.process.terminate()
-        self.process.join()
+
+def _stop(server: subprocess.Popen[bytes], connection: Connection) -> None:
+    """End the server and its workers within a bounded time, whatever it is doing."""
+    connection.close()
+    if server.poll() is None:
+        server.terminate()
+        try:
+            server.wait(_GRACE_S)
+        except subprocess.TimeoutExpired:  # C++ code does not run Python's signal handlers
+            _kill_with_descendants(server)
+    sweeper.forget(server.pid)
+
+
+def _kill_with_descendants(server: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(server.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    server.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(_GRACE_S)
 
 
 _current: Server | None = None
@@ -64,6 +96,9 @@ _turn = threading.Lock()
 
 def _forget() -> None:
     global _current, _turn
+    if _current:
+        _current.stop.detach()
+        _current.connection.close()
     _current, _turn = None, threading.Lock()
 
 
@@ -74,7 +109,12 @@ def _running() -> Server:
     global _current
     settings = {name: value for name, value in os.environ.items() if _READ_ONCE.match(name)}
     settings.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets this itself, and reads it each time
-    if _current is None or _current.settings != settings or not _current.process.is_alive():
+    if (
+        _current is None
+        or _current.settings != settings
+        or _current.process.poll() is not None
+        or not _current.stop.alive
+    ):
         if _current:
             _current.stop()
         _current = Server(settings)
@@ -109,14 +149,10 @@ def tell(order: Order) -> None:
             _turn.release()
 
 
-def _serve(connection: Connection) -> None:
-    os.setsid()  # out of reach of the kernel's Ctrl-C
-    for descriptor in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    multiprocessing.current_process().daemon = False
+def serve(connection: Connection) -> None:
+    """The server's own process runs this."""
+    os.set_inheritable(connection.fileno(), False)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
     gc.disable()  # collections during the imports would only slow them down
     importlib.import_module("torch").set_num_threads(1)
-    with contextlib.suppress(EOFError, BrokenPipeError, SystemExit):
-        Children(connection).serve()
-    os._exit(0)  # it holds nothing that needs closing, and its owner is waiting
+    Children(connection).serve()

@@ -17,7 +17,7 @@ import psutil
 import torch
 from filelock import FileLock
 
-from workbench.core import cache, memory, progress
+from workbench.core import cache, disk_space, memory, progress
 from workbench.core.codes import Code
 from workbench.core.environment import gigabytes
 from workbench.core.errors import one_line
@@ -27,8 +27,9 @@ from workbench.core.snapshot import Snapshot
 from workbench.core.torch_errors import code_in, last_words
 from workbench.workers import forkserver
 from workbench.workers.children import Order
-from workbench.workers.worker import Job, Outcome
+from workbench.workers.worker import NO_ROOM, Job, Outcome
 
+_NO_ROOM = "no room"
 _SIGNALS = {
     signal.SIGABRT: "aborted",
     signal.SIGSEGV: "crashed with a segmentation fault",
@@ -145,6 +146,8 @@ def _supervise(task: Task) -> _Ending:
             snapshot = Snapshot()
             (job.folder / "outcome").rename(snapshot.path)
             return _Ending(Outcome(log=job.log, call=call), snapshot)
+        if code == _NO_ROOM or (code != Code.TIMED_OUT and disk_space.temporary_folder_is_full()):
+            return _Ending(Outcome("failed", str(disk_space.TemporaryFolderFull.here()), Code.ERROR, log=job.log))
         said = last_words(job.log)
         reason = one_line(": ".join([f"the worker {how}" + f" while {step}" * bool(step), *said]))
         code = code or code_in("".join(said)) or Code.CRASHED
@@ -183,6 +186,8 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
         raise
     finally:
         _kill(family)
+    if exit_code == NO_ROOM:
+        return "ran out of disk space", _NO_ROOM
     if stopped or exit_code >= 0:
         return stopped or (f"exited with code {exit_code}", "")
     received = signal.Signals(-exit_code)

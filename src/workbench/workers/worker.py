@@ -1,12 +1,15 @@
 """What a worker process does: take on its owner's settings, call a function, and leave the outcome in a folder."""
 
 import contextlib
+import errno
 import faulthandler
 import gc
+import getpass
 import os
 import re
 import resource
 import sys
+import tempfile
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +17,12 @@ from typing import Any
 
 import torch
 
-from workbench.core import cache, environment, fingerprint, patches, progress, snapshot
+from workbench.core import cache, disk_space, environment, fingerprint, patches, progress, snapshot
 from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.torch_errors import error_code
+
+NO_ROOM = errno.ENOSPC  # the exit code of a worker that has no room to write down its outcome
 
 
 @dataclass
@@ -70,6 +75,8 @@ class Job:
                 patches.apply(changes)
                 snapshot.write(Outcome(value=function(*arguments)), self.folder / "draft")
         except BaseException as error:
+            if disk_space.blames_temporary_folder(error):
+                os._exit(NO_ROOM)
             traceback.print_exc()
             snapshot.write(Outcome.of(error), self.folder / "draft")
         (self.folder / "draft").rename(self.folder / "outcome")
@@ -91,7 +98,16 @@ class Job:
         os.environ.update(self.environment)
         os.chdir(self.directory)
         torch.set_num_threads(self.threads)
-        cache.scratch_root = str(self.folder)
+        self._confine_temporary_files()
+
+    def _confine_temporary_files(self) -> None:
+        """Libraries copy the model too, and a worker that is killed cannot clean up. Inductor's cache must last."""
+        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+            lasting = self.folder.parent / f"torchinductor_{getpass.getuser()}"
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(lasting))
+            lasting.mkdir(exist_ok=True)
+            (self.folder / lasting.name).symlink_to(lasting)  # its precompiled headers ignore that variable
+        cache.scratch_root = tempfile.tempdir = os.environ["TMPDIR"] = str(self.folder)
 
     def _show(self, text: str, _: float) -> None:
         with (self.folder / "step").open("a", encoding="utf-8", errors="replace") as steps:
