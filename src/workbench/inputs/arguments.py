@@ -1,5 +1,6 @@
 """Turn inputs, as users give them, into named tensors that fit the model."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -153,14 +154,39 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
 
 
 def for_other_model(other: Model, given: Sample) -> Inputs:
-    """The same inputs for a second model: by name if it knows the names, and otherwise in order."""
+    """The same inputs for a second model. Those that share a name pair by it, and the rest pair in order."""
     # A half-precision file's inputs, for its fp32 original.
     inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
     if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
         flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}
         return sample(other, flat, "").inputs
-    by_name = inputs.keys() <= set(other.names)
-    return sample(other, inputs if by_name else given.nested or tuple(inputs.values()), "").inputs
+    if given.nested and not inputs.keys() <= set(other.names):
+        nested = _named(other, given.nested)
+        if len(paths := list(trees.tensors(nested))) == len(inputs):
+            nested = trees.with_tensors(nested, map(_paired(inputs, paths).get, paths))
+        return sample(other, nested, "").inputs
+    if other.signature and other.names == list(other.signature.specs):  # a flat file, for nested inputs
+        flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if leaf is not None}
+        inputs = flat if len(flat) == len(other.names) else inputs
+    return sample(other, _paired(inputs, other.positional_names(len(inputs)), _keywords(other)), "").inputs
+
+
+def _paired(inputs: Inputs, names: list[str], keywords: Sequence[str] = ()) -> Inputs:
+    shared = {name: value for name, value in inputs.items() if name in names or name in keywords}
+    rest = [value for name, value in inputs.items() if name not in shared]
+    free = [name for name in names if name not in shared]
+    if len(rest) > len(free):
+        raise InputError(f"Got {len(inputs)} inputs, but the model takes {len(names)}: {', '.join(names)}.")
+    return shared | dict(zip(free, rest, strict=False))
+
+
+def _keywords(model: Model) -> list[str]:
+    """The arguments that can be passed by name only."""
+    if isinstance(model, TorchModel):
+        with contextlib.suppress(ValueError):  # written in C
+            parameters = inspect.signature(getattr(model.source, "forward", model.source)).parameters
+            return [name for name, x in parameters.items() if x.kind == x.KEYWORD_ONLY]
+    return list(model.signature.inputs) if model.signature else []
 
 
 def described(inputs: Inputs) -> dict[str, str]:
