@@ -93,10 +93,10 @@ def test_embeddings_are_judged_by_their_neighbours(items, metric):
     assert mixed_up.status == "differs"
 
 
-def test_embeddings_that_keep_their_neighbours_but_point_elsewhere_get_a_note():
+def test_embeddings_that_keep_their_neighbours_but_point_elsewhere_differ():
     model = mlp()
     result = one(Then(model, lambda y: y.flip(1)), torch.randn(100, 16), "eager", task="embedding", reference=model)
-    assert result.metric.value == 1 and any("cannot share an index" in note for note in result.notes)
+    assert result.metric.value == 1 and result.status == "differs" and "cannot share an index" in result.reason
 
 
 def test_one_logit_is_two_classes():

@@ -69,11 +69,6 @@ def test_the_budget_decides_and_the_recommendation_gives_the_cost(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["request"]["settings"]["task"] == "classification"
 
 
-def test_too_few_items_are_said_beside_the_status():
-    *_, loader = labelled(model := mlp(), items=30)
-    assert one(model, loader, "torchscript", **TASK).label.startswith("agrees (not settled: needs about ")
-
-
 def test_a_bug_that_spares_the_metric_gets_a_note():
     *_, loader = labelled(model := mlp())
     result = one(Then(model, lambda scores: 2 * scores), loader, "eager", reference=model, **TASK)

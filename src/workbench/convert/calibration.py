@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from workbench.core import files
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError, one_line, unknown
 from workbench.core.signature import Inputs
+from workbench.inputs import held_out
 from workbench.inputs.arguments import as_list, sample
 from workbench.inputs.datasets import as_dataset, dataset, tables
 from workbench.inputs.datasets.recording import named_batches
@@ -23,7 +24,7 @@ from workbench.loaders.model import Model
 
 Ranges = dict[str, list[float]]  # a place in the model -> [lowest, highest]
 METHODS = ("minmax", "entropy", "percentile")
-_FORMAT, _VERSION = "inference-workbench calibration", 1
+_FORMAT, _VERSION = "inference-workbench calibration", 2
 _BINS = 2048
 
 
@@ -35,6 +36,7 @@ class Calibration:
     model: str
     fingerprint: str
     tables: dict[str, Ranges]  # one for each quantiser
+    items: list[int] = field(default_factory=list)  # a digest of each item that it was made on; version 1 has none
 
     def __repr__(self) -> str:
         return f"<Calibration of {self.model}: {self.method}, {sum(map(len, self.tables.values()))} ranges>"
@@ -93,13 +95,15 @@ def ranges_for(plan: Plan, table: str, measure: Callable[[Plan, str], Ranges]) -
 
 
 def notes_on(plan: Plan) -> list[str]:
-    if plan.calibration is None:
-        text = "No calibration was given, so the ranges come from the very inputs being checked, which flatters int8."
-    elif isinstance(plan.calibration, Calibration) and plan.calibration.fingerprint != plan.identity:
+    if isinstance(plan.calibration, Calibration) and plan.calibration.fingerprint != plan.identity:
         text = f"The calibration was made on {plan.calibration.model}, whose weights or code may not be these."
-    else:
-        return []
-    return [Note(text, Code.CALIBRATION)]
+        return [Note(text, Code.CALIBRATION)]
+    return []
+
+
+def items_of(calibration: Calibration | list[Inputs]) -> frozenset[int]:
+    """Return the digests of the items that a calibration is made on, which prove nothing about its build."""
+    return frozenset(calibration.items) if isinstance(calibration, Calibration) else held_out.digests_of(calibration)
 
 
 def missing(place: str) -> WorkbenchError:

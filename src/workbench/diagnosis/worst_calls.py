@@ -13,10 +13,10 @@ from workbench.trials.workload import Trial, Workload
 
 def worst_calls(comparison: Comparison, result: Result, trial: Trial) -> tuple[Workload, Judge, int]:
     """The calls, their judge, and the place of the worst among them."""
-    whole, judge = comparison.workload, comparison.judge
+    whole, judge = comparison.workload, comparison.judge_of(trial)
     calibration, worst = whole.calibration_for(trial), next(iter(result._worst_batches), result.worst_input)
     if not whole.streams or not whole.evaluation or not result._worst_batches:
-        return replace(whole, evaluation=None, streams=False, calibration=calibration), judge, worst
+        return replace(whole, evaluation=None, streams=False, calibration=calibration, holds_out=False), judge, worst
     batch = whole.evaluation.batches[worst]
     samples = [Sample(batch.name, batch.inputs)]
     outcome = comparison.on_reference(run_reference, samples)

@@ -1,6 +1,7 @@
 """Variations of an example input that tend to break exported and low-precision models."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class _Named(EdgeCase, dict):  # type: ignore[type-arg]
 
 
 def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[Any]:
-    """A list for `more_inputs`: a second call, zeros, large and tiny values, ties, padded masks and other sizes.
+    """A list for `more_inputs`: a second call, zeros, large and tiny values, ties, padded masks, flags and sizes.
 
     `sizes` maps a dimension to the sizes to try, as in `{"batch": [1, 7]}`. A dimension is "batch" (axis 0),
     "sequence" (1), "height" (-2), "width" (-1), an axis number, or `(input name, axis)`.
@@ -35,8 +36,10 @@ def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[A
         inputs = from_file(inputs)
     inputs = trees.from_numpy(inputs if isinstance(inputs, Mapping | tuple) else (inputs,))
     original = trees.tensors(inputs)
-    masks = {path for path, tensor in original.items() if _is_mask(path, tensor)}
-    values = {path for path, tensor in original.items() if tensor.is_floating_point()} - masks
+    flags = [path for path, tensor in original.items() if _is_flag(path, tensor)]
+    data = {path: tensor for path, tensor in original.items() if path not in flags}
+    masks = {path for path, tensor in data.items() if _is_mask(path, tensor)}
+    values = {path for path, tensor in data.items() if tensor.is_floating_point()} - masks
 
     def changes() -> Iterator[tuple[str, Any, Callable[[torch.Tensor], torch.Tensor]]]:
         yield "a second call", original, lambda x: x
@@ -45,8 +48,10 @@ def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[A
         yield "tiny magnitudes", values, lambda x: x * 1e-4
         yield "ties", values, _tied
         yield "padded masks", masks, _padded
+        for path in flags:
+            yield f"the flag {path} switched", [path], lambda x: (x == 0).to(x.dtype)
         for dimension, wanted in (sizes or {}).items():
-            paths, axis = _dimension(dimension, original)
+            paths, axis = _dimension(dimension, data)
             for size in wanted if isinstance(wanted, Sequence) else [wanted]:
                 yield f"size {size} along {dimension}", paths, lambda x, axis=axis, size=size: _resized(x, axis, size)  # type: ignore[misc]
 
@@ -58,6 +63,14 @@ def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[A
             case.label = label
             cases.append(case)
     return cases
+
+
+def _is_flag(path: str, tensor: torch.Tensor) -> bool:
+    """A flag is one boolean, or one number that is 0 or 1 and has a name such as `use_cache`."""
+    if tensor.numel() != 1 or "mask" in path.lower():
+        return False
+    is_named_so = re.search(r"(^|[._])(use|is|has|do|enable|flag)($|_)", path.lower())
+    return tensor.dtype == torch.bool or (bool(is_named_so) and tensor.item() in (0, 1))
 
 
 def _is_mask(path: str, tensor: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from workbench.core import trees
 from workbench.core.errors import unknown
+from workbench.inputs import held_out
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Focus:
     tokens: torch.Tensor | None = None  # [batch, length]; False where there is padding
     partly: bool = False  # one side is a file, which may have been exported with only some of the outputs
     lone_output: str = ""  # the name that a file gives its only output
+    batch_size: int = 1
+    calibrated_on: frozenset[int] = frozenset()  # the digests of the items that a calibrated build has seen
+    unseen: tuple[bool, ...] = ()  # for each item of the call, whether it is none of those
 
     def on(self, inputs: Mapping[str, Any]) -> "Focus":
         """For the call with these inputs."""
@@ -25,7 +29,19 @@ class Focus:
         decoder = given.get("decoder_input_ids")  # its positions are not the mask's, unless it is the same text
         if decoder is not None and not torch.equal(decoder, given.get("input_ids", decoder[:0])):
             mask = None
-        return replace(self, tokens=mask if mask is not None and mask.any(1).all() and not mask.all() else None)
+        tokens = mask if mask is not None and mask.any(1).all() and not mask.all() else None
+        unseen = tuple(held_out.unseen_items(dict(inputs), self.calibrated_on)) if self.calibrated_on else ()
+        return replace(self, tokens=tokens, batch_size=held_out.batch_size(dict(inputs)), unseen=unseen)
+
+    def batch_axis(self, output: torch.Tensor) -> int:
+        """Return the axis of an output that counts the items: the first, or the second as in a recurrent state."""
+        return int(output.ndim > 2 and output.shape[0] != self.batch_size == output.shape[1] > 1)
+
+    def held_out_rows(self, output: torch.Tensor) -> torch.Tensor | None:
+        """Return the items that calibration has not seen, if the output holds these beside some that it has."""
+        if len(set(self.unseen)) < 2 or not output.ndim or output.shape[self.batch_axis(output)] != len(self.unseen):
+            return None
+        return torch.tensor(self.unseen).nonzero().flatten()
 
     def chosen(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
         return {path: leaf for path, leaf in leaves.items() if not self.outputs or self._names(path)}

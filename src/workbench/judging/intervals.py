@@ -12,6 +12,8 @@ from workbench.reports.metric import Metric
 # imagined loss and gain of this weight, as Bonett and Price's does. With no change, that is the rule of three.
 _UNSEEN = 1.25
 _GROUPS = 10
+_NORMAL_QUANTILE = 1.96
+EVIDENCE_FACTOR = 3  # To agree, the data must rule out a true drop of this many times the budget.
 
 
 @dataclass
@@ -19,23 +21,56 @@ class Estimate:
     metric: Metric
     variance: float = 0.0  # of the drop, times the number of items
     step: float = 0.0  # how far one item that changes can move the drop, times the number of items
-    quantile: float = 1.96
+    quantile: float = _NORMAL_QUANTILE
+    replaced_at: int | None = None  # the number of items from which another metric decides
 
     def half_width(self, items: float) -> float:
         return self.quantile * math.sqrt(self.variance / items + 2 * _UNSEEN * (self.step / items) ** 2)
 
+    def items_for_evidence(self, max_drop: float) -> float:
+        """Return how many items with this drop rule out a true drop of `EVIDENCE_FACTOR` times the budget.
+
+        This is a score test: the variance is the one that the larger drop would have, if it came from whole items that
+        are lost and that this sample happens to lack. So it also holds when no item changed.
+        """
+        harmful = EVIDENCE_FACTOR * max_drop
+        if self.metric.is_share and harmful >= 1:
+            return 0
+        margin = harmful - self.metric.drop
+        if margin <= 0 or not max_drop:
+            return math.inf
+        return (self.quantile**2 * self.variance + _NORMAL_QUANTILE**2 * margin * self.step) / margin**2
+
     def finished(self, *, exact: bool, max_drop: float | None = None) -> Metric:
-        """`exact` is for the reference itself, which cannot differ on any other item either."""
+        """`exact` is for outputs that match the reference's to fp32's rounding, which any number of items settles."""
         metric, width = self.metric, 0.0 if exact else self.half_width(self.metric.items)
         low, high = metric.drop - width, metric.drop + width
         if metric.is_share and metric.reference:
             low, high = max(low, 1 - 1 / metric.reference), min(high, 1.0)
         metric = replace(metric, interval=(min(low, metric.drop), high), max_drop=max_drop)
-        if max_drop is not None and not metric.is_settled:
+        if max_drop is None or exact:
+            return metric
+        if metric.drop <= max_drop + 1e-12 and (needed := self.items_for_evidence(max_drop)) > metric.items:
+            needed = min(needed, self.replaced_at or math.inf)
+            return replace(metric, has_evidence=False, items_needed=rounded_up(needed))
+        if not metric.is_settled:
             counts = (int(float(f"{metric.items * 1.1**power:.2g}")) for power in range(1, 100))
             margin = abs(max_drop - metric.drop)
             metric.items_needed = next((x for x in counts if x > metric.items and self.half_width(x) < margin), None)
         return metric
+
+
+def rounded_up(count: float) -> int | None:
+    """Round up to two significant digits."""
+    if not math.isfinite(count):
+        return None
+    unit = 10 ** max(0, len(str(math.ceil(count))) - 2)
+    return math.ceil(count / unit) * unit
+
+
+def fewest_items(max_drop: float) -> float:
+    """Return how many items a build needs to agree if it changes no answer of a reference that is always right."""
+    return of_means("", [1], [1]).items_for_evidence(max_drop)
 
 
 def of_means(name: str, ours: Sequence[float], theirs: Sequence[float], *, is_share: bool = True) -> Estimate:

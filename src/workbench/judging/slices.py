@@ -16,6 +16,7 @@ _OFFSET_SHARE = 0.3  # of a slice's limit, for the whole output without its offs
 _LIKELY = 0.35  # of the range of probabilities: a slice whose norm is below it is held to this instead
 _NEGLIGIBLE = 1e-6  # what fp32's own rounding leaves where the exact value is zero
 _MOST_IN_MEDIAN = 100_000
+_MOST_IN_ONE_ROW = 128  # columns; among more, a single value that is small says nothing about its column's unit
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -
         count = _count(shape, axes)
         unlikely = _LIKELY * (1 - lowest / scale) / math.sqrt(count) if lowest >= 0 and highest <= 1 else 0.0
         dense = nonzero[axes] > count / 2 if count > 1 else None
-        for what, wrong, signal, allowed in _tests(signals[axes], errors[axes], count, dense, allowance):
+        are_columns = axes != (0,) or len(shape) == 1
+        for what, wrong, signal, allowed in _tests(signals[axes], errors[axes], count, dense, are_columns, allowance):
             ratio = wrong / allowed.clamp_(min=allowance.share * unlikely).add_(absolute)
             index, failing = int(ratio.numpy().argmax()), int((ratio > 1).count_nonzero())
             reason = (
@@ -84,7 +86,7 @@ def _beneath_offsets(rows: _Moments, errors: _Moments, allowance: Allowance, abs
 
 
 def _tests(
-    signal: _Moments, error: _Moments, count: int, dense: torch.Tensor | None, allowance: Allowance
+    signal: _Moments, error: _Moments, count: int, dense: torch.Tensor | None, are_columns: bool, allowance: Allowance
 ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """For each slice: what is measured, its error, its signal, and the error that is allowed."""
     floor = torch.tensor(_median(signal.size), dtype=signal.size.dtype)
@@ -98,7 +100,22 @@ def _tests(
             noise = float(_sample(error.variation).median())
             allowed = (allowance.share * signal.variation.clamp(min=usual)).clamp_(min=4 * noise)
             yield "a variation", error.variation, signal.variation, allowed.hypot(allowance.rounding * signal.size)
+    elif are_columns and (count > 1 or len(signal.size) <= _MOST_IN_ONE_ROW):
+        in_own_unit = _in_a_smaller_unit(signal, error, count, float(floor))
+        floor = torch.where(in_own_unit if dense is None else in_own_unit & dense, 0, floor)
     yield "a size", error.size, signal.size, signal.size.maximum(floor).mul_(allowance.share)
+
+
+def _in_a_smaller_unit(signal: _Moments, error: _Moments, count: int, typical: float) -> torch.Tensor:
+    """Say which short columns are too small for chance to explain, as a score is beside a box in pixels."""
+    chance = len(signal.size) * signal.size / typical
+    usual = _median(signal.variation)
+    if count > 1 and usual > _NEGLIGIBLE:
+        chance = chance * (signal.variation / usual).clamp(max=1) ** (count - 1)
+        return (chance < 1e-3) & (signal.size < typical / 20) & (signal.size > _NEGLIGIBLE)
+    # One row is weak evidence. A value that is small by chance also has the same error as its large neighbours.
+    has_usual_error = (error.size > 2 * signal.size) & (error.size < 8 * _median(error.size))
+    return (chance < 0.05) & ~has_usual_error & (signal.size > _NEGLIGIBLE)
 
 
 def _moments(tensor: torch.Tensor, scale: float, slicings: set[Axes]) -> dict[Axes, _Moments]:

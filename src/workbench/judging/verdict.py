@@ -12,8 +12,8 @@ from workbench.core import trees
 from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
-from workbench.core.precisions import FP32, dtype_name, precision_of
-from workbench.judging import answers, masks, slices
+from workbench.core.precisions import FP32, Precision, dtype_name, precision_of
+from workbench.judging import answers, items, masks, slices
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import EVERYTHING, pairs
 
@@ -29,6 +29,7 @@ class _Bounds:
     atol: float
     least_db: float | None
     slices: slices.Allowance | None
+    usual: Precision  # Each item of a batch is held to its limits, unless `slices` is None.
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ class Limits:
         tolerance, least_db = usual.tolerance, usual.min_sqnr_db
         by_slice = slices.Allowance(usual.slice_tolerance, usual.rounding, floor)
         if self.atol is not None:
-            return _Bounds(self.tolerance or 0.0, self.atol, self.min_sqnr_db, None)
+            return _Bounds(self.tolerance or 0.0, self.atol, self.min_sqnr_db, None, usual)
         if self.tolerance is None and self.min_sqnr_db is None:
-            return _Bounds(tolerance, floor, least_db, by_slice)
+            return _Bounds(tolerance, floor, least_db, by_slice, usual)
         # Tightening a limit must never turn "differs" into "agrees", so only a looser one lifts the test of slices.
         tight = _at_most(self.tolerance, tolerance) or _at_most(least_db, self.min_sqnr_db)
         exact = self.tolerance is not None and not _at_most(FP32.tolerance, self.tolerance)
-        return _Bounds(self.tolerance, 0.0 if exact else floor, self.min_sqnr_db, by_slice if tight else None)
+        return _Bounds(self.tolerance, 0.0 if exact else floor, self.min_sqnr_db, by_slice if tight else None, usual)
 
 
 def _at_most(low: float | None, high: float | None) -> bool:
@@ -122,7 +123,7 @@ def judge(
         return _mismatched(f"the structure differs: it returns {ours}, and the reference returns {theirs}")
     verdicts, scores = [], answers.score_outputs({path: pair[1] for path, pair in matched.items()})
     for path, (ours, theirs) in matched.items():
-        found = _judge_leaf(ours, theirs, precision, limits, (noise or {}).get(path, 0.0))
+        found = _judge_leaf(ours, theirs, precision, limits, (noise or {}).get(path, 0.0), focus)
         if path in scores and found.sqnr_db is not None:
             found.top1_changed = answers.changed(_numbers(ours), _numbers(theirs))
         verdicts.append(replace(found, output=path, reason=found.reason and f"{path} {found.reason}"))
@@ -172,7 +173,7 @@ def _kind(leaf: Any) -> tuple[bool, bool, bool]:
     return dtype == torch.bool, dtype.is_complex, dtype.is_floating_point
 
 
-def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: float) -> Verdict:
+def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: float, focus: Focus) -> Verdict:
     ours, theirs = as_numbers(got), as_numbers(want)
     if ours is None or theirs is None:
         if ours is None and theirs is None and (got == want) is True:
@@ -189,7 +190,15 @@ def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: floa
         stored = getattr(got, "dtype", ours.dtype)
         ours = masks.at_the_same_limit(ours, theirs, stored if stored.itemsize == 2 else precision_of(precision).dtype)
         bounds = limits.resolve(precision, getattr(want, "dtype", torch.float32), noise)
-        return _judge_floats(ours, theirs, bounds, decide=not limits.accept)
+        axis = focus.batch_axis(theirs)
+        found = _judge_floats(ours, theirs, bounds, axis, decide=not limits.accept)
+        if precision_of(precision).calibrated and (rows := focus.held_out_rows(theirs)) is not None:
+            ours, theirs = (x.index_select(axis, rows) for x in (ours, theirs))
+            unseen = _judge_floats(ours, theirs, replace(bounds, slices=None), axis, decide=not limits.accept)
+            if unseen.reason:
+                unseen.reason += ", among the items that it was not calibrated on"
+            return worst([found, unseen])
+        return found
     return _judge_integers(ours, theirs, 0 if _kind(want)[0] else limits.atol or 0, decide=not limits.accept)
 
 
@@ -204,7 +213,7 @@ def _judge_integers(got: torch.Tensor, want: torch.Tensor, atol: float, *, decid
     return verdict
 
 
-def _judge_floats(got: torch.Tensor, want: torch.Tensor, bounds: _Bounds, *, decide: bool) -> Verdict:
+def _judge_floats(got: torch.Tensor, want: torch.Tensor, bounds: _Bounds, batch_axis: int, *, decide: bool) -> Verdict:
     ours, theirs, masked, misplaced, count = got, want, masks.find(want), None, want.numel()
     if masked is not None or not math.isfinite(got.sum() + want.sum()):
         finite = got.isfinite() & want.isfinite()
@@ -244,10 +253,20 @@ def _judge_floats(got: torch.Tensor, want: torch.Tensor, bounds: _Bounds, *, dec
         verdict.max_error = max(largest, float((got - want).abs().nan_to_num(0, 0).max()))
     if bounds.slices and decide and 0 < largest < math.inf:
         fault = slices.worst_fault(theirs, error, bounds.slices)
-        verdict.severity = max(verdict.severity, fault.severity)
-        failures += [fault.reason] * (fault.severity > 1)
+        item = _worst_item(theirs, error, bounds.usual, bounds.slices.absolute, batch_axis)
+        verdict.severity = max(verdict.severity, fault.severity, item.severity)
+        if fault.severity > 1:
+            failures.append(fault.reason)
+        elif item.severity > 1 and not failures:
+            failures.append(item.reason)
     verdict.reason = "; it ".join(failures[:1] + failures[1:][-1:]) if decide else ""
     return verdict
+
+
+def _worst_item(want: torch.Tensor, error: torch.Tensor, usual: Precision, absolute: float, axis: int) -> slices.Fault:
+    if usual.min_sqnr_db is not None:
+        return items.worst_fault(want, error, axis, 10 ** (-usual.min_sqnr_db / 20), absolute, by_peak=False)
+    return items.worst_fault(want, error, axis, usual.tolerance or 0.0, absolute, by_peak=True)
 
 
 def _judge_masks(got: torch.Tensor, want: torch.Tensor, masked: torch.Tensor, bounds: _Bounds) -> str:

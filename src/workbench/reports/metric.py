@@ -13,8 +13,11 @@ class Metric:
     items: int
     is_share: bool = True  # it lies in 0..1, and is shown as a percentage
     max_drop: float | None = None  # set on the one that decides
-    items_needed: int | None = None  # about how many would put the interval on one side of `max_drop`
+    items_needed: int | None = None  # about how many would give evidence, or else put the interval beside `max_drop`
     is_distance: bool = False  # from the reference: `drop` is the value itself, and `max_drop` its limit
+    has_evidence: bool = True  # False if it is within its budget, on too few items to rule out a far larger drop
+    decides: bool = True  # False if the data gives the metric no power, so that the numeric test decided
+    reference_on_all: float | None = None  # the reference's value on all the data, if some items were left out
 
     def format(self, value: float) -> str:
         return f"{value:.2%}" if self.is_share else f"{value:.2g}" if self.is_distance else f"{value:.5g}"
@@ -25,10 +28,14 @@ class Metric:
 
     @property
     def is_settled(self) -> bool:
-        return self.max_drop is None or not self.interval[0] <= self.max_drop < self.interval[1]
+        if self.max_drop is None or not self.decides:
+            return True
+        return not self.interval[0] <= self.max_drop < self.interval[1]
 
     @property
     def caveat(self) -> str:
+        if not self.has_evidence:
+            return f"needs about {self.items_needed:,} items" if self.items_needed else ""
         if self.is_settled:
             return ""
         return f"not settled: needs about {self.items_needed:,} items" if self.items_needed else "too close to settle"

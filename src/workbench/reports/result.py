@@ -116,7 +116,8 @@ class Result:
     @property
     def caveat(self) -> str:
         """How it ran otherwise than asked, and how sure its metric is."""
-        unsettled = self.metric and self.status in ("agrees", "differs") and self.metric.caveat
+        by_metric = self.status == "agrees" or self.code in (Code.METRIC_DROP, Code.TOO_FEW_ITEMS)
+        unsettled = self.metric and by_metric and self.metric.caveat
         return "; ".join(x for x in (self.ran_as and self.ran_as.caveat, unsettled) if x)
 
     @property

@@ -15,6 +15,7 @@ from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample, as_list, described, for_other_model
 from workbench.inputs.datasets.base import Dataset
 from workbench.inputs.datasets.recording import preparer_for
+from workbench.judging.evidence import NOT_HELD_OUT
 from workbench.judging.verdict import Limits
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
@@ -128,12 +129,16 @@ class Comparison(BaseComparison):
             self.notes.append(Note(f"Skipped {label}, which the reference rejects: {why}", Code.SKIPPED_INPUT))
         self.data.without(reference.rejected)
         # A number of outputs that depends on the inputs is part of the answer.
-        if self.other and len({len(trees.leaves(outputs)) for outputs in reference.outputs}) == 1:
+        if not self.is_own_reference and len({len(trees.leaves(outputs)) for outputs in reference.outputs}) == 1:
             lone = next(iter(getattr(self.model, "output_names", ())), "")
-            partly = self.model.is_engine or self.other.is_engine
+            partly = self.model.is_engine or model.is_engine
             self.data.focus = replace(self.data.focus, partly=partly, lone_output=lone)
         embeddings = "embedding" in (self.model.task, model.task)
         return Judge(self.samples, reference, self.limits, not self.is_own_reference, embeddings, self.data.focus)
+
+    def judge_of(self, trial: Trial) -> Judge:
+        """Return the judge, told which items this trial's build is calibrated on."""
+        return replace(self.judge, focus=replace(self.judge.focus, calibrated_on=self.workload.calibrated_on(trial)))
 
     def _keeps_state(self) -> bool:
         """Of a model that is judged against something else. One without state is checked again once warm."""
@@ -148,7 +153,7 @@ class Comparison(BaseComparison):
 
     @functools.cached_property
     def workload(self) -> Workload:
-        workload, data = Workload(self.judge.samples, self.calibration, self.frozen[1]), self.data
+        workload, data = Workload(self.judge.samples, self.calibration, self.frozen[1], holds_out=True), self.data
         if data.recording and not self.judge.reference.unusable and not self.failure:
             workload.evaluation, workload.streams = self._evaluation(data.recording.batches), data.streams
             workload.spare_batches = data.recording.calibration_batches if data.streams else []
@@ -174,23 +179,24 @@ class Comparison(BaseComparison):
     def _result(self, trial: Trial, outcome: Outcome) -> Result:
         if self.runtime_refuses and outcome.status == "failed" and trial.backend is registry.native(self.model):
             outcome.status = "unsupported"
-        result = self.judge.result(trial, outcome)
+        judge = self.judge_of(trial)
+        result = judge.result(trial, outcome)
         if not outcome.status and outcome.value.scores:
             self._conclude(result, outcome.value, trial)
         elif result.code == Code.OUT_OF_TOLERANCE and self.limits == Limits() and self._is_as_published(trial):
             self.judge.allow_for_checkpoint(result, trial, self._as_published(trial, outcome))
+        elif result.status == "agrees" and not any(_has_unseen_items(judge, sample) for sample in self.samples):
+            result.status, result.reason, result.code = "unchecked", str(NOT_HELD_OUT), NOT_HELD_OUT.code
         if self.other and (result.code == Code.MISMATCHED_OUTPUTS or self.data.misfit and outcome.status):
             result.reason = f"{result.reason.rstrip('.')}. wb.explain looks for a step that only one side has"
         return result
 
     def _conclude(self, result: Result, run: Run, trial: Trial) -> None:
         assert run.scores
-        self.data.conclude(
-            result, run.scores, self.workload, replace(trial, scored_already=self._is_the_reference(trial))
-        )
-        if result.status == "agrees" and (moved := self.judge.changes_when_warm(run, trial.precision)):
+        self.data.conclude(result, run.scores, self.workload, trial)
+        if result.status != "differs" and (moved := self.judge.changes_when_warm(run, trial.precision)):
             result.status, result.reason, result.code = "differs", moved, Code.CHANGES_WHEN_WARM
-        elif result.status == "agrees" and (blank := self.judge.reference.blank):
+        elif result.status != "differs" and (blank := self.judge.reference.blank):
             result.status, result.reason, result.code = "unchecked", str(blank), code_of(blank)
 
     def _trial_task(self, trial: Trial) -> supervisor.Task:
@@ -203,6 +209,14 @@ class Comparison(BaseComparison):
     def _reference_name(self) -> str:
         return self.judge.reference.name if "judge" in vars(self) else "none"
 
+    @property
+    def _items_fingerprint(self) -> str | None:
+        return self.data.recording.items_fingerprint if self.data.recording else None
+
     def _described(self) -> tuple[dict[str, dict[str, str]], str | None, str | None]:
         inputs = {sample.label: described(sample.inputs) for sample in self.samples}
         return inputs, self.data.fingerprint, self.data.criterion.name if self.data.criterion else None
+
+
+def _has_unseen_items(judge: Judge, sample: Sample) -> bool:
+    return not judge.focus.calibrated_on or any(judge.focus.on(sample.inputs).unseen)

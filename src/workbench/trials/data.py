@@ -20,7 +20,7 @@ from workbench.trials.evaluation import Scores
 from workbench.trials.settings import Settings
 from workbench.trials.workload import Trial, Workload
 
-_CLASSES_KEPT, _CLASSES_NAMED = 20, 3
+_CLASSES_KEPT = 20
 
 
 class Data:
@@ -40,6 +40,7 @@ class Data:
             self.criterion = criterion_for(task)
             self.criterion.focus = self.focus
             self.criterion.class_names = model.class_names or (other.class_names if other else [])
+            self.criterion.follow(preparer_for(dataset, model, other))
         elif settings.max_drop is not None:
             raise WorkbenchError("max_drop is a budget for a task's metric. Name the task too, with task=.")
         if dataset is None:
@@ -83,28 +84,31 @@ class Data:
 
     def conclude(self, result: Result, scores: Scores, workload: Workload, trial: Trial) -> None:
         """Put the verdict on all the data in place of the numeric one on the examples."""
-        on_examples = verdict.Verdict(result.reason * (result.status == "differs"), code=result.code)
-        evaluation, numbers = workload.evaluation, verdict.worst(scores.verdicts or [on_examples])
+        evaluation = workload.evaluation
         assert evaluation and self.recording
-        decision = evaluation.decide(scores, is_reference=trial.scored_already)
-        result.status = "differs" if decision.reason else "agrees"
-        result.reason, result.code = decision.reason, decision.code
+        on_examples = verdict.Verdict(result.reason if result.status == "differs" else "", code=result.code)
+        numbers = verdict.worst([on_examples, *scores.verdicts])
+        decision = evaluation.decide(scores)
+        result.status, result.reason, result.code = decision.status, decision.reason, decision.code
         result.metrics = {metric.name: metric for metric in decision.metrics}
-        if scores.verdicts:
+        result.class_losses = decision.class_losses[:_CLASSES_KEPT]
+        if scores.verdicts and not scores.is_thinned:
             for name in ("max_error", "relative_error", "sqnr_db", "cosine", "top1_changed"):
                 setattr(result, name, getattr(numbers, name))
         if self.criterion:  # the task knows what an answer is
             same = result.metrics.get("same_answer")
             result.top1_changed = round(same.drop * same.items) if same else None
         result._worst_batches = [x.index for x in sorted(scores.verdicts, key=lambda x: -x.severity) if x.reason]
-        if set_aside := workload.set_aside(trial):
-            count = sum(self.recording.counts[index] for index in set_aside)
-            apart = f"It was calibrated on {count:,} of the items, and judged on the other {len(scores.items):,}."
-            result.notes.append(Note(apart, Code.CALIBRATION))
-        if self.criterion and result.metric:
-            self._describe_changes(result, scores, self.criterion)
-            if result.status == "agrees":
-                _doubt_agreement(result, numbers, trial, self.criterion.no_evidence(scores.theirs))
+        calibrated_on = scores.calibrated_on + sum(self.recording.counts[index] for index in workload.set_aside(trial))
+        result.notes += decision.notes + _notes_on_items_left_out(scores, calibrated_on)
+        if not self.criterion or not result.metric:
+            return
+        if calibrated_on:
+            result.metric.reference_on_all = evaluation.reference_on_all()
+        self._describe_changes(result, scores, self.criterion)
+        if result.status != "differs" and numbers.reason and not trial.target.reduced:
+            text = f"It meets the metric, but fails the numeric test by more than rounding explains: {numbers.reason}."
+            result.notes.append(Note(text, Code.NUMERIC_FAULT))
 
     def _describe_changes(self, result: Result, scores: Scores, criterion: Criterion) -> None:
         assert self.recording
@@ -116,27 +120,21 @@ class Data:
         harm = Counter[int]()
         for position, row in rows:
             harm[scores.batches[position]] += max(row["loss"], 0)
-        result._worst_batches = [batch for batch, _ in harm.most_common()] or result._worst_batches
-        result.class_losses = criterion.class_losses(scores.ours, scores.theirs)[:_CLASSES_KEPT]
+        if result.code != Code.NOT_FINITE:
+            result._worst_batches = [batch for batch, _ in harm.most_common()] or result._worst_batches
         remark = criterion.remark(scores.ours, scores.theirs)
-        if result.code == Code.METRIC_DROP:
-            lost = ", ".join(map(_class_loss, result.class_losses[:_CLASSES_NAMED]))
-            result.reason += f". Classes that lost most: {lost}" * bool(lost) + f". {remark.rstrip('.')}" * bool(remark)
+        if remark and result.code == Code.METRIC_DROP:
+            result.reason += f". {remark.rstrip('.')}"
         elif remark:
             result.notes.append(Note(remark, Code.TASK_REMARK))
 
 
-def _class_loss(row: dict[str, Any]) -> str:
-    return f"{row['name']} ({row['reference']:.0%} to {row['value']:.0%} of {row['items']:,})"
-
-
-def _doubt_agreement(result: Result, numbers: verdict.Verdict, trial: Trial, no_evidence: str) -> None:
-    """What a metric within its budget could still hide."""
-    assert result.metric
-    if no_evidence or not result.metric.reference:
-        why = no_evidence or f"the reference's {result.metric.name} is zero"
-        result.status, result.code = "unchecked", Code.NO_EVIDENCE
-        result.reason = f"{why}, so any backend would meet the budget. Pass real inputs, and check their labels"
-    elif numbers.reason and (not trial.target.reduced or numbers.code == Code.NOT_FINITE):
-        text = f"It meets the metric, but fails the numeric test by more than rounding explains: {numbers.reason}."
-        result.notes.append(Note(text, Code.NUMERIC_FAULT))
+def _notes_on_items_left_out(scores: Scores, calibrated_on: int) -> list[str]:
+    notes: list[str] = []
+    if calibrated_on and scores.items:
+        text = f"It was calibrated on {calibrated_on:,} of the items, and judged on the other {len(scores.items):,}."
+        notes.append(Note(text, Code.CALIBRATION))
+    if scores.unanswered and scores.items:
+        text = f"The reference is NaN on {scores.unanswered:,} of the items, so those were left out."
+        notes.append(Note(text, Code.NO_EVIDENCE))
+    return notes

@@ -1,31 +1,37 @@
 """Score an engine on all the data, batch by batch, and decide from the scores."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from workbench.core import progress, trees
-from workbench.core.codes import Code
+from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
+from workbench.core.precisions import precision_of
 from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample
 from workbench.inputs.datasets.base import Batch
-from workbench.judging import verdict
+from workbench.judging import evidence, intervals, verdict
 from workbench.judging.focus import Focus
-from workbench.judging.tasks.criterion import Criterion
+from workbench.judging.tasks.criterion import Criterion, Row
 from workbench.reports.metric import Metric
 
-_MOST_KEPT = 100_000  # bytes of outputs for each item, beyond which a task keeps only its answers
+_MOST_KEPT = 25_000  # values of the reference's outputs for each item, beyond which a task keeps a sample of them
+_CLASSES_NAMED = 3
 Call = Callable[[int, Sample], Any]  # a batch's number and inputs -> its outputs, on the CPU
 
 
 class _Expected(NamedTuple):
     """The reference on one batch."""
 
-    outputs: Any  # None if they are not kept
+    outputs: Any
+    is_thinned: bool
     answers: list[Any]
-    scores: list[Any]
+    scores: dict[int, Any]  # by position in the batch, for the items that the reference has an answer for
+    has_nan: bool
+    shows_rounding: bool
 
 
 @dataclass
@@ -35,14 +41,21 @@ class Scores:
     ours: list[Any] = field(default_factory=list)
     theirs: list[Any] = field(default_factory=list)
     verdicts: list[verdict.Verdict] = field(default_factory=list)  # of the numeric test; `index` is the batch
+    is_thinned: bool = False  # some of those verdicts are on a sample of the outputs
     unreadable: str = ""  # why the task could not read the outputs
+    exact: bool = True  # every output matches the reference's to fp32's rounding
+    unanswered: int = 0  # items that were left out, because the reference is NaN there
+    calibrated_on: int = 0  # items that were left out, because the build was calibrated on them
 
 
 @dataclass
 class Decision:
-    reason: str = ""  # empty if it agrees
+    status: str = "agrees"
+    reason: str = ""
     code: str = ""
     metrics: list[Metric] = field(default_factory=list)  # the first decided
+    class_losses: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -63,51 +76,132 @@ class Evaluation:
     def record_reference(self, call: Call) -> None:
         """Fill `expected`."""
         for index, batch in self._counting(range(len(self.batches))):
-            outputs = call(index, Sample(batch.name, batch.inputs))
+            outputs, focus = call(index, Sample(batch.name, batch.inputs)), self.focus.on(batch.inputs)
             answers = self._answers(outputs, batch)
-            size = sum(x.numel() * x.itemsize for x in trees.tensors(outputs).values())
-            kept = outputs if self.numbers_decide or size <= _MOST_KEPT * batch.count else None
-            self.expected.append(_Expected(kept, answers, self._scores(answers, answers, batch)))
+            blank = evidence.items_without_an_answer(outputs, batch.count, focus)
+            answered = [row for row in range(batch.count) if not blank[row]]
+            scores = dict(zip(answered, self._scores(answers, answers, batch, answered), strict=True))
+            size = sum(x.numel() for x in trees.tensors(outputs).values())
+            if thin := not self.numbers_decide and size > _MOST_KEPT * batch.count:
+                outputs = evidence.thinned(outputs, _MOST_KEPT, focus)
+            has_nan, graded = bool(evidence.outputs_with_nan(outputs, focus)), evidence.shows_rounding(outputs, focus)
+            self.expected.append(_Expected(outputs, thin, answers, scores, has_nan, graded))
 
-    def score(self, call: Call | None, precision: str, chosen: Iterable[int] | None = None) -> Scores:
-        """Without a `call`, for the reference itself. `chosen` are batches, and by default all."""
-        found = Scores()
+    def score(
+        self, call: Call | None, precision: str, chosen: Iterable[int] | None = None, seen: frozenset[int] = frozenset()
+    ) -> Scores:
+        """Score the `chosen` batches, by default all. Without a `call`, they are the reference's own scores.
+
+        `seen` holds the digests of the items that the build was calibrated on, which are left out.
+        """
+        found, target = Scores(), precision_of(precision)
         for index, batch in self._counting(range(len(self.batches)) if chosen is None else chosen):
             expected: _Expected = self.expected[index]
-            found.items += range(batch.first, batch.first + batch.count)
-            found.batches += [index] * batch.count
-            found.theirs += expected.scores
+            focus = replace(self.focus, calibrated_on=seen).on(batch.inputs)
+            unseen = focus.unseen if len(focus.unseen) >= batch.count else [all(focus.unseen)] * batch.count
+            rows = [row for row in expected.scores if unseen[row]]
+            found.unanswered += batch.count - len(expected.scores)
+            found.calibrated_on += len(expected.scores) - len(rows)
+            found.items += [batch.first + row for row in rows]
+            found.batches += [index] * len(rows)
+            found.theirs += [expected.scores[row] for row in rows]
             if call is None:
-                found.ours += expected.scores
+                found.ours += [expected.scores[row] for row in rows]
                 continue
             outputs = call(index, Sample(batch.name, batch.inputs))
-            if expected.outputs is not None:
-                pairing: dict[str, Any] = {"pair_in_order": self.pair_in_order, "focus": self.focus.on(batch.inputs)}
-                one = verdict.judge(outputs, expected.outputs, precision, self.limits, self.noise, **pairing)
-                found.verdicts.append(replace(one, index=index, reason=one.reason and f"on {batch.name}, {one.reason}"))
+            kept = evidence.thinned(outputs, _MOST_KEPT, focus) if expected.is_thinned else outputs
+            one = self._numeric_verdict(kept, expected, precision, focus)
+            found.verdicts.append(replace(one, index=index, reason=one.reason and f"on {batch.name}, {one.reason}"))
+            found.is_thinned |= expected.is_thinned
             try:
-                found.ours += self._scores(self._answers(outputs, batch), expected.answers, batch)
+                answers = self._answers(outputs, batch)
+                found.ours += self._scores(answers, expected.answers, batch, rows)
             except WorkbenchError as error:  # the same task could read the reference's
                 return replace(found, unreadable=f"on {batch.name}: {error}")
+            could_show = expected.shows_rounding or not target.reduced
+            found.exact = found.exact and could_show and self._is_exact(kept, answers, expected, focus)
         return found
 
-    def decide(self, scores: Scores, *, is_reference: bool = False) -> Decision:
+    def decide(self, scores: Scores) -> Decision:
+        """Give the verdict on all the data. Whatever makes it differ comes before whatever leaves it unchecked."""
         if scores.unreadable:
-            return Decision(scores.unreadable, Code.MISMATCHED_OUTPUTS)
-        decision = Decision()
-        if self.criterion:
+            return Decision("differs", scores.unreadable, Code.MISMATCHED_OUTPUTS)
+        decision, blind_spot = Decision(), ""
+        if self.criterion and scores.items:
             first, *others = self.criterion.estimates(scores.ours, scores.theirs)
             budget = self.criterion.default_drop(first.metric.name) if self.max_drop is None else self.max_drop
-            metric = first.finished(exact=is_reference, max_drop=budget)
-            decision.metrics = [metric, *(estimate.finished(exact=is_reference) for estimate in others)]
-            if not metric.drop <= budget + 1e-12:
-                decision.reason = f"{metric}, where {100 * budget:g}% is allowed, on {metric.items:,} items"
-                decision.code = Code.METRIC_DROP
-        if self.numbers_decide and not decision.reason and (worst := verdict.worst(scores.verdicts)).reason:
-            failing = sum(bool(one.reason) for one in scores.verdicts)
-            decision.reason = worst.reason + f". {failing:,} of {len(scores.verdicts):,} batches differ" * (failing > 1)
-            decision.code = worst.code
+            decision.metrics = [first.finished(exact=scores.exact, max_drop=budget)]
+            decision.metrics += [estimate.finished(exact=scores.exact) for estimate in others]
+            decision.class_losses = self.criterion.class_losses(scores.ours, scores.theirs)
+            if blind_spot := self.criterion.blind_spot(scores.theirs):
+                decision.metrics[0] = _where_numbers_decide(decision.metrics[0], scores.exact)
+                decision.notes.append(Note(f"The numeric test decides, since {blind_spot}.", Code.NO_EVIDENCE))
+        if fault := self._fault(scores, decision, blind_spot):
+            return replace(decision, status="differs", reason=str(fault), code=fault.code)
+        if doubt := self._doubt(scores, decision, blind_spot):
+            return replace(decision, status="unchecked", reason=str(doubt), code=doubt.code)
         return decision
+
+    def reference_on_all(self) -> float:
+        """Return the reference's own value of the deciding metric, on every item that it has an answer for."""
+        assert self.criterion
+        scores = [score for index in range(len(self.expected)) for score in self.expected[index].scores.values()]
+        return self.criterion.estimates(scores, scores)[0].metric.reference
+
+    def _fault(self, scores: Scores, decision: Decision, blind_spot: str) -> Note | None:
+        """Return the reason why the build differs, if it does."""
+        if not_finite := [one for one in scores.verdicts if one.code == Code.NOT_FINITE]:
+            return _numeric_fault(not_finite, len(scores.verdicts))
+        if self.criterion and decision.metrics:
+            metric = decision.metrics[0]
+            budget = metric.max_drop or 0.0
+            # Where the metric is mostly noise, only a drop that its whole interval confirms counts.
+            if not (metric.interval[0] if blind_spot else metric.drop) <= budget + 1e-12:
+                reason = f"{metric}, where {100 * budget:g}% is allowed, on {metric.items:,} items"
+                if decision.class_losses:
+                    reason += f". Classes that lost most: {_class_list(decision.class_losses)}"
+                return Note(reason, Code.METRIC_DROP)
+            if not blind_spot and (lost := evidence.lost_classes(decision.class_losses, budget)):
+                reason = f"{metric.name} is within its budget, but a class is lost: {_class_list(lost)}"
+                return Note(reason, Code.LOST_CLASS)
+            if reason := self.criterion.fault(scores.ours, scores.theirs):
+                return Note(reason, Code.OUT_OF_TOLERANCE)
+        failing = [one for one in scores.verdicts if one.reason]
+        if failing and (self.numbers_decide or blind_spot or not decision.metrics):
+            return _numeric_fault(failing, len(scores.verdicts))
+        return None
+
+    def _doubt(self, scores: Scores, decision: Decision, blind_spot: str) -> Note | None:
+        """Return the reason why the data cannot show that the build agrees, if it cannot."""
+        if scores.calibrated_on and not scores.items:
+            return evidence.NOT_HELD_OUT
+        if not self.criterion:
+            return None
+        if not scores.items:
+            return Note("the reference is NaN on every item. Pass real inputs", Code.NO_EVIDENCE)
+        metric, why = decision.metrics[0], self.criterion.no_evidence(scores.theirs)
+        if not why and not blind_spot and not metric.reference:
+            why = f"the reference's {metric.name} is zero"
+        if why:
+            advice = "so any backend would meet the budget. Pass real inputs, and check their labels"
+            return Note(f"{why}, {advice}", Code.NO_EVIDENCE)
+        return None if metric.has_evidence else Note(evidence.too_few_items(metric), Code.TOO_FEW_ITEMS)
+
+    def _numeric_verdict(self, outputs: Any, expected: _Expected, precision: str, focus: Focus) -> verdict.Verdict:
+        pairing: dict[str, Any] = {"pair_in_order": self.pair_in_order, "focus": focus}
+        found = verdict.judge(outputs, expected.outputs, precision, self.limits, self.noise, **pairing)
+        # A detector's outputs may have another shape than the reference's, which must not hide their NaN.
+        if found.code == Code.MISMATCHED_OUTPUTS and not expected.has_nan:
+            for path in evidence.outputs_with_nan(outputs, focus)[:1]:
+                return verdict.Verdict(f"{path} has NaN, and the reference has none", math.inf, code=Code.NOT_FINITE)
+        return found
+
+    def _is_exact(self, outputs: Any, answers: list[Any], expected: _Expected, focus: Focus) -> bool:
+        if self.criterion is None or all(map(self.criterion.is_identical, answers, expected.answers)):
+            return True
+        pairing: dict[str, Any] = {"pair_in_order": self.pair_in_order, "focus": focus}
+        found = verdict.judge(outputs, expected.outputs, "fp32", evidence.FP32_ROUNDING, self.noise, **pairing)
+        return not found.reason
 
     def _answers(self, outputs: Any, batch: Batch) -> list[Any]:
         if not self.criterion:
@@ -118,11 +212,11 @@ class Evaluation:
             raise self.criterion.cannot_read(outputs, f"an answer for each of the {batch.count} items of a batch")
         return answers[: batch.count]
 
-    def _scores(self, answers: list[Any], expected: list[Any], batch: Batch) -> list[Any]:
+    def _scores(self, answers: list[Any], expected: list[Any], batch: Batch, rows: list[int]) -> list[Any]:
         if not self.criterion:
-            return []
-        labels = [None] * batch.count if batch.labels is None else batch.labels
-        return list(map(self.criterion.score, answers, expected, labels, range(batch.first, batch.first + batch.count)))
+            return [None] * len(rows)
+        labels = [None] * batch.count if batch.labels is None else list(batch.labels)
+        return [self.criterion.score(answers[row], expected[row], labels[row], batch.first + row) for row in rows]
 
     def _counting(self, chosen: Iterable[int]) -> Iterator[tuple[int, Batch]]:
         last: Batch = self.batches[-1]
@@ -133,3 +227,25 @@ class Evaluation:
                 progress.step(f"scoring item {batch.first + 1:,} of {total:,}")
                 shown = time.monotonic()
             yield index, batch
+
+
+def _where_numbers_decide(metric: Metric, exact: bool) -> Metric:
+    """A small sample can look constant or random by luck, so the numeric test decides only on enough items."""
+    needed = 0 if exact else intervals.fewest_items(metric.max_drop or 0.0)
+    if metric.items >= needed:
+        return replace(metric, has_evidence=True, items_needed=None, decides=False)
+    return replace(metric, has_evidence=False, items_needed=intervals.rounded_up(needed), decides=False)
+
+
+def _numeric_fault(failing: list[verdict.Verdict], batches: int) -> Note:
+    worst = verdict.worst(failing)
+    if len(failing) == 1:
+        return Note(worst.reason, worst.code)
+    return Note(f"{worst.reason}. {len(failing):,} of {batches:,} batches differ", worst.code)
+
+
+def _class_list(rows: list[Row]) -> str:
+    return ", ".join(
+        f"{row['name']} ({row['reference']:.0%} to {row['value']:.0%} of {row['items']:,})"
+        for row in rows[:_CLASSES_NAMED]
+    )

@@ -8,9 +8,11 @@ from typing import Any
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import build_engine
+from workbench.convert.calibration import items_of
 from workbench.convert.plan import Plan
 from workbench.core.precisions import AS_IS, Precision, precision_of
 from workbench.engines.engine import Engine
+from workbench.inputs import held_out
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.trials.evaluation import Evaluation
@@ -57,6 +59,7 @@ class Workload:
     evaluation: Evaluation | None = None
     streams: bool = False  # the evaluation's batches are a dataset's, and not the samples
     spare_batches: list[int] = field(default_factory=list)  # to calibrate on, if there is no calibration
+    holds_out: bool = False  # with neither of those, a calibration leaves some of the samples' items out
 
     def set_aside(self, trial: Trial) -> list[int]:
         """The batches that this trial calibrates on, and so is not judged on."""
@@ -70,7 +73,14 @@ class Workload:
     def calibration_for(self, trial: Trial) -> Any:
         if self.evaluation and (batches := self.set_aside(trial)):
             return [self.evaluation.batches[index].inputs for index in batches]
+        if self.calibration is None and self.holds_out and precision_of(trial.asked).calibrated:
+            return held_out.part_for_calibration([sample.inputs for sample in self.samples])
         return self.calibration
+
+    def calibrated_on(self, trial: Trial) -> frozenset[int]:
+        """Return the digests of the items that this trial's build sees, which cannot show that it agrees."""
+        calibration = self.calibration_for(trial) if precision_of(trial.asked).calibrated else None
+        return frozenset() if calibration is None else items_of(calibration)
 
     def plan(self, model: Model, trial: Trial) -> Plan:
         inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)

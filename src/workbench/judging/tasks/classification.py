@@ -1,5 +1,6 @@
 """One class for each item."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -97,3 +98,23 @@ class Classification(Criterion):
         if None not in labels and len(labels) > 1 and sum(x.top == x.label for x in theirs) <= max(labels.values()):
             return "The reference does no better than always giving one class. Are the labels numbered as the model's?"
         return ""
+
+    def blind_spot(self, theirs: Scores) -> str:
+        if len({want.top for want in theirs}) == 1:
+            return "the reference gives every item the same class"
+        if theirs[0].label is None:
+            return ""
+        if len({want.label for want in theirs}) == 1:
+            return "every item has the same label"
+        return "the reference does no better than chance on these labels" if _is_at_chance(theirs) else ""
+
+
+def _is_at_chance(answers: Scores) -> bool:
+    """Test Cohen's kappa between the answers and the labels: it is small, and within three standard errors of zero."""
+    count = len(answers)
+    given, true = Counter(x.top for x in answers), Counter(x.label for x in answers)
+    shares = [(given[number] / count, true[number] / count) for number in given]
+    by_chance = sum(a * b for a, b in shares)
+    variance = (by_chance + by_chance**2 - sum(a * b * (a + b) for a, b in shares)) / count
+    excess = sum(x.top == x.label for x in answers) / count - by_chance
+    return excess <= min(3 * math.sqrt(max(variance, 0)), 0.3 * (1 - by_chance))

@@ -14,6 +14,7 @@ from workbench.core.signature import Spec
 from workbench.inputs.datasets.base import Batch
 from workbench.judging.focus import Focus
 from workbench.judging.intervals import Estimate
+from workbench.loaders.model import Model
 
 Row = dict[str, Any]  # plain data, for a frame and a saved report
 Scores = Sequence[Any]  # one for each item
@@ -29,6 +30,10 @@ class Criterion(abc.ABC):
     def __init__(self) -> None:
         self.class_names: list[str] = []
         self.focus = Focus()
+
+    def follow(self, model: Model) -> None:
+        """Take what is needed from the model that prepares the data, such as its processor's post-processing."""
+        return
 
     def learn(self, reference_outputs: list[Any]) -> None:
         """Settle how outputs are read, from the reference's on a few batches."""
@@ -59,8 +64,20 @@ class Criterion(abc.ABC):
         return ""
 
     def no_evidence(self, theirs: Scores) -> str:
-        """Why any backend would meet the metric, if it would."""
+        """Say why any backend would agree on this data, if it would. The result is then unchecked."""
         return ""
+
+    def blind_spot(self, theirs: Scores) -> str:
+        """Say why a wrong backend could meet the metric on this data, if it could. The numeric test then decides."""
+        return ""
+
+    def fault(self, ours: Scores, theirs: Scores) -> str:
+        """Say what makes the build unusable whatever its metric is, if anything does."""
+        return ""
+
+    def is_identical(self, answer: Any, reference: Any) -> bool:
+        """Say whether two answers are made of floats that match to fp32's rounding, although the outputs may not."""
+        return False
 
     def default_drop(self, metric: str) -> float:
         return self.unlabelled_drops.get(metric, LABELLED_DROP)
@@ -79,7 +96,9 @@ class Criterion(abc.ABC):
         found = self.tensors(outputs)
         fitting = {path: tensor for path, tensor in found.items() if fits(tensor)}
         named = [x for path, x in fitting.items() if re.fullmatch(names, path.rpartition(".")[2], re.IGNORECASE)]
-        for candidates in (named, [x for x in fitting.values() if x.is_floating_point()], list(fitting.values())):
+        logits = [x for path, x in fitting.items() if path == "output.logits" and re.fullmatch(names, "logits")]
+        floats = [x for x in fitting.values() if x.is_floating_point()]
+        for candidates in (logits, named, floats, list(fitting.values())):
             if len(candidates) == 1:
                 return candidates[0]
         raise self.cannot_read(outputs, needs)

@@ -44,6 +44,7 @@ class Embedding(Criterion):
     def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
         perfect = [1.0] * len(ours)
         cosine = intervals.of_means("cosine", _cosines(ours, theirs).tolist(), perfect, is_share=False)
+        cosine.replaced_at = _FEWEST_FOR_RECALL
         if len(ours) <= _NEIGHBOURS + 1:
             return [cosine]
         recall = intervals.of_means("recall_at_10", _recalls(ours, theirs).tolist(), perfect)
@@ -61,10 +62,21 @@ class Embedding(Criterion):
             if recall < 1
         }
 
-    def remark(self, ours: Scores, theirs: Scores) -> str:
-        if _cosines(ours, theirs).mean() < _SAME_DIRECTION:
-            return "Its vectors point elsewhere than the reference's, so the two cannot share an index."
+    def fault(self, ours: Scores, theirs: Scores) -> str:
+        if (cosine := _cosines(ours, theirs).mean()) < _SAME_DIRECTION:
+            return (
+                f"its vectors point elsewhere than the reference's (a mean cosine of {cosine:.2f}), "
+                "so the two cannot share an index"
+            )
         return ""
+
+    def blind_spot(self, theirs: Scores) -> str:
+        if len(theirs) > 1 and all(np.allclose(vector, theirs[0], atol=1e-4) for vector in theirs):
+            return "the reference gives every item the same vector"
+        return ""
+
+    def is_identical(self, answer: np.ndarray, reference: np.ndarray) -> bool:
+        return bool(np.abs(answer - reference).max() <= 1e-4 * np.abs(reference).max())
 
 
 def _cosines(ours: Scores, theirs: Scores) -> np.ndarray:

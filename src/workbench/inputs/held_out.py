@@ -1,0 +1,65 @@
+"""Keep the items that a build is calibrated on apart from the items that it is judged on."""
+
+from collections.abc import Iterable
+
+import torch
+import xxhash
+
+from workbench.core import trees
+from workbench.core.signature import Inputs
+
+_HOLD_OUT_EVERY = 4
+
+
+def batch_size(inputs: Inputs) -> int:
+    """Return the first size of all the tensors. A call whose tensors share none is one item."""
+    sizes = {len(x) if x.layout == torch.strided else 1 for x in trees.tensors(inputs).values() if x.ndim}
+    return max(1, sizes.pop()) if len(sizes) == 1 else 1
+
+
+def item_digests(inputs: Inputs) -> list[int]:
+    """Return a digest of each item, which stays the same in any batch and with any padding."""
+    count, tensors = batch_size(inputs), trees.tensors(inputs)
+    masks = [x.cpu() != 0 for path, x in tensors.items() if path.endswith("attention_mask") and x.ndim == 2]
+    digests = [xxhash.xxh3_64() for _ in range(count)]
+    for tensor in tensors.values():
+        tensor = tensor.detach().cpu().to_dense()
+        rows = tensor.reshape(count, -1) if tensor.ndim and tensor.numel() else tensor.flatten().expand(count, -1)
+        if masks and tensor.shape[:2] == masks[0].shape and len(tensor) == count:
+            rows = [row[mask] for row, mask in zip(tensor, masks[0], strict=True)]
+        for digest, row in zip(digests, rows, strict=True):
+            digest.update(row.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy())
+    return [digest.intdigest() for digest in digests]
+
+
+def digests_of(calls: Iterable[Inputs]) -> frozenset[int]:
+    return frozenset(digest for inputs in calls for digest in item_digests(inputs))
+
+
+def unseen_items(inputs: Inputs, seen: frozenset[int]) -> list[bool]:
+    """Say for each item of a call whether its digest is new."""
+    return [digest not in seen for digest in item_digests(inputs)]
+
+
+def part_for_calibration(calls: list[Inputs]) -> list[Inputs]:
+    """Leave a quarter of the items out, so that a build that is calibrated on the rest can be judged on them.
+
+    A batch keeps its shape, which a file may have fixed: each item that is left out gives way to its neighbour.
+    """
+    singles = [inputs for inputs in calls if batch_size(inputs) == 1]
+    held_out = {id(singles[index]) for index in _held_out_positions(len(singles))}
+    return [_without_held_out_rows(inputs) for inputs in calls if id(inputs) not in held_out] or calls
+
+
+def _held_out_positions(count: int) -> range:
+    """Count back from the last, and never take the first, so that one item always remains."""
+    return range(count - 1, 0, -_HOLD_OUT_EVERY)
+
+
+def _without_held_out_rows(inputs: Inputs) -> Inputs:
+    count = batch_size(inputs)
+    if count == 1:
+        return inputs
+    rows = torch.arange(count)
+    rows[list(_held_out_positions(count))] -= 1
+    return trees.map_tensors(lambda tensor: tensor[rows.to(tensor.device)] if tensor.ndim else tensor, inputs)
