@@ -50,8 +50,13 @@ class Backend:
     traces = False  # its build is cached and runs the model on the device, which it can share with other builds
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
+    choices: tuple[str, ...] = ()  # further options that are on by default, and that `explain` leaves alone
     # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.
     script: tuple[str, str] | None = None
+
+    @property
+    def option_names(self) -> list[str]:
+        return [*(switch.name for switch in self.switches), *self.choices]
 
     def build(self, plan: Plan) -> Engine | Callable[..., Any]:
         """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""

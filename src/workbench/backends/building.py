@@ -123,9 +123,9 @@ def decoding_plan(model: Model, precision: str, device: str, **settings: Any) ->
 def _settle(backend: Backend, plan: Plan) -> None:
     """Leave in the plan only what this backend will do."""
     registry.require(backend, plan.model, plan.precision, plan.device, plan.decoding)
-    plan.precision = registry.conversion(backend, plan.model, plan.precision)
-    known = {switch.name for switch in backend.switches}
-    plan.options = {name: on for name, on in plan.options.items() if name in known and not on}
+    if not (plan.keep and plan.target.half and plan.model.kind == "onnx"):  # a half file's nodes can still be widened
+        plan.precision = registry.conversion(backend, plan.model, plan.precision)
+    plan.options = {name: on for name, on in plan.options.items() if name in backend.option_names and not on}
 
 
 def build_generator(backend: Backend, plan: Plan, reader: Reader, batch_size: int) -> Generator:

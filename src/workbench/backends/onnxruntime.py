@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend, Switch
-from workbench.convert import onnx_graph, onnx_source, onnx_weights
+from workbench.convert import onnx_graph, onnx_int8, onnx_source, onnx_weights
 from workbench.convert.plan import Plan
 from workbench.core import cache, progress
 from workbench.core.codes import Code
@@ -205,8 +205,12 @@ class OrtEngine(FlatEngine):
         return Serving([package], settings | {"threads": self._threads}, _SERVING)
 
     def _unsaved(self) -> list[str]:
-        tf32 = ["give the CUDA provider use_tf32=0"] * (self._settings.get("use_tf32") == 0)
-        return tf32 + ["set graph_optimization_level to ORT_DISABLE_ALL"] * (not self._optimises)
+        advice = onnx_int8.needs(self._plan)
+        if self._settings.get("use_tf32") == 0:
+            advice.append("give the CUDA provider use_tf32=0")
+        if not self._optimises:
+            advice.append("set graph_optimization_level to ORT_DISABLE_ALL")
+        return advice
 
     def _save(self, path: Path) -> None:
         still_cached(self._file.path)
@@ -243,6 +247,7 @@ class OnnxRuntime(Backend):
         Switch("runtime_optimiser", "runtime fusion", "Set the session's graph_optimization_level to ORT_DISABLE_ALL"),
         EXPORT_OPTIMISER,
     )
+    choices = (onnx_int8.PORTABLE,)
     script = (
         "piece.onnx",
         """import onnxruntime

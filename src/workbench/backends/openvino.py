@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
-from workbench.convert import onnx_source, openvino_weights
+from workbench.convert import onnx_int8, onnx_source, openvino_weights
 from workbench.convert.decoding_step import Tensors
 from workbench.convert.plan import Plan
 from workbench.core import progress, trees
@@ -90,6 +90,7 @@ class OpenVinoEngine(FlatEngine):
             }
             self._config["INFERENCE_NUM_THREADS"] = str(self._threads)
             self._compiled = self._compile({})
+            self._granted = _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
             operators = re.search(
@@ -128,22 +129,34 @@ class OpenVinoEngine(FlatEngine):
         return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
 
     def _observe(self, inputs: Inputs) -> RanAs:
-        kernels = Kernels(weights=openvino_weights.count_weights(self._model))
-        products = {node.get_friendly_name() for node in self._model.get_ops() if node.get_type_name() in _HEAVY}
-        granted = _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
+        kernels, granted = Kernels(weights=openvino_weights.count_weights(self._model)), self._granted
+        heavy = [node for node in self._model.get_ops() if node.get_type_name() in _HEAVY]
+        products = {node.get_friendly_name() for node in heavy}
+        quantised = {node.get_friendly_name() for node in heavy if openvino_weights.has_integer_operand(node)}
         for node in self._compiled.get_runtime_model().get_ops():
             info = node.get_rt_info()
             kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
             inside = products.intersection(info["originalLayersNames"].astype(str).split(","))
             if kind == "Subgraph" and inside:
                 # Attention and small layers are fused into one kernel, which reports only the types at its edge.
-                integers = [name for name in _formats(node.inputs()) if name == "int8"]
+                # A boolean mask is a byte there too.
+                integers = [name for name in _formats(node.inputs()) if name == "int8"][: len(inside & quantised)]
                 kernels.products += (integers + [granted] * len(inside))[: len(inside)]
             elif name and kind in _HEAVY:
                 kernels.products.append(name)
             elif name and name != "int8" and kind not in _MOVES:
                 kernels.others.append(granted if granted in _HINTS and granted in _formats(node.outputs()) else name)
+            elif name:
+                kernels.copied.append(name)
         return kernels.summary("openvino", "cpu", self.precision)
+
+    def _computes_in_its_types(self) -> bool:
+        """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
+        if self.precision in _HINTS:
+            return self._granted == self.precision
+        if isinstance(self._file, OnnxModel):
+            return not self._file.has_halves
+        return not openvino_weights.has_half_activations(self._model)
 
     def _bytes(self) -> int:
         return self._file.size()
@@ -157,7 +170,8 @@ class OpenVinoEngine(FlatEngine):
     def _unsaved(self) -> list[str]:
         """The CPU plugin reads no precision from a file, and loses the mark for exact nodes on those that it fuses."""
         hint = self._config["INFERENCE_PRECISION_HINT"]
-        return [f'pass {{"INFERENCE_PRECISION_HINT": "{hint}"}} to compile_model, or OpenVINO chooses by the CPU']
+        advice = f'pass {{"INFERENCE_PRECISION_HINT": "{hint}"}} to compile_model, or OpenVINO chooses by the CPU'
+        return [advice, *onnx_int8.needs(self._plan)]
 
     def _save(self, path: Path) -> None:
         if path.suffix != ".xml":
@@ -198,6 +212,7 @@ class OpenVino(Backend):
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)
     switches = (EXPORT_OPTIMISER,)
+    choices = (onnx_int8.PORTABLE,)
     script = (
         "piece.xml",
         """sys.modules["openvino_telemetry"] = None

@@ -91,7 +91,7 @@ def obstacle(
 
 
 def checked_options(backends: list[Backend], options: dict[str, bool] | None) -> dict[str, bool]:
-    known = {switch.name: None for backend in backends for switch in backend.switches}
+    known = {name: None for backend in backends for name in backend.option_names}
     for name in options or ():
         if name not in known:
             raise unknown("option", name, known or ["(none for this backend)"])

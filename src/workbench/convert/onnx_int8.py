@@ -15,17 +15,16 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import torch
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from workbench.convert import calibration, export, onnx_export, onnx_graph
+from workbench.convert import calibration, export, onnx_export, onnx_graph, onnx_types
 from workbench.convert.onnx_graph import weight
 from workbench.convert.plan import Plan
 from workbench.core import cache, trees
-from workbench.core.torch_compat import cpu_has_vnni
 from workbench.loaders.onnx_file import OnnxModel
 
 TABLE = "onnx"
+PORTABLE = "portable_int8"  # the name of its option
 _OPSET = 13  # the first with per-channel scales
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
 _JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
@@ -34,7 +33,7 @@ MakeQuantiser = Callable[[onnx.ModelProto], Any]  # it holds only names, so that
 
 def _selection(graph: ir.Graph, keep: Collection[str] = (), *, static: bool) -> list[ir.Node]:
     chosen, from_convolutions = [], set()
-    for node in graph:
+    for node in graph if static else graph.all_nodes():  # a calibration cannot look into subgraphs
         if not _takes_floats(node) or _is_kept(node, keep):
             continue
         weighted = node.op_type in _WEIGHTED and not weight(node.inputs[0]) and _has_plain_weight(node)
@@ -80,7 +79,7 @@ def _activations(graph: ir.Graph, nodes: list[ir.Node]) -> dict[ir.Value, list[s
 
 
 def _read(plan: Plan) -> ir.Model:
-    model = onnx_graph.read(onnx_export.exported(plan.unconverted()), opset=_OPSET)
+    model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=_OPSET)
     return LiftConstantsToInitializersPass(size_limit=0)(model).model  # the quantiser takes only those for weights
 
 
@@ -111,12 +110,12 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
     return {place: ranges[str(value.name)] for value in places for place in places[value]}
 
 
-def quantise(plan: Plan, path: Path, *, symmetric: bool) -> None:
+def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None:
     """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
     model = _read(plan)
     if nodes := _selection(model.graph, plan.keep, static=plan.target.calibrated):
-        narrow = not symmetric and saturates()
-        _copy_tied_weights(model.graph, nodes)
+        narrow = portable and not symmetric
+        _copy_tied_weights(nodes)
         make = (
             _static(plan, model.graph, nodes, narrow, symmetric) if plan.target.calibrated else _dynamic(nodes, narrow)
         )
@@ -167,9 +166,9 @@ def _dynamic(nodes: list[ir.Node], narrow: bool) -> MakeQuantiser:
 
     names = [f"{node.name}{end}" for node in nodes for end in ("", "_MatMul")]  # it rewrites each Gemm as a MatMul
     # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
-    # With a zero point, signed ones have the same levels, so the error does not depend on the processor.
+    # With a zero point, signed ones have the same levels, so where they do not saturate the error is the same.
     types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8
-    mode, extra = q.QuantizationMode.IntegerOps, {"WeightSymmetric": False}
+    mode, extra = q.QuantizationMode.IntegerOps, {"WeightSymmetric": False, "EnableSubgraph": True}
 
     def make(proto: onnx.ModelProto) -> Any:
         q.quant_utils.add_infer_metadata(proto)
@@ -178,13 +177,15 @@ def _dynamic(nodes: list[ir.Node], narrow: bool) -> MakeQuantiser:
     return make
 
 
-def _copy_tied_weights(graph: ir.Graph, nodes: list[ir.Node]) -> None:
+def _copy_tied_weights(nodes: list[ir.Node]) -> None:
     """A tied weight would otherwise be rounded for every reader, along the first one's channels."""
     readers = defaultdict(list)
     for node in (node for node in nodes if node.op_type in _WEIGHTED):
-        readers[node.inputs[1], bool(node.attributes.get_int("transB"))].append(node)
-    for (value, _), alike in readers.items():
-        if value and value.const_value and len(value.consumers()) > len(alike):
+        readers[node.inputs[1], node.graph, bool(node.attributes.get_int("transB"))].append(node)
+    for (value, graph, _), alike in readers.items():
+        # In a subgraph, the quantiser finds the weight of a Gemm only among that graph's own.
+        if value and value.const_value and (len(value.consumers()) > len(alike) or value.graph is not graph):
+            assert graph is not None
             own = onnx_graph.add_weight(graph, value.const_value, f"{alike[0].outputs[0].name}_weight")
             for node in alike:
                 node.replace_input_with(1, own)
@@ -229,6 +230,12 @@ def _balanced(kernel: np.ndarray, levels: int) -> np.ndarray:
     return (rounded.clip(-levels, levels) * scale).reshape(kernel.shape)
 
 
-def saturates() -> bool:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless weights keep to 7 bits."""
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and not cpu_has_vnni()
+def is_portable(plan: Plan) -> bool:
+    """Without VNNI, x86 adds pairs of products in 16 bits, which overflow unless signed weights keep to 7 bits."""
+    return plan.options.get(PORTABLE, True)
+
+
+def needs(plan: Plan) -> list[str]:
+    """What the machine that serves this build must have."""
+    saturates = plan.target.activations and not is_portable(plan)
+    return ["use a CPU with VNNI, since its int8 sums overflow on other x86 CPUs"] if saturates else []

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from workbench.convert import onnx_cast, onnx_export, onnx_graph, onnx_int8, onnx_weights
+from workbench.convert import onnx_cast, onnx_export, onnx_graph, onnx_int8, onnx_types, onnx_weights
 from workbench.convert.plan import Plan
 from workbench.core.precisions import precision_of
 from workbench.core.torch_compat import EXPORT_IMPORTS, preload_onnx_exporter
@@ -22,8 +22,8 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
     if plan.target.by_layer:
         return onnx_export.cached_file(plan, "quantising the weights", onnx_weights.quantise)
     if plan.target.quantised:
-        quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric)
-        return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.saturates())
+        quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric, portable=onnx_int8.is_portable(plan))
+        return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.is_portable(plan))
     if not plan.target.half:
         return onnx_export.exported(plan.unconverted())
     if plan.model.kind == "onnx":
@@ -32,6 +32,6 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
 
 
 def _cast(plan: Plan, path: Path) -> None:
-    model = onnx_graph.read(onnx_export.exported(plan.unconverted()), opset=onnx_export.least_opset(plan))
+    model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=onnx_export.least_opset(plan))
     onnx_cast.cast(model, plan.target.dtype, plan.keep)
     onnx_graph.write(model, path)

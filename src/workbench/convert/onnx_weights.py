@@ -7,20 +7,21 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveUnusedNodesPass
 
-from workbench.convert import onnx_export, onnx_fusion, onnx_graph
+from workbench.convert import onnx_export, onnx_fusion, onnx_graph, onnx_types
 from workbench.convert.onnx_graph import weight
 from workbench.convert.plan import Plan
 from workbench.convert.weight_formats import Format, format_for, is_inside
 
 _DOMAIN = "com.microsoft"
+_FORMATS = {"INT8": "int8", "INT4": "int4", "FLOAT4": "int4", "FLOAT8": "fp8"}  # by the start of a type's name
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level. Without it, the CPU unpacks the weights to floats on every call
 
 
 def products(plan: Plan) -> tuple[ir.Model, dict[ir.Node, Format]]:
     """The fp32 graph, in which each product to quantise is a plain MatMul with a weight of its own."""
-    model = onnx_graph.read(onnx_export.exported(plan.unconverted()), opset=13)
+    model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=13)
     graph = LiftConstantsToInitializersPass(size_limit=0)(model).model.graph
-    matrices = {node: array for node in graph if (array := _matrix(node)) is not None}
+    matrices = {node: array for node in graph.all_nodes() if (array := _matrix(node)) is not None}
     tables = {
         x.shape[0] for node in graph if node.op_type == "Gather" and (x := weight(node.inputs[0])) and len(x.shape) == 2
     }
@@ -28,7 +29,7 @@ def products(plan: Plan) -> tuple[ir.Model, dict[ir.Node, Format]]:
     for node, matrix in matrices.items():
         kept = node.name in plan.keep or is_inside(str(onnx_graph.owner(node)), plan.keep)
         if found := format_for(plan.target, *matrix.shape, head=node is last and matrix.shape[1] in tables, kept=kept):
-            chosen[_as_matmul(graph, node, matrix)] = found
+            chosen[_as_matmul(node, matrix)] = found
     return RemoveUnusedNodesPass()(model).model, chosen
 
 
@@ -47,7 +48,9 @@ def _matrix(node: ir.Node) -> np.ndarray | None:
     return tensor.numpy().T if flipped else tensor.numpy()
 
 
-def _as_matmul(graph: ir.Graph, node: ir.Node, matrix: np.ndarray) -> ir.Node:
+def _as_matmul(node: ir.Node, matrix: np.ndarray) -> ir.Node:
+    graph = node.graph
+    assert graph is not None
     own = ir.val(name := f"{node.outputs[0].name}_weight", const_value=ir.tensor(matrix, name=name))
     graph.register_initializer(own)
     nodes = [ir.node("MatMul", [node.inputs[0], own], name=node.name, metadata_props=dict(node.metadata_props))]
@@ -84,7 +87,7 @@ def quantise(plan: Plan, path: Path) -> None:
         node.attributes.update({key: ir.AttrInt64(key, value) for key, value in sizes.items()})
     model.opset_imports.setdefault(_DOMAIN, 1)
     if plan.options.get("runtime_optimiser", True):
-        onnx_fusion.merge_sibling_products(list(chosen), model.graph)
+        onnx_fusion.merge_sibling_products([x for x in chosen if x.graph is model.graph], model.graph)
         onnx_fusion.divide_by_roots(model.graph)
     RemoveUnusedNodesPass()(model)
     onnx_graph.write(model, path)
@@ -99,7 +102,13 @@ def count_weights(graph: ir.Graph) -> Counter[str]:
             counts[f"int{bits}"] += rows * columns
         elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"):
             for value in filter(None, node.inputs):
-                source = value.producer()
-                tensor = weight(source.inputs[0] if source and source.op_type == "Transpose" else value)
-                counts[""] += tensor.size if tensor and len(tensor.shape) > 1 else 0
+                if (tensor := _stored(value)) and len(tensor.shape) > 1:
+                    counts[_FORMATS.get(tensor.dtype.name.removeprefix("U")[:6], "")] += tensor.size
     return counts
+
+
+def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The weight that an operand is made from, before any unpacking."""
+    while value and (source := value.producer()) and source.op_type in ("Transpose", "DequantizeLinear", "Cast"):
+        value = source.inputs[0]
+    return weight(value)

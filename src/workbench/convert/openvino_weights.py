@@ -14,7 +14,8 @@ from workbench.core import cache
 from workbench.core.signature import METADATA_KEY
 from workbench.loaders.onnx_file import OnnxModel
 
-_FORMATS = {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4"}
+_FORMATS = {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4", "nf4": "int4", "f4e2m1": "int4"}
+_FORMATS |= {"f8e4m3": "fp8", "f8e5m2": "fp8"}
 _WEIGHTED = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "LSTMSequence", "GRUSequence")
 
 
@@ -38,12 +39,31 @@ def quantise(plan: Plan, path: Path, openvino: Any) -> None:
         openvino.save_model(model, os.fspath(path), compress_to_fp16=False)
 
 
-def _weight(node: Any) -> Any:
-    """What a product's second operand is made from, before any unpacking."""
-    source = node.input_value(1).get_node()
+def _weight(node: Any, operand: int = 1) -> Any:
+    """What a product's operand is made from, before any unpacking."""
+    source = node.input_value(operand).get_node()
     while source.get_type_name() in ("Convert", "Multiply", "Subtract", "Reshape", "Transpose"):
         source = source.input_value(0).get_node()
     return source
+
+
+def has_integer_operand(product: Any) -> bool:
+    sources = _weight(product, 0), _weight(product, 1)
+    return any(
+        x.get_type_name() == "FakeQuantize" or x.get_output_element_type(0).get_type_name() in ("u8", "i8")
+        for x in sources
+    )
+
+
+def has_half_activations(model: Any) -> bool:
+    """Whether any tensor that depends on the inputs is fp16 or bf16. Compressed weights do not count."""
+    varying: set[str] = set()
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Parameter" or any(x.get_node().get_name() in varying for x in node.input_values()):
+            varying.add(node.get_name())
+            if any(port.get_element_type().get_type_name() in ("f16", "bf16") for port in node.outputs()):
+                return True
+    return False
 
 
 def count_weights(model: Any) -> Counter[str]:

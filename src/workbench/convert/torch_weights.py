@@ -1,5 +1,6 @@
 """8-bit, 4-bit and fp8 weights for torch backends, with torchao."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]
 def quantise(module: nn.Module, plan: Plan) -> None:
     from torchao.quantization import quantize_
 
-    for layer, chosen in formats(module, plan).values():
+    read = _names_beside_weights(module) if getattr(plan.model, "from_transformers", False) else None
+    for path, (layer, chosen) in formats(module, plan).items():
         original = layer.weight.detach()
         weight = original.bfloat16() if chosen.group or plan.target.activations else original
         if chosen.group:
@@ -63,8 +65,19 @@ def quantise(module: nn.Module, plan: Plan) -> None:
         packed.__class__, packed.quantised = PackedLinear, layer.weight
         packed.weight_format, packed.computes_in = chosen.name, weight.dtype
         del packed.weight
-        # For code that reads it directly. transformers reads only its type, and cannot spare the memory.
-        vars(layer)["weight"] = original.new_empty(0) if getattr(plan.model, "from_transformers", False) else original
+        # The original stays for code that reads it directly. A large language model cannot spare that memory.
+        may_be_read = read is None or not read.isdisjoint(path.split(".")[-2:])
+        vars(layer)["weight"] = original if may_be_read else original.new_empty(0)
+
+
+def _names_beside_weights(module: nn.Module) -> set[str]:
+    """The attributes that its layers' methods name, in those methods that also name a `weight`."""
+    kinds = {
+        kind for part in module.modules() for kind in type(part).__mro__ if not kind.__module__.startswith("torch.")
+    }
+    methods = [x for kind in kinds for name, x in vars(kind).items() if inspect.isfunction(x) and "init" not in name]
+    used = [inspect.unwrap(method).__code__.co_names for method in methods]
+    return {name for names in used if "weight" in names for name in names}
 
 
 def _config(chosen: Format, plan: Plan) -> Any:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.backends.building import build_engine, calibrate
+from workbench.backends.simulation import simulation_of
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.diagnosis.steps import Piece, Step, Steps, Values, only
+from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample
 from workbench.judging.verdict import Limits, Verdict
 from workbench.loaders.model import Model
@@ -31,21 +33,32 @@ class Failure:
     code: str = ""
 
 
-def _outputs(model: Model, workload: Workload, trial: Trial, seed: int) -> list[Any]:
+def _engines(model: Model, workload: Workload, trial: Trial) -> list[Engine]:
+    """The real engine, followed by its simulation if it hides a half type."""
     engine = build_engine(trial.backend, workload.plan(model, trial))
-    rounds = 4 if engine._optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
-    return [outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1]
+    twin = simulation_of(engine) if trial.target.reduced else None
+    return [engine, twin] if twin else [engine]
 
 
-def _caveat(model: Model, workload: Workload, trial: Trial) -> str:
-    engine = build_engine(trial.backend, workload.plan(model, trial))
+def _outputs(model: Model, workload: Workload, trial: Trial, seed: int) -> list[list[Any]]:
+    """The outputs of each engine."""
+    engines = _engines(model, workload, trial)
+    rounds = 4 if engines[0]._optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
+    return [[outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1] for engine in engines]
+
+
+def _falls_short(model: Model, workload: Workload, trial: Trial) -> bool:
+    engine, *simulated = _engines(model, workload, trial)
     outputs_of(engine, workload.samples[:1])
-    return engine.ran_as.caveat or ""
+    return bool(engine.ran_as.caveat) and not (simulated and trial.target.half)
 
 
-def _failing_parts(model: Model, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
+def _failing_parts(model: Model, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> list[set[int]]:
+    return [_failing_on(engine, data, trial, parts) for engine in _engines(model, data, trial)]
+
+
+def _failing_on(engine: Engine, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
     """Those of these groups of batches on which the data's own criterion is not met."""
-    engine = build_engine(trial.backend, data.plan(model, trial))
     outputs, failing = outputs_of(engine, data.samples), set()
     for index, batches in enumerate(parts):
         scores = scores_of(engine, data, replace(trial, batches=batches), outputs)
@@ -92,6 +105,17 @@ class Experiments:
         return Failure(outcome.reason, outcome.code) if outcome.status else outcome.value
 
     def outputs(self, model: Model, workload: Workload, **changes: Any) -> list[Any] | Failure:
+        """The outputs of the real engine, or of its simulation if the whole model is wrong there."""
+        if isinstance(found := self._all_outputs(model, workload, **changes), Failure):
+            return found
+        return found[-1] if len(found) > 1 and self.is_wrong_when_simulated else found[0]
+
+    @functools.cached_property
+    def is_wrong_when_simulated(self) -> bool:
+        wrong = self._wrong_by_engine()
+        return not isinstance(wrong, Failure) and any(wrong[1:])
+
+    def _all_outputs(self, model: Model, workload: Workload, **changes: Any) -> list[list[Any]] | Failure:
         # A random model is run on another seed, so that its random layer shows as the one that errs.
         return self._attempt(
             _outputs, model, workload, replace(self.trial, **changes), int(self.judge.reference.random)
@@ -99,22 +123,31 @@ class Experiments:
 
     def wrong_on(self, parts: Sequence[tuple[int, ...] | None] = (None,), **changes: Any) -> set[int] | Failure:
         """Where the whole model differs, with these changes to the trial: on which calls, or `parts` of the data."""
+        wrong = self._wrong_by_engine(parts, **changes)
+        return wrong if isinstance(wrong, Failure) else set[int]().union(*wrong)
+
+    def _wrong_by_engine(
+        self, parts: Sequence[tuple[int, ...] | None] = (None,), **changes: Any
+    ) -> list[set[int]] | Failure:
         workload = self.data or self.workload
         workload = replace(workload, calibration=changes.pop("calibration", workload.calibration))
         trial = replace(self.trial, **changes)
         if self.data:
             return self._attempt(_failing_parts, self.model, workload, trial, list(parts))
-        if isinstance(outputs := self.outputs(self.model, workload, **changes), Failure):
-            return outputs
-        return {index for index, got in enumerate(outputs) if self.judge.one(got, trial.precision, index).reason}
+        if isinstance(found := self._all_outputs(self.model, workload, **changes), Failure):
+            return found
+        return [
+            {index for index, got in enumerate(outputs) if self.judge.one(got, trial.precision, index).reason}
+            for outputs in found
+        ]
 
     def agrees(self, **changes: Any) -> bool:
         return self.wrong_on(**changes) == set()
 
     def really_agrees(self, **changes: Any) -> bool:
-        """At a precision that really ran: a runtime may compute fp16 in fp32, and hide the fault."""
+        """At a precision that really ran or was simulated, since another one may hide the fault."""
         trial = replace(self.trial, **changes)
-        return self.agrees(**changes) and not self._attempt(_caveat, self.model, self.workload, trial)
+        return self.agrees(**changes) and not self._attempt(_falls_short, self.model, self.workload, trial)
 
     def agrees_keeping(self, layer: str) -> bool:
         if layer not in self._kept:

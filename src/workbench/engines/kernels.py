@@ -17,6 +17,7 @@ class Kernels:
     others: list[str] = field(default_factory=list)  # other arithmetic
     fused: bool = False  # the light ones are fused, and keep their intermediate values in fp32
     weights: dict[str, int] = field(default_factory=dict)  # how many the products have in each format; "" is any float
+    copied: list[str] = field(default_factory=list)  # the formats of values that were only looked up or moved
 
     def summary(self, provider: str, device: str, precision: str) -> RanAs:
         asked = precision_of(precision)
@@ -43,4 +44,9 @@ class Kernels:
             caveat = "fp32 inside fused kernels"
         elif asked.half and counts[asked.arithmetic] < counts.total():
             caveat = "partly in fp32"
-        return RanAs(provider, device, dtype, share, caveat, formats)
+        ran = as_asked > 0 if asked.quantised else dtype == asked.arithmetic or self._uses(asked.arithmetic)
+        return RanAs(provider, device, dtype, share, caveat, formats, ran_at_all=ran or not asked.reduced)
+
+    def _uses(self, name: str) -> bool:
+        """A model with no float arithmetic, such as an embedding table, runs in the format of what it moves."""
+        return name in (self.products + self.others or self.copied)

@@ -11,7 +11,7 @@ from workbench.engines.kernels import Kernels
 from workbench.reports.ran_as import RanAs
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FORMATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64", "int8": "int8", "uint8": "int8"}
+FORMATS = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "double": "fp64", "int8": "int8", "uint8": "int8"}
 _HEAVY = re.compile("Conv|Gemm|MatMul|Attention|LSTM|GRU|RNN|Einsum")
 _MOVES = re.compile(
     "Cast|Reshape|^Transpose$|Shape|Size|queeze|Gather|Concat|Slice|Split|Expand|Tile|Identity|Flatten"
@@ -26,10 +26,10 @@ class Profile:
         self._nodes: list[Node] = [node for node in nodes.values() if "Memcpy" not in node["op_name"]]
 
     def kernels(self) -> Kernels:
-        kernels = Kernels()
+        kernels = Kernels(copied=[name for node in self._nodes if not _computes(node) for name in _formats(node)])
         for node in filter(_computes, self._nodes):
             kind, formats = node["op_name"], _formats(node)
-            if formats and _HEAVY.search(kind):  # the fused dynamic kernel takes floats, and quantises them itself
+            if formats and is_product(kind):  # the fused dynamic kernel takes floats, and quantises them itself
                 kernels.products.append("int8" if kind.startswith("DynamicQuantize") else formats[0])
             elif formats and not precision_of(formats[0]).quantised:
                 kernels.others.append(formats[0])
@@ -54,18 +54,26 @@ class Profile:
         return replace(seen, caveat="; ".join(filter(None, [seen.caveat, shortfall])))
 
 
+def is_product(operator: str) -> bool:
+    return bool(_HEAVY.search(operator))
+
+
+def computes(operator: str) -> bool:
+    return not _MOVES.search(operator)
+
+
 def _computes(node: Node) -> bool:
-    return not _MOVES.search(node["op_name"])
+    return computes(node["op_name"])
 
 
 def _formats(node: Node) -> list[str]:
-    return [_FORMATS[name] for entry in node["input_type_shape"] for name in entry if name in _FORMATS]
+    return [FORMATS[name] for entry in node["input_type_shape"] for name in entry if name in FORMATS]
 
 
 def _is_bulky(node: Node) -> bool:
     """Arithmetic on sizes stays on the CPU by design: a shape in integers, or a few scale factors in floats."""
     inputs = (item for entry in node["input_type_shape"] for item in entry.items())
-    return any(math.prod(shape) > (4 if kind in _FORMATS else 8) for kind, shape in inputs)
+    return any(math.prod(shape) > (4 if kind in FORMATS else 8) for kind, shape in inputs)
 
 
 def _kinds(nodes: list[Node]) -> str:

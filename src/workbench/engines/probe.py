@@ -40,6 +40,8 @@ class _Watch(TorchDispatchMode):
             self.kernels.products += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.others += floats[:1]
+        else:
+            self.kernels.copied += floats[:1]
         if func in _SLOW_IN_HALF and not kwargs and args[0].is_cpu and args[0].dtype in (torch.float16, torch.bfloat16):
             return func(*trees.cast(args, torch.float32)).to(args[0].dtype)
         return func(*args, **kwargs or {})

@@ -1,11 +1,13 @@
 """Files that are engines already: AOTInductor's package and bare library, and OpenVINO's IR."""
 
+import functools
 import json
 import mmap
 import platform
 import re
 import struct
 import zipfile
+from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -80,7 +82,43 @@ def _checked_inputs(source: str) -> dict[str, Spec | None]:
     return hints
 
 
-_OPENVINO_FORMATS = {"i8": "int8", "i4": "int8", "u4": "int8", "bf16": "bf16", "f16": "fp16"}  # the coarsest first
+# The element types of each precision, the coarsest first.
+_OPENVINO_FORMATS = {
+    "int4_weights": {"i4", "u4", "nf4", "f4e2m1", "u2", "u3"},
+    "fp8": {"f8e4m3", "f8e5m2"},
+    "int8": {"FakeQuantize"},
+    "int8_weights": {"i8", "u8"},
+    "bf16": {"bf16"},
+    "fp16": {"f16"},
+}
+
+
+def _number_types(graph: ElementTree.Element) -> set[str]:
+    """Of one graph's constants, inputs and conversions. Bytes count only if they are scaled, which a mask is not."""
+    layers = {layer.get("id"): layer for layer in graph.iterfind("layers/layer")}
+    sources = defaultdict(list)
+    for edge in graph.iterfind("edges/edge"):
+        if edge.get("from-layer") in layers:
+            sources[edge.get("to-layer")].append(edge.get("from-layer"))
+
+    def named_by(key: str | None) -> set[str]:
+        names = "element_type", "destination_type"
+        return {x.attrib[name] for x in layers[key].iterfind("data") for name in names if name in x.attrib}
+
+    @functools.cache
+    def made_from(key: str | None) -> set[str]:
+        kind = layers[key].get("type")
+        if kind in ("Convert", "Subtract", "Multiply", "Reshape"):
+            return {name for source in sources[key] for name in made_from(source)}
+        return named_by(key) if kind == "Const" else {"activations"}
+
+    types = {name for key in layers for name in named_by(key)} - _OPENVINO_FORMATS["int8_weights"]
+    for key, layer in layers.items():
+        if layer.get("type") == "FakeQuantize":
+            types.add("FakeQuantize")
+        elif layer.get("type") == "Multiply" and "activations" not in (operands := made_from(key)):
+            types |= operands
+    return types
 
 
 class OpenVinoModel(FileModel):
@@ -98,9 +136,8 @@ class OpenVinoModel(FileModel):
         except ElementTree.ParseError as error:
             raise WorkbenchError(f"{path} is truncated or damaged: {error}.") from None
         self.declares_state = network.find(".//layer[@type='ReadValue']") is not None
-        types = {x.get("element_type") for x in network.iterfind(".//layer[@type='Const']/data")}
-        types |= {"i8" for _ in network.iterfind(".//layer[@type='FakeQuantize']")}
-        self._format = next((name for kind, name in _OPENVINO_FORMATS.items() if kind in types), self._format)
+        types = {name for graph in network.iterfind(".//layers/..") for name in _number_types(graph)}
+        self._format = next((name for name, kinds in _OPENVINO_FORMATS.items() if kinds & types), self._format)
         if (saved := network.find(f"rt_info/{METADATA_KEY}")) is None:
             self.variadic = "input"
         else:

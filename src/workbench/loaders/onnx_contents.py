@@ -9,6 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 _QUANTISED = re.compile("[qQ]uantize|Integer|^QLinear|^QGemm|^QAttention|^QOrdered|NBits|Bnb4")
 _HALVES = {TensorProto.BFLOAT16: "bf16", TensorProto.FLOAT16: "fp16"}
+_FOUR_BITS = re.compile("U?INT[24]$|FLOAT4")
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_UNPACKING = ("Cast", "Sub", "Add", "Mul", "Reshape", "Transpose")
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -25,22 +28,67 @@ def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto:
     return next((x for x in node.attribute if x.name == name), onnx.AttributeProto())
 
 
+def _constants(proto: onnx.ModelProto) -> dict[str, TensorProto]:
+    constants = {weight.name: weight for graph in _graphs(proto.graph) for weight in graph.initializer}
+    return constants | {x.output[0]: _attribute(x, "value").t for x in _nodes(proto) if x.op_type == "Constant"}
+
+
+def _element_types(proto: onnx.ModelProto) -> set[int]:
+    """Those that its inputs, constants and casts bring in. Every other tensor takes its type from one of these."""
+    attributes = [x for node in _nodes(proto) for x in node.attribute]
+    types = {weight.data_type for graph in _graphs(proto.graph) for weight in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
+    return types | {x.t.data_type for x in attributes} | {x.i for x in attributes if x.name in _TYPE_ATTRIBUTES}
+
+
+def half_formats(proto: onnx.ModelProto) -> list[str]:
+    types = _element_types(proto)
+    return [name for kind, name in _HALVES.items() if kind in types]
+
+
 def coarsest_format(proto: onnx.ModelProto) -> str:
     """Of its weights and its arithmetic, as the name of a precision."""
-    nodes = _nodes(proto)
-    if any(_QUANTISED.search(node.op_type) for node in nodes):
+    nodes, constants = _nodes(proto), _constants(proto)
+    types = {TensorProto.DataType.Name(x) for x in _element_types(proto) if x in TensorProto.DataType.values()}
+    packed = {_packed_bits(node, constants) for node in nodes} - {0}
+    if min(packed, default=8) < 8 or any(map(_FOUR_BITS.match, types)):
+        return "int4_weights"
+    if any(name.startswith("FLOAT8") for name in types):
+        return "fp8"
+    if any(_QUANTISED.search(node.op_type) and not _packed_bits(node, constants) for node in nodes):
         return "int8"
-    types = {weight.data_type for graph in _graphs(proto.graph) for weight in graph.initializer}
-    types |= {value.type.tensor_type.elem_type for value in proto.graph.input}
-    types |= {_attribute(node, "to").i for node in nodes if node.op_type == "Cast"}
-    return next((name for kind, name in _HALVES.items() if kind in types), "fp32")
+    if packed or _scales_bytes_into_weights(nodes, constants):
+        return "int8_weights"
+    return next(iter(half_formats(proto)), "fp32")
+
+
+def _packed_bits(node: onnx.NodeProto, constants: dict[str, TensorProto]) -> int:
+    """The bits of each weight that the node unpacks, or 0. Narrower element types than a byte count as 8 here."""
+    if node.op_type in ("MatMulBnb4", "MatMulFpQ4"):
+        return 4
+    if node.op_type in ("MatMulNBits", "GatherBlockQuantized", "QMoE"):
+        return _attribute(node, "bits").i or _attribute(node, "expert_weight_bits").i or 4
+    return 8 if node.op_type == "DequantizeLinear" and node.input[0] in constants else 0
+
+
+def _scales_bytes_into_weights(nodes: list[onnx.NodeProto], constants: dict[str, TensorProto]) -> bool:
+    """Some tools unpack 8-bit weights with a plain Cast and Mul."""
+    unpacked = {name for name, x in constants.items() if x.data_type in (x.INT8, x.UINT8) and len(x.dims) > 1}
+    scaled: set[str] = set()
+    for node in nodes:
+        if node.op_type in _UNPACKING and all(x in unpacked or x in constants for x in node.input):
+            if unpacked.intersection(node.input):
+                unpacked.update(node.output)
+            if node.output[0] in unpacked and (node.op_type == "Mul" or scaled.intersection(node.input)):
+                scaled.update(node.output)
+        elif node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose") and scaled.intersection(node.input):
+            return True
+    return False
 
 
 def active_dropouts(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     """Those whose `training_mode` is a constant that is true."""
-    nodes = _nodes(proto)
-    constants = {weight.name: weight for graph in _graphs(proto.graph) for weight in graph.initializer}
-    constants |= {node.output[0]: _attribute(node, "value").t for node in nodes if node.op_type == "Constant"}
+    nodes, constants = _nodes(proto), _constants(proto)
     true = {name for name, x in constants.items() if x.data_type == x.BOOL and any(x.raw_data or x.int32_data)}
     return [node for node in nodes if node.op_type == "Dropout" and true.intersection(node.input[2:])]
 

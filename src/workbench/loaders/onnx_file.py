@@ -55,6 +55,7 @@ class OnnxModel(FileModel):
         self.sidecars = _sidecars(proto, path, fetch)
         self.opset = opset_of(proto)
         self.seeded, self._format = bool(_seeds(proto)), onnx_contents.coarsest_format(proto)
+        self.has_halves = bool(onnx_contents.half_formats(proto))
         self.dropouts, self._tables = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}

@@ -11,3 +11,5 @@ class RanAs:
     quantised_share: float = 0.0  # of the convolutions and matrix products; of their weights, if `weights` is set
     caveat: str = ""  # how this falls short of the request; shown beside the status
     weights: str = field(default="", repr=False)  # the share in each format, where the precision is about them
+    ran_at_all: bool = field(default=True, repr=False)  # false if nothing was seen to run in the format asked for
+    computed_in: str = field(default="", repr=False)  # the format that was timed, if `dtype` was simulated

@@ -30,7 +30,7 @@ from workbench.reports.report import Report
 from workbench.reports.request import Request
 from workbench.reports.result import Result
 from workbench.trials import head_start
-from workbench.trials.judge import without_outputs
+from workbench.trials.judge import in_its_precision, without_outputs
 from workbench.trials.settings import Settings
 from workbench.trials.workload import Trial
 from workbench.workers import ahead, supervisor
@@ -190,7 +190,9 @@ class BaseComparison(abc.ABC):
         self, trials: Sequence[Trial], refusals: list[Outcome | None], outcomes: Iterator[Outcome]
     ) -> Iterator[Result]:
         for trial, refusal in zip(trials, refusals, strict=True):
-            result = without_outputs(trial, refusal) if refusal else self._result(trial, next(outcomes))
+            result = (
+                without_outputs(trial, refusal) if refusal else in_its_precision(trial, next(outcomes), self._result)
+            )
             result.is_reference, result.notes = self._is_the_reference(trial), self.notes + result.notes
             (result.raised_to_8_bits if trial.target.wider else result.kept_in_fp32).extend(trial.keep)
             result.log = privacy.without_host(privacy.without_folders(result.log), result.host)

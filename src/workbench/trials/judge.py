@@ -1,11 +1,16 @@
 """From a trial's outcome to its result."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from workbench.core import trees
 from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import one_line
+from workbench.core.precisions import Precision
 from workbench.inputs.arguments import Sample
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import left_out
@@ -15,6 +20,9 @@ from workbench.trials.reference import Reference
 from workbench.trials.trial import Run
 from workbench.trials.workload import Trial
 from workbench.workers.worker import Outcome
+
+_SEVERITY = ("agrees", "unchecked", "differs")
+_FP32_SQNR_DB = 100  # fp16 gives about 70 dB, and fp32 about 130
 
 
 def without_outputs(trial: Trial, outcome: Outcome) -> Result:
@@ -33,11 +41,53 @@ def measured(trial: Trial, outcome: Outcome) -> Result:
     result.set_timing(run.samples_ms, run.conditions)
     if run.ran_as.weights:
         result.notes.append(Note(f"The weights of its products are {run.ran_as.weights}.", Code.WEIGHT_FORMATS))
-    if run.ran_as.caveat and target.reduced:
+    if run.ran_as.computed_in:
+        rounding = f"This CPU computes it in {run.ran_as.computed_in}, so it was also checked with each tensor rounded"
+        speed = "Its time says nothing about hardware that computes in half precision."
+        result.notes.append(Note(f"{rounding} to its half type. {speed}", Code.OTHER_PRECISION))
+    elif run.ran_as.caveat and target.reduced:
         shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {run.ran_as.caveat}."
         limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
         result.notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))
     return result
+
+
+def in_its_precision(trial: Trial, outcome: Outcome, result_of: Callable[[Trial, Outcome], Result]) -> Result:
+    """The result of a trial. It agrees only if its precision ran, or if a simulation of that agrees too."""
+    result = result_of(trial, outcome)
+    if outcome.status:
+        return result
+    run: Run = outcome.value
+    if run.simulated:
+        simulated = result_of(replace(trial, precision=run.simulated_at), replace(outcome, value=run.simulated))
+        is_worse = _SEVERITY.index(simulated.status) > _SEVERITY.index(result.status)
+        if is_worse or (simulated.status == result.status and trial.target.reduced):
+            result = replace(simulated, precision=result.precision)
+    if result.status == "differs" or not (reason := _not_run(trial, run, result)):
+        return result
+    return replace(result, status="unsupported", reason=reason, code=Code.PRECISION_NOT_RUN)
+
+
+def _not_run(trial: Trial, run: Run, result: Result) -> str:
+    """Why the result says nothing about the trial's precision, if it does not."""
+    seen, target = (run.simulated or run).ran_as, trial.target
+    if run.not_simulated:
+        return f"its half precision can be neither run nor simulated here: {run.not_simulated}"
+    if trial.unchanged or not target.reduced:
+        return ""
+    if not seen.ran_at_all:
+        why = "it has no layer that this backend quantises so" if target.quantised else f"it ran with {seen.dtype}"
+        return f"nothing ran in {target.arithmetic}: {why}"
+    is_unobserved = seen.dtype == "unknown" or (run.is_shared and target.quantised)
+    if is_unobserved and (result.sqnr_db or 0) > _FP32_SQNR_DB and not _is_exact_in(target, result.outputs):
+        return f"nothing ran in {target.arithmetic}: its outputs are as exact as those of fp32"
+    return ""
+
+
+def _is_exact_in(target: Precision, outputs: Any) -> bool:
+    """Whole numbers and copies of half inputs lose nothing at half precision."""
+    floats = (x for x in trees.tensors(outputs).values() if x.is_floating_point())
+    return target.half and all(torch.equal(x.nan_to_num(), x.to(target.dtype).to(x.dtype).nan_to_num()) for x in floats)
 
 
 def checkpoint_note(precision: str, distance: str) -> str:

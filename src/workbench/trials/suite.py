@@ -10,7 +10,7 @@ from workbench.backends import registry
 from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import device_name
-from workbench.core.errors import InputError, WorkbenchError
+from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.precisions import precision_name, precision_of
 from workbench.inputs.arguments import Sample, samples
 from workbench.judging.verdict import Limits
@@ -19,7 +19,7 @@ from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.trials.bundle import Bundle, in_halves
 from workbench.trials.compare import backend_list
-from workbench.trials.judge import Judge
+from workbench.trials.judge import Judge, in_its_precision
 from workbench.trials.reference import Reference, run_reference
 from workbench.trials.trial import Run, run_trial
 from workbench.trials.workload import Trial, Workload
@@ -127,7 +127,7 @@ def compare_suite(
             refused = [(case, Outcome.of(error)) for case, error in obstacles if error]
             possible = [case for case, error in obstacles if not error]
             for case, outcome in [*refused, *each(trial.label, _runs, possible, trial, imports=imports)]:
-                result = judges[case.name].result(trial, outcome)
+                result = in_its_precision(trial, outcome, judges[case.name].result)
                 result.is_reference = trial.is_reference(case.model)
                 results[case.name, backend.name] = result
     return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)
@@ -149,9 +149,14 @@ def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
         for index in range(max(len(case.samples) for case in cases))
     ]
     run = run_trial(Bundle(models), Workload(calls), trial)
+    if run.not_simulated:
+        raise Unsupported(run.not_simulated)  # so that the checks are split, until the one at fault stands alone
     shared = f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."
     notes: list[str] = [Note(shared, Code.BUILT_TOGETHER)]
-    return [
-        replace(run, outputs=[call[n] for call in run.outputs[: len(case.samples)]], notes=notes, copied=None)
-        for n, case in enumerate(cases)
-    ]
+
+    def part(whole: Run, number: int) -> Run:
+        outputs = [call[number] for call in whole.outputs[: len(cases[number].samples)]]
+        simulated = whole.simulated and part(whole.simulated, number)
+        return replace(whole, outputs=outputs, notes=notes, copied=None, simulated=simulated, is_shared=True)
+
+    return [part(run, number) for number in range(len(cases))]

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from workbench.backends import registry
+from workbench.backends.simulation import simulated_as, simulation_of
 from workbench.convert import calibration
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
@@ -51,6 +52,10 @@ class Run:
     copied: list[str] | None = None  # of the first call's inputs
     size_mb: float | None = None
     conditions: Conditions | None = None
+    simulated: "Run | None" = None  # the same checks in the half types that this CPU does not compute in
+    simulated_at: str = ""  # the precision whose limits apply to those
+    not_simulated: str = ""  # why a simulation is needed, and could not be done
+    is_shared: bool = False  # it was built with other models, and `ran_as` describes them all
 
 
 def outputs_of(
@@ -106,7 +111,28 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     scores = scores_of(engine, workload, trial, outputs)
     meter.time(engine, lambda: workload.timed_call(engine))
     warm = [] if trial.stateful else _once_warm(engine, workload, trial)
-    return replace(meter.finish(engine), outputs=outputs, warm_outputs=warm, scores=scores, copied=copies[0])
+    run = replace(meter.finish(engine), outputs=outputs, warm_outputs=warm, scores=scores, copied=copies[0])
+
+    def check(twin: Engine, held_to: Trial) -> Run:
+        rounded = outputs_of(twin, workload.samples)
+        scored = scores_of(twin, workload, replace(held_to, scored_already=False), rounded)
+        return replace(run, outputs=rounded, warm_outputs=[], scores=scored)
+
+    return with_simulation(run, engine, trial, check)
+
+
+def with_simulation(run: Run, engine: Engine, trial: Trial, check: Callable[[Engine, Trial], Run]) -> Run:
+    """Add what `check` finds on a simulation of the engine, if the engine hides its half types."""
+    if not trial.target.reduced:  # a half file that is asked for at fp32 cannot be more exact than its own types
+        trial = replace(trial, precision=engine._plan.model.holds)
+    try:
+        if not trial.target.reduced or (twin := simulation_of(engine)) is None:
+            return run
+        simulated = check(twin, trial)
+    except Unsupported as error:
+        return replace(run, not_simulated=str(error))
+    simulated.ran_as = simulated_as(twin, run.ran_as, trial.precision)
+    return replace(run, simulated=simulated, simulated_at=trial.precision)
 
 
 class Meter:
@@ -138,6 +164,8 @@ class Meter:
             limits = f"The file ran unchanged. It holds {trial.target.arithmetic}, so those limits apply."
             plan.notes.append(Note(limits, Code.RAN_AS_SAVED))
         ran_as = engine.ran_as
+        if trial.unchanged and trial.target.by_layer:  # no share of the weights was asked for
+            ran_as = replace(ran_as, caveat="")
         if engine.precision != trial.precision:
             ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
             advice = f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits."

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from workbench.core.errors import InputError
+from workbench.engines.engine import Engine
 from workbench.engines.generator import Generator
 from workbench.engines.greedy import Search
 from workbench.judging.cache_check import CacheErrors, entry_errors
@@ -15,7 +16,7 @@ from workbench.judging.divergence import Divergence, logit_error
 from workbench.loaders.model import Model
 from workbench.trials.decoding.workload import DecodingWorkload, Expected
 from workbench.trials.reference import seed
-from workbench.trials.trial import Meter, Run
+from workbench.trials.trial import Meter, Run, with_simulation
 from workbench.trials.workload import Trial
 
 
@@ -41,7 +42,16 @@ def run_trial(model: Model, workload: DecodingWorkload, trial: Trial) -> Run:
     meter.time(engine, lambda: workload.timed_call(engine))
     if trial.timing:
         found.first_token_ms = _first_token_ms(workload.search(engine, next(workload.batches())))
-    return replace(meter.finish(engine), outputs=[found])
+    run = replace(meter.finish(engine), outputs=[found])
+
+    def check(twin: Engine, _: Trial) -> Run:
+        assert isinstance(twin, Generator)
+        rounded = Decoded(first_token_ms=found.first_token_ms)
+        for batch in workload.batches() if not workload.unusable else ():
+            _check_batch(twin, workload, batch, rounded)
+        return replace(run, outputs=[rounded])
+
+    return with_simulation(run, engine, trial, check)
 
 
 def _check_batch(engine: Generator, workload: DecodingWorkload, batch: range, found: Decoded) -> None:
