@@ -30,6 +30,8 @@ def load(source: Any, *, weights: Any = None) -> Model:
         return source
     if isinstance(source, str | os.PathLike):
         stamp, model = files.stamp(source), _from_text(os.fspath(source))
+        if model.read_from:  # Python code that has read further files
+            stamp = sorted({*stamp, *model.read_from[1]})
         model.read_from = (os.path.abspath(os.path.expanduser(source)), stamp) if stamp else None
         return model
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
@@ -49,9 +51,17 @@ def load(source: Any, *, weights: Any = None) -> Model:
     )
 
 
+def files_now(model: Model) -> list[tuple[str, int, int]]:
+    """The present stamps of the files that the model came from."""
+    if not model.read_from:
+        return []
+    paths = model.read_from[0], *(file for file, _, _ in model.read_from[1])
+    return sorted({stamp for path in paths for stamp in files.stamp(path)})
+
+
 def reloaded(model: Model) -> Model:
-    """The model itself, or a new one if the file that it was read from has changed."""
-    if not model.read_from or files.stamp(model.read_from[0]) == model.read_from[1]:
+    """The model itself, or a new one if a file that it came from has changed."""
+    if not model.read_from or files_now(model) == sorted(model.read_from[1]):
         return model
     new = load(model.read_from[0])
     new.tokenizer, new.preprocess = new.tokenizer or model.tokenizer, new.preprocess or model.preprocess
@@ -66,9 +76,10 @@ def _from_text(text: str) -> Model:
             return IrModel(text)
         file, _, name = text.rpartition(":")
         if file.endswith(".py"):
-            found, example = from_source_file(files.existing(file), name)
+            found, example, stamps = from_source_file(files.existing(file), name)
             model = load(found)
             model.name, model.example = f"{Path(file).name}:{name}", example
+            model.read_from = text, stamps | set(model.read_from[1] if model.read_from else ())
             return model
     path = files.existing(text)
     if path.is_dir():

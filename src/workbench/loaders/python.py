@@ -17,7 +17,9 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import closure, is_user_module, used_globals
 from workbench.core.precisions import FP32, float_precision
+from workbench.loaders import source_modules
 from workbench.loaders.model import Model
+from workbench.loaders.source_reads import Stamps
 from workbench.loaders.tasks import task_and_classes
 
 
@@ -115,18 +117,17 @@ class FunctionModule(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def from_source_file(path: Path, name: str) -> tuple[Any, Any]:
-    """The model called `name` in a Python file, and its example inputs if it has any.
+def from_source_file(path: Path, name: str) -> tuple[Any, Any, Stamps]:
+    """The model called `name` in a Python file, its example inputs if it has any, and the files that it came from.
 
     A function without arguments, or a class, is called: it returns the model, or the model and its inputs.
     """
     spec = importlib.util.spec_from_file_location(f"_workbench_source_{path.stem.replace('.', '_')}", path)
     assert spec is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for its neighbours, which it may also import while it runs
+    sys.modules.pop(spec.name, None)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with source_modules.as_on_disk(path, spec.name) as stamps, torch.random.fork_rng(devices=[]):
+            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
             # Not the import machinery, whose bytecode cache misses an edit made within the same second.
             exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
             if not hasattr(module, name):
@@ -139,7 +140,8 @@ def from_source_file(path: Path, name: str) -> tuple[Any, Any]:
         raise
     except (Exception, SystemExit) as error:
         raise WorkbenchError(f"{path.name}:{name} raised {one_line(error)}") from error
-    return found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+    model, example = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+    return model, example, stamps
 
 
 def _needs_arguments(function: Callable[..., Any]) -> bool:

@@ -18,7 +18,7 @@ from workbench.diagnosis.repair import repair
 from workbench.diagnosis.repaired import Repair
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.prompting import Prompts
-from workbench.loaders import load, reloaded
+from workbench.loaders import files_now, load, reloaded
 from workbench.loaders.model import Model
 from workbench.reports.diff import Diff, diff
 from workbench.reports.profile import Profile
@@ -47,11 +47,18 @@ _PARTS = {"model": "another model", "data": "other inputs", "reference": "anothe
 _UNSEEN = "Edits to this model cannot be detected. If you have changed it, run the earlier results again."
 
 
+def _with_reference_loaded(settings: dict[str, Any]) -> dict[str, Any]:
+    """Only a loaded `file.py:name` knows the other files that it depends on."""
+    if isinstance(reference := settings.get("reference"), str | os.PathLike) and ".py:" in os.fspath(reference):
+        return settings | {"reference": load(reference)}
+    return settings
+
+
 class Session:
     def __init__(self, model: Any, inputs: Any, settings: dict[str, Any]) -> None:
         checked = Settings.of(settings)
         self.model, self.inputs = load(model), inputs
-        self.settings = {name: getattr(checked, name) for name in settings}
+        self.settings = _with_reference_loaded({name: getattr(checked, name) for name in settings})
         self.reports: dict[str, Report] = {}  # by device
         self.explanations: dict[Key, Explanation] = {}
         self.repairs: dict[Key, Repair] = {}
@@ -72,6 +79,7 @@ class Session:
         """Start from a report of this very model and data, with the settings that it was given."""
         inputs, theirs = report._asked or (None, {name: report.request.settings.get(name) for name in _PLAIN})
         settings = {name: theirs[name] for name in _DECIDING if theirs.get(name) is not None} | self.settings
+        settings = _with_reference_loaded(settings)
         same_dataset = report._asked and inputs is self.inputs and as_dataset(inputs) is not None
         if other := self._difference(report, Settings(device=report.device, **settings), bool(same_dataset)):
             raise WorkbenchError(f"The report that was passed is about {other}, so it is not shown: press Run.")
@@ -100,9 +108,9 @@ class Session:
         data = getattr(self.inputs, "_source", self.inputs)
         data = data.dataset if isinstance(data, DataLoader) else data  # a loader's own state changes as it shuffles
         given = [data, *(self.settings.get(name) for name in _DECIDING), *self.settings.get("more_inputs", ())]
-        paths = [x for x in given if isinstance(x, str | os.PathLike)]
-        paths += [x.read_from[0] for x in (self.model, *given) if isinstance(x, Model) and x.read_from]
-        return [known_fingerprint(x) for x in (self.model, *given, list(map(files.stamp, paths)), library_patches())]
+        stamps = [files.stamp(x) for x in given if isinstance(x, str | os.PathLike)]
+        stamps += [files_now(x) for x in (self.model, *given) if isinstance(x, Model)]
+        return [known_fingerprint(x) for x in (self.model, *given, stamps, library_patches())]
 
     def forget_if_edited(self) -> bool:
         """Drop the results after an edit. True if there were any."""

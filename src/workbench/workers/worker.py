@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from workbench.core import cache, disk_space, environment, fingerprint, patches, progress, snapshot
+from workbench.core import cache, disk_space, environment, fingerprint, patches, progress, snapshot, source_imports
 from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.torch_errors import error_code
@@ -70,7 +70,7 @@ class Job:
     def __call__(self) -> None:
         self._take_on_settings()
         try:
-            with progress.watching(progress.Watcher(self._show)):
+            with progress.watching(progress.Watcher(self._show)), source_imports.from_source():
                 changes, function, *arguments = map(snapshot.read, self.snapshots)
                 patches.apply(changes)
                 snapshot.write(Outcome(value=function(*arguments)), self.folder / "draft")
