@@ -1,7 +1,8 @@
 """Inputs from files, pictures and text."""
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from workbench.core import files, memory, trees
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.signature import Inputs
 from workbench.loaders import load
+from workbench.loaders.tasks import transformers_config
 
 
 def from_file(path: files.PathLike, model: Any = None) -> Any:
@@ -173,12 +175,9 @@ def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
     fixed = next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None)
     texts = [model.prompt + x if isinstance(x, str) else tuple(x) for x in sentences]
     rows = model.tokenizer(texts, truncation=True, **{"max_length": fixed} if fixed else {})
-    # Padded here because some tokenizers, like GPT-2's, have no padding token and refuse.
-    length, padding = fixed or max(map(len, rows["input_ids"])), {"input_ids": model.tokenizer.pad_token_id or 0}
-    batch = {
-        name: torch.tensor([[*row, *[padding.get(name, 0)] * (length - len(row))] for row in rows[name]]).long()
-        for name in rows
-    }
+    with _with_padding_token(model):
+        padded = model.tokenizer.pad(rows, padding="max_length" if fixed else "longest", max_length=fixed)
+    batch = {name: torch.tensor(values, dtype=torch.int64) for name, values in padded.items()}
     ids = batch["input_ids"]
     if "decoder_input_ids" in model.hints:
         batch["decoder_input_ids"] = ids
@@ -186,3 +185,18 @@ def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
         return {name: value for name, value in batch.items() if name in model.names}
     usual = {"token_type_ids": torch.zeros_like(ids), "position_ids": torch.arange(ids.shape[1]).expand_as(ids)} | batch
     return {name: usual[name].to(spec.dtype) for name, spec in model.signature.specs.items() if name in usual}
+
+
+@contextmanager
+def _with_padding_token(model: Any) -> Iterator[None]:
+    """Lend one to a tokenizer that has none, like GPT-2's: the one that the model looks for, or else the end token."""
+    tokenizer = model.tokenizer
+    if tokenizer.pad_token_id is not None:
+        yield
+        return
+    choices = getattr(transformers_config(model), "pad_token_id", None), tokenizer.eos_token_id, 0
+    tokenizer.pad_token_id = next(x for x in choices if x is not None and 0 <= x < len(tokenizer))
+    try:
+        yield
+    finally:
+        tokenizer.pad_token = None

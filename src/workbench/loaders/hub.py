@@ -13,6 +13,7 @@ from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32, float_precision
 from workbench.core.signature import ANY_SIZE, Spec
 from workbench.loaders import sentence_encoder
+from workbench.loaders.missing_weights import runs_without
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel
@@ -126,16 +127,16 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
     missing = sorted(loaded["missing_keys"])
     if missing and all(name.startswith("pooler.") for name in missing):  # BERT's is optional, and often not saved
         module.pooler, missing = None, []
-    if missing:
-        raise WorkbenchError(
-            f"The checkpoint of {repository.name} lacks weights that a {type(module).__name__} needs, which would "
-            f"be filled at random: {_some(missing)}."
-        )
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # for one forward pass; decoding brings its own cache
         if hasattr(part, "name_or_path"):  # or the fingerprint would depend on where the hub's cache is
             part.name_or_path = part.config.name_or_path = repository.name
+    if missing and not runs_without(module.eval(), missing, hints_for(module)):
+        raise WorkbenchError(
+            f"The checkpoint of {repository.name} lacks weights that a {type(module).__name__} needs, which would "
+            f"be filled at random: {_some(missing)}."
+        )
     return module.eval(), sorted(loaded["unexpected_keys"])
 
 

@@ -28,6 +28,11 @@ def task_and_classes(config: Mapping[str, Any]) -> tuple[str | None, list[str]]:
     return task, [] if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
 
 
+def transformers_config(model: Any) -> Any:
+    """Return the configuration of a loaded model that is a transformers module, and otherwise None."""
+    return model.source.config if getattr(model, "from_transformers", False) else None
+
+
 def _timm_classes(config: Mapping[str, Any], count: int) -> list[str]:
     if names := config.get("label_names") or config["pretrained_cfg"].get("label_names"):
         return list(names)

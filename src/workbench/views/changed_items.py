@@ -2,12 +2,14 @@
 
 import base64
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageOps
 
 from workbench.core import files
+from workbench.inputs.datasets.base import FilePath
 from workbench.reports.result import Result
 from workbench.views import outlines, style
 
@@ -48,10 +50,11 @@ def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
 
 def _thumbnail(row: dict[str, Any]) -> str:
     """Empty for a text. Boxes are drawn on a blank if their picture is not a file, or is gone."""
-    try:
-        with Image.open(row["input"], formats=files.PICTURE_FORMATS) as opened:
+    picture = None
+    if isinstance(row["input"], FilePath):
+        with suppress(OSError, ValueError), Image.open(row["input"], formats=files.PICTURE_FORMATS) as opened:
             picture = ImageOps.contain(ImageOps.exif_transpose(opened).convert("RGB"), (_SIDE, _SIDE))
-    except (OSError, ValueError):
+    if picture is None:
         if "boxes" not in row:
             return ""
         picture = Image.new("RGB", (_SIDE, _SIDE), style.FAINT)

@@ -8,12 +8,16 @@ from typing import Any
 from workbench.loaders.model import Model
 
 
+class FilePath(str):
+    """The path of an item's file. Only this is ever opened for display, and never a text that reads like a path."""
+
+
 @dataclass
 class Batch:
     inputs: Any  # as `compare` takes the inputs of one call
     labels: Any  # with one entry for each item; None if there are none
     count: int  # of its items; a batch of a fixed size may be filled up with more
-    sources: list[str]  # each item's text or path, where it has one
+    sources: list[str]  # each item's text or FilePath, where it has one
     first: int = 0  # the number of its first item in the dataset
 
     @property

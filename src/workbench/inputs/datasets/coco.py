@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from workbench.core.errors import InputError, one_line
+from workbench.inputs.datasets import masks
 from workbench.inputs.datasets.items import Item, ItemDataset
-from workbench.inputs.datasets.labels import class_named, name_table
+from workbench.inputs.datasets.labels import Classes
 from workbench.inputs.reading import text_of, upright_rgb
 from workbench.loaders.model import Model
+
+_MOST_CLASSES = 1_000_000  # larger ids are a database's keys, and no model's class numbers
 
 
 class Coco(ItemDataset):
@@ -35,19 +38,38 @@ class Coco(ItemDataset):
         super().__init__(path.name, items)
 
     def class_names(self, model: Model) -> list[str]:
-        numbers = range(max(self._categories, default=-1) + 1)
-        return model.class_names or [self._categories.get(number, str(number)) for number in numbers]
+        last = max(self._categories, default=-1)
+        if model.class_names or last > _MOST_CLASSES:
+            return model.class_names
+        return [self._categories.get(number, str(number)) for number in range(last + 1)]
 
     def _labels(self, model: Model | None, task: str | None) -> list[Any]:
-        """A category is the model's class of the same name, if the model names them all, and otherwise its id."""
-        table = name_table(model.class_names) if model else {}
         used = {box[1] for item in self.items if item.label for box in item.label["boxes"]}
-        named = {number: class_named(self._categories.get(number, ""), table) for number in used}
-        classes = {number: number for number in used} if None in named.values() else named
-        order = [] if table else sorted(self._categories)
+        if used:
+            masks.require_whole_pictures(model, "boxes")
+        if model and model.class_names:
+            classes, order = self._classes_by_name(Classes(model.class_names), used), []
+        else:
+            classes, order = {number: number for number in used}, sorted(self._categories)
         return [item.label and item.label | {"classes": classes, "categories": order} for item in self.items]
 
-    def _label(self, label: Any, item: Item, size: tuple[int, ...]) -> Any:
+    def _classes_by_name(self, classes: Classes, used: set[int]) -> dict[int, int]:
+        """A category is the class of the same name. One that is spelt otherwise follows the numbering of the rest."""
+        named = {x: found for x, name in self._categories.items() if (found := classes.named(name)) is not None}
+        if not (unnamed := sorted(used - named.keys())):
+            return named
+        numberings = [{number: number for number in used | self._categories.keys() if number < len(classes.names)}]
+        if len(self._categories) == len(classes.names):
+            numberings.insert(0, {number: rank for rank, number in enumerate(sorted(self._categories))})
+        for numbering in numberings:
+            if named.items() <= numbering.items() and used <= numbering.keys():
+                return numbering
+        raise InputError(
+            f"The category {self._categories.get(unnamed[0], unnamed[0])!r} of {self.name} is none of the model's "
+            "classes, and the file numbers its categories otherwise than the model. Give it the model's name for it."
+        )
+
+    def _label(self, label: Any, item: Item, size: tuple[int, ...], model: Model | None) -> Any:
         if label is None:
             return None
         corners, categories, crowds = ([box[part] for box in label["boxes"]] for part in range(3))

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.inputs import reading
-from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
-from workbench.inputs.datasets.labels import class_numbers
+from workbench.inputs.datasets import masks
+from workbench.inputs.datasets.base import Batch, Dataset, FilePath, fixed_batch_size
+from workbench.inputs.datasets.labels import Classes
 from workbench.loaders.model import Model
+from workbench.loaders.tasks import transformers_config
 
 _FEWEST_BATCHES = 8  # so that some can be set aside, to calibrate on or to check a repair
 
@@ -28,7 +28,7 @@ class Item:
 
     @property
     def source(self) -> str:
-        return str(self.content) if isinstance(self.content, Path) else " | ".join(self.content)
+        return FilePath(self.content) if isinstance(self.content, Path) else " | ".join(self.content)
 
 
 class ItemDataset(Dataset):
@@ -59,33 +59,38 @@ class ItemDataset(Dataset):
             return [None] * len(written)
         if not isinstance(written[0], str) or task == "transcription":
             return written
-        places, names = [item.place for item in self.items], self.class_names(model) if model else []
-        return class_numbers(written, places, names, classes_only=task == "classification")
+        places, classes = [item.place for item in self.items], Classes(self.class_names(model) if model else [])
+        counted = classes.are_counted_by(item.label for item in self._items)  # a limit must not change their meaning
+        return classes.numbers(written, places, counted=counted, classes_only=task == "classification")
 
     def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
         items, labels = self.items, self._labels(model, task)
-        usual = 1 if task == "detection" else 16 if isinstance(items[0].content, Path) else 32
-        usual = 2 if task == "detection" and model and model.preprocess_together else usual
+        usual = _usual_batch_size(items[0], model, task)
         size = self.batch_size or fixed_batch_size(model) or min(usual, math.ceil(len(items) / _FEWEST_BATCHES))
         for start in range(0, len(items), size):
             for count, inputs, sizes in _prepared(items[start : start + size], model, task):
                 group = range(start, start + count)
-                made = [self._label(labels[n], items[n], size_) for n, size_ in zip(group, sizes, strict=True)]
+                made = [self._label(labels[n], items[n], size_, model) for n, size_ in zip(group, sizes, strict=True)]
                 yield Batch(inputs, _together(made), count, [items[n].source for n in group])
                 start += count
 
-    def _label(self, label: Any, item: Item, size: tuple[int, ...]) -> Any:
+    def _label(self, label: Any, item: Item, size: tuple[int, ...], model: Model | None) -> Any:
         """`size` is the height and width of the prepared picture."""
         if not isinstance(label, Path):
             return label
-        try:
-            with Image.open(label) as picture:
-                mask = np.array(picture, dtype=np.int64)
-        except OSError as error:
-            raise InputError(f"{item.place}: cannot read the mask {label}: {error}") from None
-        if mask.ndim != 2:
-            raise InputError(f"{item.place}: the mask {label} is in colour, where each pixel must be a class number.")
-        return torch.from_numpy(mask)
+        return _read(item, lambda picture: masks.read(label, picture, model))
+
+
+def _usual_batch_size(item: Item, model: Model | None, task: str | None) -> int:
+    if task == "detection":
+        return 2 if model and model.preprocess_together else 1
+    if isinstance(item.content, Path):
+        return 16
+    # A decoder that classifies finds the end of a text by its padding token, and takes no batch without one.
+    config = model and transformers_config(model)
+    if task == "classification" and config and getattr(config, "pad_token_id", 0) is None:
+        return 1
+    return 32
 
 
 def _together(labels: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 from workbench.core import trees
 from workbench.core.errors import InputError
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
-from workbench.inputs.datasets.labels import class_numbers
+from workbench.inputs.datasets.labels import Classes
 from workbench.loaders.model import Model
 
 
@@ -25,6 +25,7 @@ class StreamDataset(Dataset):
             source = torch_data.DataLoader(source, self.batch_size or fixed_batch_size(model) or 32)
         elif self.batch_size:
             raise InputError(f"batch_size cannot change {self.name}, which comes in batches already.")
+        classes = Classes(model.class_names if model else [])
         for given in source:
             inputs, labels = self._split(given, model)
             count, labels = count_items(inputs), list(labels) if isinstance(labels, tuple) else labels
@@ -35,7 +36,8 @@ class StreamDataset(Dataset):
                 )
             if labels is not None and isinstance(labels[0], str) and model and task == "classification":
                 places = [f"Item {seen + index}" for index in range(count)]
-                labels = torch.tensor(class_numbers(list(labels), places, model.class_names, classes_only=True))
+                counted = not classes.has_numerals  # one batch cannot tell, and a class number would be no text
+                labels = torch.tensor(classes.numbers(list(labels), places, counted=counted, classes_only=True))
             if self.limit and seen + count > self.limit:
                 inputs, labels = (_first(part, count, self.limit - seen) for part in (inputs, labels))
                 count = self.limit - seen

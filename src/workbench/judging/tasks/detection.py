@@ -16,10 +16,13 @@ from workbench.judging import intervals
 from workbench.judging.tasks import boxes
 from workbench.judging.tasks.boxes import Boxes
 from workbench.judging.tasks.criterion import Criterion, Row, Scores
+from workbench.loaders.model import Model
+from workbench.loaders.tasks import transformers_config
 
 _CONFIDENT = 0.5  # a box with this score, on either side, needs a partner
 _PARTNER = 0.4  # with at least this one, so that a score that only crosses the threshold is no change
 _OVERLAP = 0.75  # intersection over union; COCO's strict threshold
+_ROUNDING = 1e-4  # of fp32, in a score or in a corner's share of the picture
 
 
 class _Found(NamedTuple):
@@ -38,22 +41,26 @@ class _Picture(NamedTuple):
 class Detection(Criterion):
     name = "detection"
     unlabelled_drops = {"matched_boxes": 0.05}
-    _sigmoid = False
+    _processor: Any = None
+    _class_count = 0  # as the model itself gives it, where the data's categories may have gaps
+    _layout: boxes.Layout | None = None
+
+    def follow(self, model: Model) -> None:
+        self._processor = model.processor if hasattr(model.processor, "post_process_object_detection") else None
+        self._class_count = len(model.class_names) or getattr(transformers_config(model), "num_labels", 0)
 
     def learn(self, reference_outputs: list[Any]) -> None:
-        """With a softmax, most queries choose the last class, which means no object. A sigmoid has no such class."""
-        found = [x for outputs in reference_outputs for path, x in self.tensors(outputs).items() if "logits" in path]
-        if found and self.class_names:
-            self._sigmoid = found[0].shape[-1] == len(self.class_names)
-        elif found:
-            self._sigmoid = all(float((x.argmax(-1) == x.shape[-1] - 1).float().mean()) < 0.5 for x in found)
+        self._layout = boxes.layout_of(list(map(self.tensors, reference_outputs)), self._processor, self._class_count)
 
     def answers(self, outputs: Any, batch: Batch) -> Sequence[_Found]:
         sizes = picture_sizes(batch.inputs) or [(1, 1)] * batch.count
-        if (found := boxes.read(self.tensors(outputs), sizes, self._sigmoid)) is None:
-            layouts = "dicts of boxes, scores and labels; logits and pred_boxes; or [batch, 4 + classes, anchors]"
-            raise self.cannot_read(outputs, layouts)
+        if self._layout is None or (found := self._layout.read(self.tensors(outputs), sizes)) is None:
+            raise self.cannot_read(outputs, boxes.LAYOUTS)
         return [_Found(*pair) for pair in zip(found, sizes, strict=False)]
+
+    def is_identical(self, answer: _Found, reference: _Found) -> bool:
+        """Boxes with close scores swap places, and the doubtful ones hold noise that nobody reads."""
+        return _has_twins(answer.boxes, reference.boxes) and _has_twins(reference.boxes, answer.boxes)
 
     def score(self, answer: _Found, reference: _Found, label: Any, item: int) -> _Picture:
         return _Picture(answer.boxes, _truth(label, reference, item), *_match(answer.boxes, reference.boxes))
@@ -124,6 +131,16 @@ def _match(ours: Boxes, theirs: Boxes) -> tuple[list[int], list[int], list[int]]
         return side.classes[(side.scores >= _CONFIDENT) & ~paired].tolist()
 
     return [int(theirs.classes[column]) for _, column in pairs], alone(theirs, 1), alone(ours, 0)
+
+
+def _has_twins(side: Boxes, other: Boxes) -> bool:
+    """Say whether each box that counts has a copy of its own on the other side."""
+    from scipy.optimize import linear_sum_assignment
+
+    side = side.where(side.scores >= _PARTNER)
+    twins = (np.abs(side.corners[:, None] - other.corners) <= _ROUNDING).all(-1)
+    twins &= (np.abs(side.scores[:, None] - other.scores) <= _ROUNDING) & (side.classes[:, None] == other.classes)
+    return bool(twins[linear_sum_assignment(twins, maximize=True)].sum() == len(side.scores))
 
 
 def _drawn(found: Boxes) -> list[list[float]]:

@@ -11,8 +11,10 @@ from workbench.core.errors import InputError
 from workbench.inputs.datasets.base import Batch
 from workbench.judging import intervals
 from workbench.judging.tasks.criterion import Criterion, Row, Scores, binary_threshold
+from workbench.loaders.model import Model
+from workbench.loaders.tasks import transformers_config
 
-_IGNORED = 255  # as in Pascal VOC and Cityscapes; so is any negative label
+_WHITE = 255  # ignored as in Pascal VOC and Cityscapes, and so is any negative label
 
 
 class _Mask(NamedTuple):
@@ -20,20 +22,35 @@ class _Mask(NamedTuple):
     classes: int  # 0 if the model gives only the class
 
 
+class _Pixels(NamedTuple):
+    """How many pixels have one class."""
+
+    answered: int
+    labelled: int
+    both: int
+
+
 class _Overlap(NamedTuple):
     """With the labels, or else with the reference's mask."""
 
-    counts: dict[int, tuple[int, int]]  # for each class, the pixels in the intersection and in the union
+    counts: dict[int, _Pixels]  # by class
+    with_white: dict[int, _Pixels] | None  # the same with white as the class 1, for a black and white mask
     changed: float  # the share of pixels that are not the reference's
-    labelled: bool
 
 
 class Segmentation(Criterion):
     name = "segmentation"
     _threshold = 0.0
+    _ignored = -1  # a further label to ignore, which the model's configuration may name
+
+    def follow(self, model: Model) -> None:
+        ignored = getattr(transformers_config(model), "semantic_loss_ignore_index", _WHITE)
+        self._ignored = -1 if ignored == _WHITE else ignored
 
     def _maps(self, outputs: Any) -> torch.Tensor:
         needs = "one output of [batch, classes, height, width] or [batch, height, width]"
+        if any(path.endswith(("pred_masks", "masks_queries_logits")) for path in self.tensors(outputs)):
+            raise self.cannot_read(outputs, "a score for each class at each pixel, and not a mask for each object")
         maps = self.the_output(outputs, "out|logits|masks?", lambda x: x.ndim in (3, 4), needs)
         return maps[:, None] if maps.ndim == 3 else maps
 
@@ -59,20 +76,18 @@ class Segmentation(Criterion):
         if answer.pixels.shape != reference.pixels.shape:
             raise self.cannot_read(answer.pixels, f"masks of the reference's size, {list(reference.pixels.shape)}")
         truth = reference.pixels.long() if label is None else torch.as_tensor(label).long().view_as(answer.pixels)
-        if reference.classes == 2 and not (truth == 1).any():  # a black and white picture
-            truth = truth.masked_fill(truth == _IGNORED, 1)
-        counted = (truth >= 0) & ((truth != _IGNORED) | (reference.classes > _IGNORED))
-        got, truth = answer.pixels[counted].long(), truth[counted]
-        if reference.classes and (truth >= reference.classes).any():
+        got, changed = answer.pixels.long(), float((answer.pixels != reference.pixels).float().mean())
+        counted, with_white = truth >= 0, None
+        if label is not None:
+            counted &= (truth != self._ignored) & ((truth != _WHITE) | (reference.classes > _WHITE))
+            if (reference.classes or int(reference.pixels.max()) + 1) <= 2 and ((truth == 0) | (truth == _WHITE)).all():
+                with_white = _counts(got, (truth == _WHITE).long())
+        if reference.classes and (truth[counted] >= reference.classes).any():
             raise InputError(
-                f"The mask of item {item} has the class {int(truth.max())}, but the model's are 0 to "
+                f"The mask of item {item} has the class {int(truth[counted].max())}, but the model's are 0 to "
                 f"{reference.classes - 1}."
             )
-        size = int(torch.cat([got, truth, torch.zeros(1).long()]).max()) + 1
-        both, ours, theirs = (x.bincount(minlength=size) for x in (truth[got == truth], got[got >= 0], truth))
-        union = ours + theirs - both
-        counts = {x: (int(both[x]), int(union[x])) for x in union.nonzero().flatten().tolist()}
-        return _Overlap(counts, float((answer.pixels != reference.pixels).float().mean()), label is not None)
+        return _Overlap(_counts(got[counted], truth[counted]), with_white, changed)
 
     def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
         tables = _tables(ours, theirs)
@@ -99,20 +114,37 @@ class Segmentation(Criterion):
             if got[x] < want[x]
         ]
 
-    def no_evidence(self, theirs: Scores) -> str:
-        if len({number for x in theirs for number in x.counts}) < 2:
+    def blind_spot(self, theirs: Scores) -> str:
+        counts = [(number, x) for item in _as_labelled(theirs) for number, x in item.items()]
+        if len({number for number, x in counts if x.answered}) < 2:
             return "the reference gives every pixel the same class"
+        if len({number for number, x in counts if x.labelled}) < 2:
+            return "the labels give every pixel the same class"
         return ""
+
+
+def _counts(got: torch.Tensor, truth: torch.Tensor) -> dict[int, _Pixels]:
+    got, truth = got.flatten(), truth.flatten()
+    size = int(torch.cat([got, truth, torch.zeros(1).long()]).max()) + 1
+    columns = (x.bincount(minlength=size).tolist() for x in (got[got >= 0], truth, truth[got == truth]))
+    return {number: _Pixels(*row) for number, row in enumerate(zip(*columns, strict=True)) if any(row)}
+
+
+def _as_labelled(overlaps: Scores) -> list[dict[int, _Pixels]]:
+    """White is the foreground only if all the masks are black and white. Otherwise it marks ignored pixels."""
+    black_and_white = all(x.with_white is not None for x in overlaps)
+    return [x.with_white if black_and_white else x.counts for x in overlaps]
 
 
 def _tables(ours: Scores, theirs: Scores) -> np.ndarray:
     """[ours or theirs, item, class, intersection or union]."""
-    classes = 1 + max((number for x in (*ours, *theirs) for number in x.counts), default=0)
+    sides = _as_labelled(ours), _as_labelled(theirs)
+    classes = 1 + max((number for side in sides for counts in side for number in counts), default=0)
     tables = np.zeros((2, len(ours), classes, 2), np.int64)
-    for side, overlaps in enumerate((ours, theirs)):
-        for item, overlap in enumerate(overlaps):
-            for number, counts in overlap.counts.items():
-                tables[side, item, number] = counts
+    for side, items in enumerate(sides):
+        for item, counts in enumerate(items):
+            for number, x in counts.items():
+                tables[side, item, number] = x.both, x.answered + x.labelled - x.both
     return tables
 
 

@@ -1,0 +1,143 @@
+"""The cells of a CSV, TSV or JSONL file, as they are written."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import InputError, one_line
+from workbench.inputs.audio import is_audio
+from workbench.inputs.reading import is_picture, text_of
+
+TEXT_COLUMNS = r"text|prompt|sentence|review|query"
+INPUT_COLUMNS = rf"{TEXT_COLUMNS}|content|picture|image|img|photo|audio"
+INPUT_COLUMNS += r"|((image|img|audio|file)[ _]?)?(path|file|name)|input"
+LABEL_COLUMNS = (
+    r"labels?|transcript(ion)?|class|target|category|sentiment|mask|y|(class|label)[ _]?(id|name)|(gold|true)[ _]label"
+)
+_MOST_TITLES = 10
+_NUMBER = re.compile(r"[-\d.]+")
+Rows = dict[int, dict[str, Any]]  # by line, or by a spreadsheet's row; a cell is a text, or else JSON's list or object
+_Grid = list[list[str]]
+
+
+def rows_of(path: Path) -> Rows:
+    """Return the rows that are not empty, and raise if there are none."""
+    rows = _json_lines(path) if is_json_lines(path) else _delimited(path)
+    rows = {number: row for number, row in rows.items() if not all(map(is_blank, row.values()))}
+    if not rows:
+        raise InputError(f"{path} has no rows below its header.")
+    return rows
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() == ".jsonl"
+
+
+def is_blank(cell: Any) -> bool:
+    return isinstance(cell, str) and not cell.strip()
+
+
+def looks_like_a_name(cell: str) -> bool:
+    """Say whether a cell could name a column. If not, the table has no header, and its first item would be lost."""
+    return len(cell) < 40 and not _NUMBER.fullmatch(cell) and not names_a_file(cell)
+
+
+def names_a_file(cell: Any) -> bool:
+    if not isinstance(cell, str) or len(cell) >= 1000:
+        return False
+    name = cell.strip()
+    return is_picture(Path(name)) or is_audio(name) or name.lower().endswith(".npy")
+
+
+def _json_lines(path: Path) -> Rows:
+    rows = {}
+    for number, line in enumerate(text_of(path).split("\n"), 1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+            rows[number] = {name: _json_cell(value) for name, value in row.items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(f"Line {number} of {path.name} is not a JSON object: {one_line(line, 60)}") from None
+    return rows
+
+
+def _json_cell(value: Any) -> Any:
+    if value is None:
+        return ""
+    return value if isinstance(value, list | dict) else str(value)
+
+
+def _delimited(path: Path) -> Rows:
+    lines = text_of(path).split("\n")
+    above = _lines_above_header(lines)
+    header, *below = lines[above:]
+    if not any(map(str.strip, below)):  # pandas would take minutes over one line of a million cells
+        return {}
+    separator = max("\t,;|", key=header.count)  # a tab if there is none, so that a lone column keeps its commas
+    text = "\n".join(lines[above:])
+    try:
+        if separator == "\t" and "\t" in header:
+            names, *cells = _tab_separated(text, above)
+        else:
+            names, *cells = _grid(text, above, sep=separator)
+    except ValueError as error:
+        raise InputError(f"Cannot read {path} as a table with its header first: {one_line(str(error))}") from None
+    names = [name.strip() for name in names]
+    if not any(names[1:]) and any(cell.strip() for row in cells for cell in row[1:]):
+        raise InputError(f"Row {above + 1} of {path.name} must name its columns, but names only {names[0]!r}.")
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{path.name} has two columns called {twice[0]!r}.")
+    return {n: dict(zip(names, row, strict=True)) for n, row in enumerate(cells, above + 2)}
+
+
+def _grid(text: str, above: int, **dialect: Any) -> _Grid:
+    import pandas as pd
+
+    # Empty lines stand in for the titles, so that the line numbers in pandas' errors are those of the file.
+    settings = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skiprows": above}
+    frame = pd.read_csv(io.StringIO("\n" * above + text), header=None, **settings, **dialect)
+    return [[cell if isinstance(cell, str) else "" for cell in row] for row in frame.to_numpy().tolist()]
+
+
+def _tab_separated(text: str, above: int) -> _Grid:
+    """pandas and spreadsheets quote a cell that holds a tab or a line break, while corpora leave quotes as they are.
+
+    In a corpus, a quote that opens in one row and closes in a later one would swallow the rows in between.
+    """
+    quoted = None
+    if '"' in text:
+        with suppress(ValueError, csv.Error):
+            quoted = _grid(text, above, sep="\t", engine="python")  # only this engine rejects a stray quote
+    if quoted and len({line.count("\t") for line in text.split("\n") if line.strip()}) > 1:
+        return quoted
+    plain = [list(map(_unquoted, row)) for row in _grid(text, above, sep="\t", quoting=csv.QUOTE_NONE)]
+    return quoted if quoted and _columns_of_numbers(quoted) > _columns_of_numbers(plain) else plain
+
+
+def _columns_of_numbers(grid: _Grid) -> int:
+    columns = zip(*grid[1:], strict=True)
+    return sum(all(_NUMBER.fullmatch(cell.strip()) for cell in column if cell) for column in columns)
+
+
+def _unquoted(cell: str) -> str:
+    """Undo the way in which a spreadsheet quotes a cell that holds quotes."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def _lines_above_header(lines: list[str]) -> int:
+    """Count the empty lines at the top, and the titles too if a row that names the labels follows them."""
+    cells = ([x.strip('" \r') for x in re.split("[\t,;|]", line) if x.strip('" \r')] for line in lines)
+    filled = list(itertools.islice(((n, row) for n, row in enumerate(cells) if row), _MOST_TITLES + 1))
+    for number, row in filled:
+        if len(row) > 1 and all(map(looks_like_a_name, row)) and any(re.fullmatch(LABEL_COLUMNS, x, re.I) for x in row):
+            return number
+        is_title = lines[number].startswith("#") or len(row) == 1 and not re.fullmatch(INPUT_COLUMNS, row[0], re.I)
+        if not is_title:
+            break
+    return filled[0][0] if filled else 0
