@@ -40,4 +40,4 @@ def runs_without(module: Any, missing: list[str], hints: Mapping[str, Spec | Non
 
 def _ones(spec: Spec, floats: torch.dtype) -> torch.Tensor:
     shape = [size if isinstance(size, int) else _FREE_SIZE for size in spec.shape or ()]
-    return torch.ones(shape, dtype=floats if spec.dtype.is_floating_point else spec.dtype)
+    return torch.ones(shape, dtype=floats if spec.dtype == torch.float32 else spec.dtype)

@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from workbench.loaders.model import Model
 def read(path: Path, picture: Path, model: Model | None) -> torch.Tensor:
     """Return the class of each pixel. A processor that takes masks crops, resizes and renumbers them."""
     mask = _class_numbers(path)
-    processor = model.processor if model else None
+    processor: Any = model.processor if model else None
     if hasattr(processor, "preprocess") and "segmentation_maps" in inspect.signature(processor.preprocess).parameters:
         prepared = processor(reading.upright_rgb(picture), segmentation_maps=mask, return_tensors="pt")
         if "labels" not in prepared:

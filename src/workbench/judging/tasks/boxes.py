@@ -134,8 +134,9 @@ def _layout_of_queries(pairs: list[tuple[torch.Tensor, torch.Tensor]], processor
 def _are_finished_boxes(corners: torch.Tensor, scores: torch.Tensor, classes: torch.Tensor) -> bool:
     """Rows without a score are padding, which may hold anything."""
     real = (scores >= _LEAST_SCORE) & corners.isfinite().all(1)
-    upside_down = corners[real, 2:] < corners[real, :2]
-    return _are_scores(scores[real]) and not upside_down.any() and not (classes[real] % 1).any()
+    # A few doubtful boxes may be inside out. Many are if the numbers are centres and sizes.
+    inside_out = (corners[real, 2:] < corners[real, :2]).any(1)
+    return _are_scores(scores[real]) and bool(inside_out.sum() <= real.sum() / 10) and not (classes[real] % 1).any()
 
 
 def _are_scores(values: torch.Tensor) -> bool:
