@@ -82,7 +82,7 @@ def test_the_cache_key_covers_the_whole_package():
 
 def test_a_torch_that_lacks_a_private_name_still_imports_the_workbench():
     code = """import sys, torch
-del torch._C._get_fp32_precision_getter, torch._C.parse_ir, torch.cpu._is_vnni_supported
+del torch._C._get_fp32_precision_getter, torch._C.parse_ir
 for name in ("torch.jit._trace", "torch.jit._serialization", "torch._inductor", "torch.onnx._internal"):
     sys.modules[name] = None
 import workbench as wb

@@ -2,9 +2,11 @@
 
 import json
 
+import onnx
 import pytest
 import torch
 from models import attention, convnet, mlp, one, onnx_chain
+from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 from torch.nn.utils import prune
 
@@ -167,4 +169,53 @@ def test_a_product_that_the_quantiser_gets_wrong_stays_in_fp32(backend, shape, p
     model = (lambda x: product(x, weight)) if product else nn.Linear(*shape).eval()
     for precision in INT8:
         result = one(model, x, backend, precision, min_sqnr_db=100)
-        assert result.label == "agrees (nothing ran in int8)", result
+        assert (result.status, result.code) == ("unsupported", "precision_not_run"), result
+        assert result.sqnr_db > 100
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8_weights"])
+def test_layers_inside_a_branch_are_quantised(tmp_path, precision):
+    def rows(name):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 64])
+
+    def branch(name):
+        product = helper.make_node("MatMul", ["x", "weight"], [name])
+        return helper.make_graph([product], name, [], [rows(name)])
+
+    choice = helper.make_node("If", ["flag"], ["y"], then_branch=branch("later"), else_branch=branch("first"))
+    inputs = [rows("x"), helper.make_tensor_value_info("flag", TensorProto.BOOL, [1])]
+    weight = numpy_helper.from_array(torch.randn(64, 64).numpy(), "weight")
+    graph = helper.make_graph([choice], "merged", inputs, [rows("y")], [weight])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9), tmp_path / "if.onnx")
+    calls = [{"x": torch.randn(4, 64), "flag": torch.tensor([flag])} for flag in (False, True)]
+    result = one(tmp_path / "if.onnx", calls[0], precision=precision, more_inputs=calls[1:])
+    assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
+    assert result.sqnr_db < 60
+
+
+@pytest.mark.parametrize("precision", INT8)
+def test_the_default_weights_cannot_saturate_on_a_cpu_without_vnni(tmp_path, precision):
+    """Such a CPU adds two products of an unsigned activation and a signed weight in 16 bits."""
+
+    def can_saturate(path, **settings):
+        engine = wb.build(mlp(), torch.randn(8, 16), "onnxruntime", precision, device="cpu", **settings)
+        weights = [numpy_helper.to_array(x) for x in onnx.load(engine.save(path)).graph.initializer]
+        return any(2 * 255 * abs(x.astype(int)).max() >= 2**15 for x in weights if x.dtype == "int8" and x.ndim == 2)
+
+    assert not can_saturate(tmp_path / "default.onnx")
+    with pytest.warns(UserWarning, match="VNNI"):
+        assert can_saturate(tmp_path / "fast.onnx", options={"portable_int8": False})
+
+
+def test_masked_attention_at_fp32_is_not_said_to_run_in_int8(tmp_path):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q, k, v = super().forward(x).view(x.shape[0], x.shape[1], 3, 2, 16).permute(2, 0, 3, 1, 4)
+            places = torch.arange(x.shape[1])
+            return torch.where(places[:, None] >= places, q @ k.transpose(-1, -2) / 4, -1e4).softmax(-1) @ v
+
+    x, file = torch.randn(2, 6, 32), tmp_path / "attention.onnx"
+    axes = {"x": {0: "n", 1: "length"}}
+    torch.onnx.export(Attention(32, 96).eval(), (x,), file, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    result = one(file, x, "openvino")
+    assert (result.label, result.ran_as.quantised_share) == ("agrees", 0)

@@ -1,6 +1,7 @@
 import onnx
 import pytest
 import torch
+import transformers
 from models import one, onnx_chain
 from torch import nn
 
@@ -55,3 +56,12 @@ def test_layers_with_one_input_become_one_product_with_the_same_answers(precisio
     operators = [node.op_type for node in onnx.load(merged.save(tmp_path / "model.onnx")).graph.node]
     assert operators.count("MatMulNBits") == 1 and "Reciprocal" not in operators
     assert merged.ran_as.quantised_share == 1
+
+
+def test_a_transformers_model_that_reads_its_weights_directly_takes_8_bit_weights():
+    """WavLM hands the weights of its projections to torch's attention."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sound = {"conv_dim": [16, 16], "conv_stride": [5, 4], "conv_kernel": [10, 4], "num_conv_pos_embeddings": 16}
+    model = transformers.WavLMModel(transformers.WavLMConfig(**sizes, **sound)).eval()
+    result = one(model, {"input_values": torch.randn(2, 800)}, "eager", "int8_weights")
+    assert result.status == "agrees", result

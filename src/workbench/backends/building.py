@@ -25,6 +25,7 @@ from workbench.engines.callable import CallableEngine
 from workbench.engines.engine import Engine, FlatEngine
 from workbench.engines.generator import Generator
 from workbench.engines.probe import probe
+from workbench.inputs import held_out
 from workbench.inputs.arguments import as_list, samples
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.recording import record
@@ -70,6 +71,8 @@ def build(
         found, notes = recording.examples, recording.notes
         if calibration is None and precision_of(precision).calibrated:
             calibration = recording.inputs_of(recording.calibration_batches) or None
+    if calibration is None and precision_of(precision).calibrated:
+        calibration = held_out.part_for_calibration([x.inputs for x in found])
     plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options, threads=threads)
     plan.notes += model.notes() + notes
     engine = _build_here(plan, functools.partial(build_engine, chosen, plan))
@@ -105,7 +108,7 @@ def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibratio
         except Unsupported:
             if not tables:
                 raise
-    return Calibration(method, model.name, plan.identity, tables)
+    return Calibration(method, model.name, plan.identity, tables, sorted(held_out.digests_of(named)))
 
 
 def device_for(model: Model, given: str | torch.device | None) -> str:

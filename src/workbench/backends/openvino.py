@@ -152,8 +152,8 @@ class OpenVinoEngine(FlatEngine):
 
     def _computes_in_its_types(self) -> bool:
         """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
-        if self.precision in _HINTS:
-            return self._granted == self.precision
+        if self._plan.runs_at in _HINTS:
+            return self._granted == self._plan.runs_at
         if isinstance(self._file, OnnxModel):
             return not self._file.has_halves
         return not openvino_weights.has_half_activations(self._model)

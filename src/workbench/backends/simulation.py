@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from workbench.backends.onnxruntime import OrtEngine
 from workbench.backends.openvino import OpenVinoEngine
-from workbench.convert import onnx_graph, onnx_rounding, onnx_types
+from workbench.convert import onnx_rounding, onnx_types
 from workbench.convert.onnx_rounding import Types
-from workbench.core import cache, progress
+from workbench.core import progress
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import precision_of
 from workbench.engines import onnx_profile
@@ -29,10 +29,8 @@ class Simulation(OrtEngine):
     def __init__(self, real: OrtEngine | OpenVinoEngine, model: ir.Model, types: Types) -> None:
         onnx_rounding.require_types(model.graph)
         self._real, self._kernels = real, _kernels(model.graph, types)
-        onnx_rounding.round_through(model, types)
-        folder = cache.Scratch()
-        file = OnnxModel(onnx_graph.write(model, folder.path / "rounded.onnx"))
-        file.keep_alive, file.signature = folder, real._signature
+        file = onnx_rounding.rounded_file(model, types)
+        file.signature = real._signature
         plan = replace(real._plan, options={"runtime_optimiser": False}, notes=[])
         super().__init__(plan, file, onnx_profile.CPU, {})
         self.backend = real.backend
@@ -58,7 +56,8 @@ def simulation_of(engine: Engine) -> Engine | None:
     if isinstance(engine, OpenVinoEngine):
         if engine._computes_in_its_types():
             return None
-        refused = precision_of(engine.precision) if precision_of(engine.precision).half else None
+        hinted = precision_of(engine._plan.runs_at)
+        refused = hinted if hinted.half else None
     if not isinstance(file, OnnxModel):
         raise Unsupported("this CPU computes an OpenVINO file in another type than its own. Check its ONNX source")
     if not file.has_halves and not refused:

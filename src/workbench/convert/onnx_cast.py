@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
-from workbench.convert import onnx_graph
+from workbench.convert import onnx_graph, onnx_types
 from workbench.core import trees
 from workbench.loaders.onnx_file import ONNX_TYPES
 
@@ -59,6 +59,36 @@ def cast(model: ir.Model, dtype: torch.dtype, keep: Collection[str] = ()) -> Non
     for name, value in list(graph.initializers.items()):
         if not value.uses() and not value.is_graph_output():
             del graph.initializers[name]
+
+
+def widen_nodes(model: ir.Model, names: Collection[str]) -> None:
+    """Have those of these nodes that compute in a half type compute in fp32, and pass fp32 to each other."""
+    graph, wide = model.graph, dict[ir.Value, ir.Value]()
+
+    def widened(value: ir.Value, reader: ir.Node) -> ir.Value:
+        if value not in wide:
+            wide[value] = result = ir.val(f"{value.name}_widened", FLOAT, value.shape)
+            graph.insert_before(reader, ir.node("Cast", [value], {"to": FLOAT}, outputs=[result], name=result.name))
+        return wide[value]
+
+    for node in [x for x in graph if x.name in names and x.op_type != "Cast" and not onnx_types.subgraphs(x)]:
+        halves = {slot: x for slot, x in enumerate(node.inputs) if x and x.dtype in onnx_types.HALVES}
+        for slot, value in halves.items():
+            node.replace_input_with(slot, widened(value, node))
+        for value in [x for x in node.outputs if halves and x.dtype in onnx_types.HALVES]:
+            wide[_narrowed(graph, node, value)] = value
+    if wide:
+        RemoveUnusedNodesPass()(model)
+
+
+def _narrowed(graph: ir.Graph, node: ir.Node, value: ir.Value) -> ir.Value:
+    """Make this output of the node fp32. A cast of it takes over its name, its type and its readers."""
+    narrow = ir.val(value.name, value.dtype, value.shape)
+    value.replace_all_uses_with(narrow, replace_graph_outputs=True)
+    value.name, value.type = f"{value.name}_widened", ir.TensorType(FLOAT)
+    cast = ir.node("Cast", [value], {"to": int(narrow.dtype or 0)}, outputs=[narrow], name=f"cast_{narrow.name}")
+    graph.insert_after(node, cast)
+    return narrow
 
 
 def _convertible(node: ir.Node, target: ir.DataType) -> tuple[list[int], list[int]]:

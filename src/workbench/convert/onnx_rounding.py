@@ -7,14 +7,30 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
-from workbench.convert import onnx_graph
+from workbench.convert import onnx_graph, onnx_types
 from workbench.convert.onnx_types import HALVES, subgraphs
+from workbench.core import cache
 from workbench.core.errors import Unsupported
+from workbench.loaders.onnx_file import OnnxModel
 
 FLOAT = ir.DataType.FLOAT
 Types = dict[ir.Value, ir.DataType]
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision")
-_COPIES = ["Concat", "Constant", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
+_COPIES = (
+    "Concat",
+    "Constant",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+)
 _LARGEST_SETTING = 4  # a constant with more elements is a weight
 
 
@@ -107,6 +123,20 @@ def round_through(model: ir.Model, types: Types) -> None:
             graph.outputs[slot] = cast.outputs[0]
         if graph.outputs[slot].name != name:
             _take_name(graph.outputs[slot], name)
+
+
+def in_fp32(file: OnnxModel) -> OnnxModel:
+    """Return a temporary copy in which every node computes in fp32. Its inputs and outputs keep their types."""
+    return rounded_file(onnx_types.read(file), {})
+
+
+def rounded_file(model: ir.Model, types: Types) -> OnnxModel:
+    """Apply `round_through` to the model, and write it to a temporary file."""
+    round_through(model, types)
+    folder = cache.Scratch()
+    file = OnnxModel(onnx_graph.write(model, folder.path / "rounded.onnx"))
+    file.keep_alive = folder
+    return file
 
 
 def _is_rounded(value: ir.Value, types: Types) -> bool:

@@ -33,5 +33,7 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
 
 def _cast(plan: Plan, path: Path) -> None:
     model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=onnx_export.least_opset(plan))
-    onnx_cast.cast(model, plan.target.dtype, plan.keep)
+    if plan.model.stored_at != plan.precision:  # otherwise its fp32 nodes are those of an earlier repair
+        onnx_cast.cast(model, plan.target.dtype, plan.keep)
+    onnx_cast.widen_nodes(model, plan.keep)
     onnx_graph.write(model, path)

@@ -37,7 +37,6 @@ parse_ir = _function("torch._C", "parse_ir")
 function_from_graph = _function("torch._C", "_create_function_from_graph")
 operator_schemas = _function("torch._C", "_jit_get_schemas_for_operator")
 cpu_has_bf16 = _function("torch.cpu", "_is_avx512_bf16_supported")
-cpu_has_vnni = _function("torch.cpu", "_is_vnni_supported")
 
 
 def operator_types() -> Any:

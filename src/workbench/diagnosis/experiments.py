@@ -63,7 +63,7 @@ def _failing_on(engine: Engine, data: Workload, trial: Trial, parts: list[tuple[
     for index, batches in enumerate(parts):
         scores = scores_of(engine, data, replace(trial, batches=batches), outputs)
         assert data.evaluation and scores
-        failing |= {index} if data.evaluation.decide(scores).reason else set()
+        failing |= {index} if data.evaluation.decide(scores).status == "differs" else set()
     return failing
 
 

@@ -12,7 +12,7 @@ from workbench.core.codes import Code, code_of
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.precisions import precision_name
 from workbench.core.torch_compat import EXPORT_IMPORTS
-from workbench.diagnosis import causes, reproducer, search
+from workbench.diagnosis import causes, half_file, reproducer, search
 from workbench.diagnosis.against_reference import explain_difference
 from workbench.diagnosis.decoding.explain import explain_decoding
 from workbench.diagnosis.experiments import Experiments
@@ -141,7 +141,8 @@ def _investigate(
     if judge.reference.random:
         trial = Trial(registry.native(model), "fp32", "cpu")
     experiments = Experiments(model, workload, trial, judge, data, isolate)
-    comparable = judge.external and not judge.reference.random and not isolate
+    in_its_types = built and not isolate and half_file.types_are_at_fault(experiments)
+    comparable = judge.external and not (judge.reference.random or isolate or in_its_types)
     if comparable and (why := explain_difference(Pair(experiments, other, failing))):
         return why
     if model.device:
@@ -154,6 +155,8 @@ def _investigate(
             finding = search.locate(experiments, failing, severity, built=built, through=layer)
     except Unsupported as error:
         raise WorkbenchError(f"the model cannot be taken apart: {error}") from error
+    if in_its_types:
+        return _explanation(experiments, finding, *half_file.diagnose(experiments, finding))
     return _explanation(experiments, finding, *causes.diagnose(experiments, finding, failing, built=built), built=built)
 
 

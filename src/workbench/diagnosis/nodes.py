@@ -10,15 +10,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from workbench.convert import onnx_export, onnx_graph
+from workbench.convert import onnx_export, onnx_graph, onnx_rounding, onnx_types
 from workbench.convert.plan import Plan
 from workbench.core import cache, trees
 from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, line_in
 from workbench.engines.onnx_profile import CPU
 from workbench.inputs.arguments import Sample
 from workbench.judging.verdict import Verdict
-from workbench.loaders.onnx_file import ONNX_TYPES, OnnxModel
+from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
 
+_HALVES = (torch.float16, torch.bfloat16)
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -27,11 +28,16 @@ class NodeSteps(Steps, Graph):
         self.judge, self.label, self.file = judge, sample.label, model
         # The weights are written once; every piece of the graph refers to that file.
         self._folder = cache.Scratch()
-        source = onnx_graph.read(onnx_export.exported(Plan(model, [sample.inputs])))
-        self._model = ir.load(onnx_graph.write(source, self._folder.path / "weights.onnx"))
+        read = onnx_types.read if model.holds_halves else onnx_graph.read
+        source = read(onnx_export.exported(Plan(model, [sample.inputs])))
+        self._model = self._as_declared = ir.load(onnx_graph.write(source, self._folder.path / "weights.onnx"))
+        given = trees.tensors(sample.inputs)
+        if model.holds_halves:  # its true values are those of fp32, and only the pieces keep the half types
+            onnx_rounding.widen(source)
+            self._model = ir.load(onnx_graph.write(source, self._folder.path / "widened.onnx"))
+            given = {name: x.float() if x.dtype in _HALVES else x for name, x in given.items()}
         constants = onnx_graph.constants(self._model.graph)
         self.nodes = {str(node.name): node for node in self._model.graph if not constants.issuperset(node.outputs)}
-        given = trees.tensors(sample.inputs)
         inputs = {name: given[name].contiguous() for name in model.input_names}
         self.inputs = {name: name for name in inputs}
         self._last: tuple[Any, Any] = None, None  # session, with the nodes and outputs that it is for
@@ -44,25 +50,27 @@ class NodeSteps(Steps, Graph):
                 own = [x for value in node.inputs if value in constants for x in _stored(value)]
                 self.steps.append(Step(name, node.op_type, _made(node), source_line, reads, own))
 
-    def _cut_out(self, groups: list[list[str]], values: Values, outputs: list[str]) -> tuple[Path, Values]:
+    def _cut_out(
+        self, source: ir.Model, groups: list[list[str]], values: Values, outputs: list[str]
+    ) -> tuple[Path, Values]:
         """A file with these nodes, and its inputs: whatever a group reads from outside it is taken from `values`."""
-        graph = self._model.graph.clone()
+        graph = source.graph.clone()
         nodes, inputs, feeds = {node.name: node for node in graph}, dict[str, ir.Value](), {}
         for group in groups:
             inside = {key for name in group for key in _made(nodes[name])}
             for node in (inner for name in group for inner in onnx_graph.nested(nodes[name])):
                 for slot, read in enumerate(node.inputs):
                     if read and read.name in values and read.name not in inside:
-                        tensor = feeds[name := f"{read.name}_given"] = values[read.name]
+                        tensor = feeds[name := f"{read.name}_given"] = _in_type_of(read, values[read.name])
                         node.replace_input_with(slot, inputs.setdefault(name, _declared(name, tensor)))
         graph.inputs.extend(inputs.values())
         piece = ir.convenience.extract(graph, list(inputs.values()), outputs)
         for value in (value for node in piece for value in node.outputs):
             value.shape = None  # a file may declare a wrong one
-            if value.name in values:
+            if value.name in values and value.dtype not in onnx_types.HALVES:
                 value.type = ir.TensorType(ir.DataType(ONNX_TYPES[values[value.name].dtype]))
-        path, functions = self._folder.path / f"{uuid.uuid4().hex}.onnx", list(self._model.functions.values())
-        ir.save(ir.Model(piece, ir_version=max(4, self._model.ir_version), functions=functions), path)
+        path, functions = self._folder.path / f"{uuid.uuid4().hex}.onnx", list(source.functions.values())
+        ir.save(ir.Model(piece, ir_version=max(4, source.ir_version), functions=functions), path)
         return path, feeds
 
     def _run(self, nodes: list[str], values: Values, outputs: list[str]) -> Values:
@@ -75,7 +83,7 @@ class NodeSteps(Steps, Graph):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         if self._last[0] != (nodes, outputs):
-            path, _ = self._cut_out([nodes], values, outputs)
+            path, _ = self._cut_out(self._model, [nodes], values, outputs)
             self._last = (nodes, outputs), onnxruntime.InferenceSession(os.fspath(path), options, [CPU])
         feeds = {port.name: values[port.name.removesuffix("_given")] for port in self._last[1].get_inputs()}
         arrays = self._last[1].run(outputs, {name: trees.as_array(x.contiguous()) for name, x in feeds.items()})
@@ -89,7 +97,8 @@ class NodeSteps(Steps, Graph):
             needed.update(self.file.output_names)
             read_inside = {name for step in group for name in step.reads}
             outputs += [x for step in group for x in step.keys if expose or x in needed or x not in read_inside]
-        path, inputs = self._cut_out([[step.layer for step in group] for group in groups], values, outputs)
+        layers = [[step.layer for step in group] for group in groups]
+        path, inputs = self._cut_out(self._as_declared, layers, values, outputs)
         model = OnnxModel(path)
         model.keep_alive = self._folder
         return Piece(model, [Sample(self.label, inputs)], [{name: values[name] for name in outputs}])
@@ -138,6 +147,10 @@ def _stored(value: ir.Value | None) -> list[torch.Tensor]:
 
 def _made(node: ir.Node) -> list[str]:
     return [value.name for value in node.outputs if value.name]
+
+
+def _in_type_of(value: ir.Value, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(TORCH_TYPES[value.dtype]) if value.dtype and value.dtype in onnx_types.HALVES else tensor
 
 
 def _declared(name: str, tensor: torch.Tensor) -> ir.Value:

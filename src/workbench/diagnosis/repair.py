@@ -119,7 +119,9 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     trials = [replace(trial, timing=comparison.timing)] + [plain] * comparison.timing
     result, *baselines = comparison.run(trials)
     fix = Repair(result, result.kept_in_fp32, next(iter(baselines), None), held_out, summary)
-    if result.status != "agrees":
+    if result.status == "unchecked":
+        fix.summary += f" The final check could not confirm it: {result.reason}."
+    elif result.status != "agrees":
         fix.summary += f" It is not repaired: on the final check it {result.status}."
     elif held_out:
         fix.summary += (

@@ -36,7 +36,9 @@ class _Watch(TorchDispatchMode):
         floats = [FLOAT_FORMATS[dtype] for dtype in operands if dtype in FLOAT_FORMATS]
         # Rotary position embeddings make their angles with an outer product, in fp32 at every precision.
         is_outer = name in ("bmm", "matmul") and args[0].shape[-1] == 1
-        if not is_outer and (name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES)):
+        if getattr(operator, "namespace", "") == "quantized" and name.startswith(("linear", "conv", "matmul")):
+            self.kernels.products += floats[:1] if "fp16" in name else ["int8"]
+        elif not is_outer and (name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES)):
             self.kernels.products += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:
             self.kernels.others += floats[:1]

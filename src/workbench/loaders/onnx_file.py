@@ -12,6 +12,7 @@ from workbench.core import cache, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import existing
+from workbench.core.precisions import precision_of
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.loaders import onnx_contents
 from workbench.loaders.model import FileModel
@@ -102,6 +103,11 @@ class OnnxModel(FileModel):
     def _proto(self) -> onnx.ModelProto:
         file = self.without_links()  # which owns its folder
         return onnx.load(file.path, format="protobuf")
+
+    @property
+    def holds_halves(self) -> bool:
+        """Whether a half type is the coarsest format in the file."""
+        return self.has_halves and precision_of(self.holds).half
 
     def notes(self) -> list[str]:
         notes = super().notes()

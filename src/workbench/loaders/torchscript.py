@@ -1,6 +1,7 @@
 """TorchScript files and TorchScript IR text."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ class ScriptModel(Model):
         self.training = any(getattr(module, "training", False) for module in script.modules())
         if extra[METADATA_KEY]:  # an engine that the workbench saved, which takes flat tensors
             self.signature = Signature.from_json(extra[METADATA_KEY])
+        else:
+            self._format = _coarsest_format(str(script.inlined_graph))
         self.flat = self.signature is not None
         self.names = self.signature.names if self.signature else [x.name for x in script.forward.schema.arguments[1:]]
         self.defaults = {x.name: x.default_value for x in script.forward.schema.arguments if x.has_default_value()}
@@ -89,6 +92,16 @@ class IrModel(ScriptModel):
 
     def module(self, device: str = "cpu") -> torch.nn.Module:
         return Interpreter(self.graph())
+
+
+def _coarsest_format(graph: str) -> str:
+    """Name the precision of a graph by the operators that torch's own quantiser has left in it."""
+    operators = re.findall(r"= quantized::(\w+)", graph)
+    if any(re.search("[24]bit", name) for name in operators):
+        return "int4_weights"
+    if any("fp16" not in name for name in operators):
+        return "int8"
+    return "fp16" if operators else "fp32"
 
 
 def _spec(kind: Any) -> Spec | None:

@@ -122,7 +122,10 @@ def trials_for(comparison: BaseComparison, backends: list[Backend], precisions: 
         gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=comparison.can_calibrate, decoding=comparison.decoding
     )
     usual = [model.stored_at] if precision_of(model.stored_at).reduced else usual
-    usual = usual if model.holds == model.stored_at else [model.first_precision]
+    # With a reference, the question is whether the file itself is right, and not what else could be built from it.
+    is_checked_file = model.is_engine and not comparison.is_own_reference and not precision_of(model.stored_at).reduced
+    if is_checked_file or model.holds != model.stored_at:
+        usual = [model.first_precision]
     return [
         comparison.trial(backend, precision)
         for backend in backends

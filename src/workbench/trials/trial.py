@@ -98,7 +98,8 @@ def scores_of(engine: Engine, workload: Workload, trial: Trial, outputs: list[An
     def call(index: int, sample: Sample) -> Any:
         return _call(engine, sample) if workload.streams else outputs[index]
 
-    return workload.evaluation.score(None if trial.scored_already else call, trial.precision, workload.judged(trial))
+    batches, seen = workload.judged(trial), workload.calibrated_on(trial)
+    return workload.evaluation.score(None if trial.scored_already else call, trial.precision, batches, seen)
 
 
 def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
@@ -159,7 +160,7 @@ class Meter:
         progress.step("observing what ran")
         engine._unload()
         gc.collect()
-        if trial.unchanged and plan.model.is_engine:
+        if trial.unchanged and (plan.model.is_engine or trial.target.reduced):
             engine.precision = trial.precision  # what ran is then held against what the file holds
             limits = f"The file ran unchanged. It holds {trial.target.arithmetic}, so those limits apply."
             plan.notes.append(Note(limits, Code.RAN_AS_SAVED))

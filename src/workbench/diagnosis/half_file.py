@@ -1,0 +1,44 @@
+"""The cause of a fault that lies in the half types of an ONNX file, whose nodes cannot be asked for in fp32."""
+
+from dataclasses import replace
+
+import torch
+
+from workbench.convert import onnx_rounding
+from workbench.diagnosis.experiments import Experiments
+from workbench.diagnosis.search import Finding
+from workbench.loaders.onnx_file import OnnxModel
+
+
+def types_are_at_fault(experiments: Experiments) -> bool:
+    """Whether the model is a half-precision file that agrees once every node computes in fp32."""
+    model, trial = experiments.model, experiments.trial
+    if not (isinstance(model, OnnxModel) and model.holds_halves and trial.target.half):
+        return False
+    wide = replace(experiments, model=onnx_rounding.in_fp32(model), trial=replace(trial, unchanged=True))
+    wide.workload = replace(wide.workload, identity="")
+    wide.data = wide.data and replace(wide.data, identity="")
+    return wide.agrees()
+
+
+def diagnose(experiments: Experiments, finding: Finding) -> tuple[str, str]:
+    """Return the cause and a remedy."""
+    precision = experiments.model.holds
+    remedy = f"With every node in fp32, it agrees. wb.repair at {precision} looks for fewer nodes to keep in fp32."
+    return _cause(finding, experiments.trial.target.dtype), remedy
+
+
+def _cause(finding: Finding, dtype: torch.dtype) -> str:
+    """Hold the true outputs of the culprit to the range of the type, and see whether that alone does the harm."""
+    limits = torch.finfo(dtype)
+    squeezes = {
+        "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
+        "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
+    }
+    if finding.level is None:
+        return "lost precision"
+    floats = {key: x for key, x in finding.piece.want[0].items() if x.is_floating_point()}
+    for cause, squeeze in squeezes.items():
+        if finding.level.effect([{key: squeeze(x) for key, x in floats.items()}]).reason:
+            return cause
+    return "lost precision"
