@@ -132,3 +132,19 @@ def test_only_a_looser_limit_lifts_the_test_of_slices():
     assert judge(got, want, "bf16", Limits(tolerance=0.02)).reason
     for limits in (Limits(min_sqnr_db=20), Limits(tolerance=0.1), Limits(atol=1)):
         assert judge(got, want, "int8", limits).reason == ""
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_lost_score_beside_pixels_is_seen_in_one_or_two_rows(precision, rows):
+    want = torch.tensor([[120.0, 310, 480, 590, 0.92, 0.4], [64, 200, 333, 410, 0.81, 0.3]])[:rows]
+    assert judge(rounded(want, "fp16"), want, precision).reason == ""
+    assert "the slice [:, 4]" in judge(want.index_fill(1, torch.tensor(4), 0), want, precision).reason
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 0.003), ("fp16", 0.05), ("int8", 0.2)])
+def test_each_item_of_a_batch_is_held_to_its_own_signal(precision, error):
+    want = torch.randn(16, 32)
+    got = want + error * torch.randn(16, 32)
+    want[0] = got[0] = 200 * want[0]
+    assert "that item's own signal" in judge(got, want, precision).reason

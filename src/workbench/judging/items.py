@@ -12,6 +12,7 @@ from workbench.judging.slices import Fault
 _ALL_ITEMS = 1.5  # times the precision's limit, for the root mean square of the items' errors
 _ONE_ITEM = 3.0  # times the precision's limit, for any one item
 _CHANCE = 1e-3  # how often chance may make some item of a healthy batch look quieter or noisier than is allowed for
+_ITEMS_SAMPLED, _VALUES_SAMPLED = 64, 4096
 _NEGLIGIBLE = 1e-6  # of the output's scale: what fp32's own rounding leaves where the exact value is zero
 
 
@@ -33,7 +34,7 @@ def worst_fault(
     if not signal.any():
         return Fault()
     items, values = want.shape
-    quietest, noisiest = _range_by_chance(items, values)
+    quietest, noisiest = _range_by_chance(items, _values_that_count(want))
     typical = signal[signal > 0].median()
     # An item of few values, or of mostly zeros, may be small by chance. It then counts as a typical one.
     is_quiet = (signal < quietest * typical) & (want.count_nonzero(1) > values / 2)
@@ -54,7 +55,14 @@ def _magnitudes(rows: torch.Tensor, by_peak: bool) -> torch.Tensor:
     return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64) / math.sqrt(rows.shape[1])
 
 
-def _range_by_chance(items: int, values: int) -> tuple[float, float]:
+def _values_that_count(rows: torch.Tensor) -> float:
+    """Return how many of an item's values make up its signal. Where columns differ in unit, only the largest do."""
+    sampled = rows[:: math.ceil(len(rows) / _ITEMS_SAMPLED), :: math.ceil(rows.shape[1] / _VALUES_SAMPLED)]
+    energy = torch.nn.functional.normalize(sampled.double()).square().sum(0)
+    return max(1.0, float((energy.sum().square() / energy.square().sum()).nan_to_num()))
+
+
+def _range_by_chance(items: int, values: float) -> tuple[float, float]:
     """Return the least and the greatest root mean square that any of so many items of standard normal values has."""
     from scipy.special import chdtri
 

@@ -57,7 +57,7 @@ def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -
         count = _count(shape, axes)
         unlikely = _LIKELY * (1 - lowest / scale) / math.sqrt(count) if lowest >= 0 and highest <= 1 else 0.0
         dense = nonzero[axes] > count / 2 if count > 1 else None
-        are_columns = axes != (0,) or len(shape) == 1
+        are_columns = 0 not in axes or len(shape) == 1
         for what, wrong, signal, allowed in _tests(signals[axes], errors[axes], count, dense, are_columns, allowance):
             ratio = wrong / allowed.clamp_(min=allowance.share * unlikely).add_(absolute)
             index, failing = int(ratio.numpy().argmax()), int((ratio > 1).count_nonzero())
