@@ -19,7 +19,7 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("name", ["report_v2_task", "report_v2_decoding", "tuning_v1", "profile_v1"])
+@pytest.mark.parametrize("name", ["report_v2_task", "report_v2_decoding", "report_v3_gate", "tuning_v1", "profile_v1"])
 def test_a_stored_file_opens_whole_and_draws(name, tmp_path):
     opened = wb.load_report(path := STORED / f"{name}.json")
     assert holds(json.loads(opened.save(tmp_path / "again.json").read_bytes()), json.loads(path.read_bytes()))

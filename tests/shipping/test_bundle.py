@@ -6,13 +6,19 @@ import sys
 
 import language
 import numpy as np
+import onnx
 import pytest
 import torch
-from models import Nested, mlp
+from models import ROOT, Nested, mlp
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from workbench.cli import main
+from workbench.core.precisions import precision_of
+from workbench.judging.focus import Focus
+from workbench.judging.verdict import Limits
+from workbench.shipping.bundle import forward
 
 
 def check(folder, without=()):
@@ -65,6 +71,49 @@ def test_small_values_do_not_hide_behind_large_ones(tmp_path):
     np.savez(folder / "tests.npz", **tests)
     reseal(folder)
     assert "values of output are further off" in check(folder).stderr
+
+
+def with_other_bias(folder, change):
+    """As if this machine computed wrong answers from intact files."""
+    graph = onnx.load(folder / "model.onnx")
+    [bias] = (item for item in graph.graph.initializer if list(item.dims) == [4])
+    values = onnx.numpy_helper.to_array(bias).copy()
+    values[0] += change
+    bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
+    onnx.save(graph, folder / "model.onnx")
+    reseal(folder)
+    return check(folder)
+
+
+def test_one_loud_item_does_not_hide_that_the_others_changed(tmp_path):
+    model, x = nn.Linear(4, 4).eval(), torch.randn(1000, 4)
+    x[3] *= 10_000
+    data = DataLoader(TensorDataset(x, model(x).argmax(1)), 100)
+    folder = wb.build(model, data, "onnxruntime", "fp16", device="cpu").save_bundle(tmp_path, task="classification")
+    assert "99 of the 400 values of output are further off" in with_other_bias(folder, 1).stderr
+
+
+def test_changed_answers_fail_although_every_score_is_within_its_allowance(tmp_path):
+    model = nn.Linear(4, 4).eval()
+    model.bias.data += 50_000
+    folder = wb.build(model, torch.randn(100, 4), "onnxruntime", device="cpu").save_bundle(tmp_path)
+    done = with_other_bias(folder, 3)
+    assert done.returncode == 1 and "answers in output have changed" in done.stderr and "further" not in done.stderr
+
+
+@pytest.mark.parametrize("shape", [(100,), (100, 1), (2, 4), (100, 4), (8, 1000), (4, 16, 32), (2, 5, 8, 8)])
+@pytest.mark.parametrize(("precision", "noise"), [("fp32", 1e-6), ("fp16", 1e-3), ("int8", 0.03)])
+def test_another_machines_rounding_seldom_fails_the_check(shape, precision, noise):
+    script, failures = {"np": np, "HERE": ROOT}, 0
+    exec(forward._CHECK, script)
+    script["SETTINGS"] = {"engine": "", "runtime": {}, "calls": 1, "inputs": [], "outputs": ["output"]}
+    for _ in range(100):
+        want = torch.randn(shape)
+        here, there = (want + noise * torch.randn(shape) for _ in range(2))
+        vectors = forward._vectors("output", here, want, Limits(), precision_of(precision), Focus())
+        script["load"] = lambda *_, there=there: lambda _: [there.numpy()]
+        failures += any(script["faults"]({f"call0_{kind}0": x for kind, x in vectors.items()}))
+    assert failures <= 2
 
 
 def test_nested_inputs_several_calls_and_a_torchscript_file_as_it_is(tmp_path):

@@ -110,3 +110,19 @@ def test_an_engine_keeps_its_own_threads_and_leaves_torchs_alone(backend):
         seen.append(int(engine._config["INFERENCE_NUM_THREADS"]))
     torch.testing.assert_close(engine(x), model(x))
     assert seen == [before + 1] and torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize(
+    ("search", "message"),
+    [
+        ({"batch_sizes": [60_000]}, "would need .* WORKBENCH_MEMORY_GB allows 0.20 GB"),
+        ({"batch_sizes": [10**400]}, "would need over a billion GB"),
+        ({"batch_sizes": range(1, 10**12)}, "more than 64 choices"),
+        ({"threads": [10**6]}, "threads is a whole number from 1 to"),
+        ({"more_inputs": (torch.ones(1) for _ in range(10**12))}, "never ends"),
+    ],
+)
+def test_absurd_sizes_are_refused_before_anything_is_made(search, message, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_MEMORY_GB", "0.2")
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.tune(torch.nn.Linear(1024, 2).eval(), torch.randn(4, 1024), backends="eager", device="cpu", **search)

@@ -1,5 +1,6 @@
 """Plain PyTorch."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from workbench.backends.base import TorchBackend
 from workbench.convert import export
 from workbench.convert.plan import Plan
+from workbench.convert.stack_traces import copy_without_debug_records
 from workbench.convert.torch_module import cast, prepare
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs
@@ -87,7 +89,7 @@ class ScriptEngine(CallableEngine):
     def _save(self, path: Path) -> None:
         saved = self._plan.model.signature if self._plan.model.flat else None
         extra = {METADATA_KEY: saved.to_json()} if saved else {}
-        path.write_bytes(self._script(self._plan).save_to_buffer(_extra_files=extra))
+        copy_without_debug_records(io.BytesIO(self._script(self._plan).save_to_buffer(_extra_files=extra)), path)
 
 
 def script_serving(engine: Engine, *, optimise: bool) -> Serving:

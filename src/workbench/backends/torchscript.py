@@ -2,7 +2,6 @@
 
 import re
 import warnings
-import zipfile
 from pathlib import Path
 
 import torch
@@ -12,6 +11,7 @@ from workbench.backends.base import Switch, TorchBackend
 from workbench.backends.eager import ScriptEngine, script_serving
 from workbench.convert.export import Flat, as_list
 from workbench.convert.plan import Plan
+from workbench.convert.stack_traces import copy_without_debug_records
 from workbench.convert.torch_module import prepare
 from workbench.core import progress, snapshot, trees
 from workbench.core.arithmetic import arithmetic
@@ -69,10 +69,7 @@ class TraceEngine(FlatEngine):
         return super()._unsaved() + ["run it under torch.jit.optimized_execution(False)"] * bool(self._plan.options)
 
     def _save(self, path: Path) -> None:
-        """Without the debug records, which hold this machine's paths."""
-        with zipfile.ZipFile(still_cached(self._file)) as built, zipfile.ZipFile(path, "w") as saved:
-            for member in (x for x in built.infolist() if not x.filename.endswith(".debug_pkl")):
-                saved.writestr(member, built.read(member))
+        copy_without_debug_records(still_cached(self._file), path)
 
 
 class TorchScript(TorchBackend):

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import workbench as wb
 from workbench.cli.request import request
+from workbench.core import sources
+
+_FILES_READ = ("model", "inputs", "prompts", "weights", "more_inputs", "reference", "calibration")
 
 
 def _get_ready() -> None:
@@ -16,12 +19,14 @@ def _get_ready() -> None:
     forkserver.get_ready("workbench.trials.trial")
 
 
-def _require_suffixes(paths: list[str], what: str, suffixes: tuple[str, ...]) -> None:
+def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str, ...]) -> None:
     """Before the work, which would otherwise be lost."""
     from workbench.reports.outline import file_type
 
-    for path in paths:
+    for path in arguments.out:
         file_type(path, what, suffixes)
+    read = sources.files_of(*(vars(arguments).get(name) for name in _FILES_READ))
+    sources.protect(read, (Path(path).expanduser() for path in arguments.out))
 
 
 def _exit_code(problems: list[str]) -> int:
@@ -31,6 +36,10 @@ def _exit_code(problems: list[str]) -> int:
     for problem in problems:
         print(printable(f"FAILED: {problem}"), file=sys.stderr)
     return 1 if problems else 0
+
+
+def _is_same_file(one: str, other: str) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
 def _slowdown(arguments: argparse.Namespace) -> dict[str, float]:
@@ -44,7 +53,7 @@ def compare(arguments: argparse.Namespace) -> int:
     from workbench.reports.report import SUFFIXES
     from workbench.views import outlines, tables
 
-    _require_suffixes(arguments.out, "report", SUFFIXES)
+    _check_outputs(arguments, "report", SUFFIXES)
     baseline, backends, precisions = None, arguments.backend, arguments.precision
     if arguments.baseline is not None:
         baseline = diffs.as_report(arguments.baseline)
@@ -63,6 +72,8 @@ def compare(arguments: argparse.Namespace) -> int:
     for path in arguments.out:
         if change and Path(path).suffix.lower() in diffs.SUFFIXES:
             change._save(path, with_report=True)
+        elif change and change.regressions and _is_same_file(path, arguments.baseline):
+            print(f"{path} was left as it is, since the next run would pass against this one.", file=sys.stderr)
         else:
             report.save(path)
     return _exit_code(report.problems() + (change.regressions if change else []))
@@ -72,7 +83,7 @@ def diff(arguments: argparse.Namespace) -> int:
     """Say what got worse between two saved reports."""
     from workbench.reports.diff import SUFFIXES
 
-    _require_suffixes(arguments.out, "diff", SUFFIXES)
+    _check_outputs(arguments, "diff", SUFFIXES)
     print(change := wb.diff(arguments.before, arguments.after, **_slowdown(arguments)))
     for path in arguments.out:
         change.save(path)
@@ -84,7 +95,7 @@ def tune(arguments: argparse.Namespace) -> int:
     _get_ready()
     from workbench.reports.outline import MEASUREMENT_SUFFIXES
 
-    _require_suffixes(arguments.out, "tuning", MEASUREMENT_SUFFIXES)
+    _check_outputs(arguments, "tuning", MEASUREMENT_SUFFIXES)
     sizes, arguments.batch_size = arguments.batch_sizes or arguments.batch_size, None
     model, inputs, settings = request(arguments)
     search = {"backends": arguments.backend, "precisions": arguments.precision, "p99_ms": arguments.p99_ms}
@@ -99,7 +110,7 @@ def profile(arguments: argparse.Namespace) -> int:
     _get_ready()
     from workbench.reports.outline import MEASUREMENT_SUFFIXES
 
-    _require_suffixes(arguments.out, "profile", MEASUREMENT_SUFFIXES)
+    _check_outputs(arguments, "profile", MEASUREMENT_SUFFIXES)
     model, inputs, settings = request(arguments)
     print(found := wb.profile(model, inputs, arguments.backend, arguments.precision, **settings))
     for path in arguments.out:

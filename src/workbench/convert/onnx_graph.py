@@ -12,6 +12,8 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from workbench.convert.export import as_unsupported, module_path
 from workbench.convert.stack_traces import without_folders
+from workbench.core import privacy
+from workbench.core.signature import METADATA_KEY
 from workbench.loaders.onnx_file import OnnxModel
 
 _SINGLE_FILE_LIMIT = 1_900_000_000  # protobuf stops at 2 GiB
@@ -58,9 +60,14 @@ def write(model: ir.Model, path: Path) -> Path:
 
 
 def write_to_ship(model: ir.Model, path: Path) -> None:
-    """As one file if it fits, and without the builder's folders in its stack traces."""
+    """As one file if it fits, and without the builder's folders in its stack traces and metadata."""
     for node in (*model.graph.all_nodes(), *(node for x in model.functions.values() for node in x.all_nodes())):
         node.metadata_props.update({key: without_folders(text) for key, text in node.metadata_props.items()})
+        node.doc_string = node.doc_string and privacy.without_folders(without_folders(node.doc_string))
+    for part in (model, model.graph):  # other exporters name the checkpoint or the training data here
+        part.doc_string = part.doc_string and privacy.without_folders(part.doc_string)
+        others = {key: text for key, text in part.metadata_props.items() if key != METADATA_KEY}
+        part.metadata_props.update({key: privacy.without_folders(text) for key, text in others.items()})
     if sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value) > _SINGLE_FILE_LIMIT:
         write(model, path)
     else:

@@ -6,12 +6,12 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from workbench.core import cache, sweeper
+from workbench.core import cache, sources, sweeper
 from workbench.core.disk_space import CannotWrite
 from workbench.core.errors import WorkbenchError
 
@@ -64,10 +64,11 @@ def draft_in(parent: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def writing(given: PathLike) -> Iterator[Path]:
+def writing(given: PathLike, made_from: Iterable[str] = ()) -> Iterator[Path]:
     """A place to write a file and its sidecars; they replace what is at `given` only once they are complete.
 
-    As with a plain write, a link is followed, and a file keeps its permissions.
+    As with a plain write, a link at `given` is followed, and a file keeps its permissions. A link in the place of a
+    sidecar is replaced, since nobody named its target. None of the files `made_from` is ever replaced.
     """
     path = Path(given).expanduser().absolute()
     try:
@@ -77,11 +78,15 @@ def writing(given: PathLike) -> Iterator[Path]:
         with draft_in(None if _is_special(path) else target.parent) as draft:
             yield draft / name
             places = {x: path if x.name == name else target.parent / x.name for x in draft.iterdir()}
+            sources.protect(made_from, places.values())
             for place in places.values():
                 if place.exists() and not os.access(place, os.W_OK):
                     raise PermissionError(errno.EACCES, f"{place.name} is read-only")
             for file, place in places.items():
-                _replace(place, file)
+                if place != path and place.is_symlink():
+                    file.replace(place)
+                else:
+                    _replace(place, file)
     except OSError as error:
         raise CannotWrite(f"Cannot write {path}: {error.strerror or error}.") from error
 
@@ -95,13 +100,26 @@ def _replace(path: Path, new: Path) -> None:
     if path.exists():
         before = path.stat()
         if _is_special(path) or before.st_nlink > 1:  # a file's other names must see the new content too
-            with new.open("rb") as source, path.open("wb") as file:
-                shutil.copyfileobj(source, file)
+            _copy_into(path, new)
             return
         with suppress(PermissionError):
             os.chown(new, before.st_uid, before.st_gid)
         shutil.copymode(path, new)
     new.replace(os.path.realpath(path))
+
+
+def _copy_into(path: Path, new: Path) -> None:
+    """A file first grows to its new size, so that a full disk leaves its content as it was."""
+    with new.open("rb") as source, path.open("r+b" if path.is_file() else "wb") as file:
+        if path.is_file() and (old_size := path.stat().st_size) < new.stat().st_size:
+            try:
+                os.posix_fallocate(file.fileno(), 0, new.stat().st_size)
+            except OSError:
+                file.truncate(old_size)
+                raise
+        shutil.copyfileobj(source, file)
+        if path.is_file():
+            file.truncate()
 
 
 class _PatientFile(io.FileIO):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from workbench.core.environment import gigabytes
 from workbench.core.errors import InputError
 
 
@@ -16,7 +17,8 @@ def total() -> int:
 
 
 def require(bytes_: float, what: str) -> None:
-    if bytes_ > total():
-        raise InputError(
-            f"{what} would need {bytes_ / 1e9:,.1f} GB of memory; this machine has {total() / 1e9:.1f} GB."
-        )
+    limit = min(total(), gigabytes("WORKBENCH_MEMORY_GB", total()))
+    if bytes_ > limit:
+        needed = f"{bytes_ / 1e9:,.2f} GB" if bytes_ < 1e18 else "over a billion GB"
+        holder = "this machine has" if limit > 0.999 * total() else "WORKBENCH_MEMORY_GB allows"
+        raise InputError(f"{what} would need {needed} of memory; {holder} {limit / 1e9:.2f} GB.")

@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import socket
 from pathlib import Path
+from typing import Any
 
 # A slash that starts a word, or follows a compiler's flag or "file://". Those in addresses and fractions do not.
 _PATH_START = re.compile(r"(?:(?<![\w/.~<+)\]}*-])|(?<=[\s\"']-[IL])|(?<=file://))/(?=[^\s/])")
@@ -47,6 +49,19 @@ def without_folders(text: str) -> str:
         kept += [text[position:start], "/" if not is_path else inside if installed else ""]
         position = end
     return "".join([*kept, text[position:]])
+
+
+def forget_origin(folder: Path) -> None:
+    """Remove the paths that transformers keeps in the configuration of a tokenizer or processor saved here."""
+
+    def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
+        paths = [name for name in entries if name.endswith(("_file", "_path", "_dir"))]
+        return {name: x for name, x in entries.items() if not (name in paths and str(x).startswith("/"))}
+
+    for file in folder.glob("*_config.json"):
+        text = file.read_bytes()
+        if (plain := json.loads(text, object_hook=without_paths)) != json.loads(text):
+            file.write_text(json.dumps(plain, indent=2) + "\n", encoding="utf-8")
 
 
 def _end_of_folders(text: str, start: int) -> int:

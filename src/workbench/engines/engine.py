@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,11 +121,12 @@ class Engine(abc.ABC):
             warnings.warn(warning, stacklevel=2)
         return files.existing(path)
 
-    def _write(self, path: files.PathLike) -> str:
-        """Returns any warning."""
+    def _write(self, path: files.PathLike, made_from: Sequence[str] = ()) -> str:
+        """Returns any warning. It replaces neither the model's own files nor those in `made_from`."""
         if self._format:
             self._format.check_name(Path(path))
-        with files.writing(path) as draft, progress.captured(), plain_torch(self.device):
+        made_from = [*made_from, *self._plan.model.source_files()]
+        with files.writing(path, made_from) as draft, progress.captured(), plain_torch(self.device):
             self._save(draft)
         advice = " and ".join(self._unsaved())
         return advice and (

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,8 @@ from workbench.inputs.reading import from_file, text
 from workbench.inputs.seeded import random
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
+
+_MOST_CALLS = 10_000  # all their inputs and outputs are held in memory
 
 
 @dataclass
@@ -52,7 +55,10 @@ def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tup
 def as_list(given: Any, name: str) -> list[Any]:
     if isinstance(given, torch.Tensor | np.ndarray | Mapping | str | os.PathLike):
         raise InputError(f"{name} is a list with one entry for each call: wrap this {type(given).__name__} in [...].")
-    return [] if given is None else list(given)
+    calls = [] if given is None else list(itertools.islice(given, _MOST_CALLS + 1))
+    if len(calls) > _MOST_CALLS:
+        raise InputError(f"{name} has more than {_MOST_CALLS:,} calls, or never ends. Pass so much data as a dataset.")
+    return calls
 
 
 def sample(model: Model, given: Any, label: str) -> Sample:

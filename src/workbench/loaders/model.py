@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,7 @@ class Model:
     training = False
     checkpoint_precision = FP32.name  # that a transformers model's weights were published at
     fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
+    weights_file = ""  # the checkpoint that `weights=` named
     processor: Any = None  # what `preprocess` was made from: a transformers processor, or timm's settings
     _format = FP32.name  # the coarsest number format in a file
 
@@ -50,6 +52,12 @@ class Model:
         self.task: str | None = None  # if its repository says what it is for
         self.origin = ""  # a sentence that names the files and revision of a hub model
         self.read_from: tuple[str, Any] | None = None  # the path that was loaded, with its stamp at the time
+
+    def source_files(self) -> list[str]:
+        """The files that it was read from. Those of a folder are left out, since an export may well go there."""
+        named, stamps = self.read_from or ("", ())
+        found = [] if os.path.isdir(named) else [file for file, _, _ in stamps]
+        return [*found, *filter(None, [self.weights_file])]
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"
@@ -131,6 +139,9 @@ class FileModel(Model):
 
     def _files(self) -> dict[str, Path]:
         return {name: self.path.parent / name for name in [self.path.name, *self.sidecars]}
+
+    def source_files(self) -> list[str]:
+        return [*super().source_files(), *map(str, self._files().values())]
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self._files().values())

@@ -33,6 +33,7 @@ def with_weights(model: Model, weights: files.PathLike | Mapping[str, Any]) -> M
         raise WorkbenchError(f"{name} does not fit {model.name}: {one_line(str(error).partition(':')[2])}") from None
     loaded = TorchModel(module.eval())
     vars(loaded).update(vars(model), source=loaded.source, origin="")
+    loaded.weights_file = "" if isinstance(weights, Mapping) else str(files.existing(weights))
     return loaded
 
 

@@ -25,7 +25,7 @@ def regressions(before: Result, after: Result | None, old: Request, new: Request
         obstacle = _why_the_data_differs(old)
     elif metric.is_distance:  # it is measured from this run's own reference, and its limit has decided already
         return []
-    elif metric.items != baseline.items:
+    elif metric.items != baseline.items and baseline.reference_on_all is None and metric.reference_on_all is None:
         counts = f"it was measured on {baseline.items:,} items, and now on {metric.items:,}"
         obstacle = f"{counts}. Judge the same items as the baseline, {_NEW_BASELINE}"
     else:
@@ -55,7 +55,10 @@ def _why_the_data_differs(old: Request) -> str:
 
 def _fall(name: str, before: Metric, after: Metric) -> list[str]:
     budget = next((x for x in (after.max_drop, before.max_drop) if x is not None), 0.0)
-    old_value, old_reference, value, reference = before.value, before.reference, after.value, after.reference
+    # Items that were set aside to calibrate depend on the batches, so the figures are carried over to all the data.
+    (old_value, old_reference), (value, reference) = _on_all_items(before), _on_all_items(after)
+    if before.reference_on_all is None and before.items == after.items:  # the same ones, in a report of format 2
+        value, reference = after.value, after.reference
     if before.drop <= budget:
         checks = [(name, value, old_reference, "the baseline's reference")]
     else:  # it was past its budget already, which is no regression
@@ -67,3 +70,11 @@ def _fall(name: str, before: Metric, after: Metric) -> list[str]:
             text = f"{subject} has {after.name} {values}: past its budget of {100 * budget:g}%"
             return [Note(text, Code.METRIC_DROP)]
     return []
+
+
+def _on_all_items(metric: Metric) -> tuple[float, float]:
+    """The result's value and the reference's. The first is estimated from its drop, if items were set aside."""
+    if (whole := metric.reference_on_all) is None:
+        return metric.value, metric.reference
+    score = metric.as_score(whole)
+    return metric.as_score(score - metric.drop * abs(score)), whole  # `as_score` is its own inverse

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files
+from workbench.core import files, sources
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import precision_name
@@ -38,6 +38,7 @@ class Report(Outlined):
     created: str = ""
     # The inputs and the settings themselves, which an Explorer takes over. They are neither saved nor pickled.
     _asked: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
+    _made_from: list[str] = field(default_factory=list, compare=False)  # the files that `save` must not replace
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_asked": None}
@@ -205,6 +206,8 @@ class Report(Outlined):
 
         render: dict[str, Any] = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}
         render |= {".md": tables.report_markdown, ".xml": lambda x: junit.as_xml([junit.report_suite(x)])}
+        inputs = sources.files_of(self._asked[0]) if self._asked else []
+        sources.protect(self._made_from + inputs, [Path(path).expanduser()])
         return write(path, render[file_type(path, "report", SUFFIXES)](self))
 
 

@@ -15,7 +15,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import device_for
-from workbench.core import privacy, progress
+from workbench.core import privacy, progress, sources
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
 from workbench.core.environment import versions
@@ -90,6 +90,9 @@ class BaseComparison(abc.ABC):
     def _items_fingerprint(self) -> str | None:
         """The fingerprint of the data's items, in any order and batch size."""
         return None
+
+    def source_files(self) -> list[str]:
+        return sources.files_of(self.model, self.other, self.settings.calibration)
 
     def freeze(self, model: Model) -> tuple[Snapshot, str]:
         """A model as it is now, and its fingerprint."""
@@ -260,4 +263,5 @@ class BaseComparison(abc.ABC):
             "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or hardware("cpu"),
             dict(versions()),
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            _made_from=self.source_files(),
         )

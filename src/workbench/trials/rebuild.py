@@ -28,7 +28,8 @@ def save_engine(comparison: BaseComparison, result: Result, path: files.PathLike
 
 def write_engine(comparison: BaseComparison, result: Result, path: files.PathLike) -> str:
     """In a worker, from the build that was judged. Returns any warning."""
-    return on_engine(comparison, trial_of(comparison, result), "saving", _write, Path(path).expanduser().absolute())
+    trial, place = trial_of(comparison, result), Path(path).expanduser().absolute()
+    return on_engine(comparison, trial, "saving", _write, place, comparison.source_files())
 
 
 def on_engine(comparison: BaseComparison, trial: Trial, label: str, function: Callable[..., Any], *more: Any) -> Any:
@@ -38,5 +39,5 @@ def on_engine(comparison: BaseComparison, trial: Trial, label: str, function: Ca
     return outcome.value
 
 
-def _write(model: Model, workload: Workload, trial: Trial, path: Path) -> str:
-    return workload.build(model, trial)._write(path)
+def _write(model: Model, workload: Workload, trial: Trial, path: Path, made_from: list[str]) -> str:
+    return workload.build(model, trial)._write(path, made_from)

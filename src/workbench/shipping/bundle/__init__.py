@@ -1,9 +1,6 @@
 """An engine that agrees, in a folder with all that it takes to serve it and to check it on another machine."""
 
-import contextlib
-import hashlib
 import importlib.metadata
-import json
 import os
 import shutil
 import subprocess
@@ -13,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from workbench.backends import registry
-from workbench.core import files, progress
+from workbench.core import files, privacy, progress
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import known_fingerprint
 from workbench.engines.engine import Engine
 from workbench.reports.result import Result
+from workbench.reports.sharing import shareable
 from workbench.shipping.bundle import decoding, forward, script
+from workbench.shipping.bundle.folder import FORMAT, VERSION, draft_in, move_in, seal, to_replace
 from workbench.trials.base_comparison import BaseComparison
 from workbench.trials.compare import comparison_for
 from workbench.trials.comparison import Comparison
 from workbench.trials.rebuild import trial_of
 from workbench.trials.settings import Settings
 
-_FORMAT, _VERSION = "inference-workbench bundle", 1
+_LONGEST_WAIT = 1e6  # seconds; the system's own timers overflow not far above it
 
 
 def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **settings: Any) -> Path:
@@ -56,38 +55,19 @@ def save(comparison: BaseComparison, result: Result, folder: files.PathLike) -> 
     if isinstance(comparison, Comparison) and not result.all_outputs:  # from a saved report, which keeps no tensors
         return save(comparison, next(comparison.run([replace(trial_of(comparison, result), timing=False)])), folder)
     target = Path(folder).expanduser().absolute()
-    earlier = _earlier_files(target)
-    with files.writing(target / "settings.json") as place:
-        draft = place.parent
+    with draft_in(target) as draft:
         kind = forward if isinstance(comparison, Comparison) else decoding
         contents = kind.write(comparison, result, draft)  # type: ignore[attr-defined]
-        settings = {"format": _FORMAT, "version": _VERSION, "model": comparison.model.name, "backend": result.backend}
-        settings |= {"precision": result.variant, "verdict": repr(result), "verified_on": result.hardware}
+        settings = {"format": FORMAT, "version": VERSION, "model": shareable(comparison.model.name, "model")}
+        settings |= {"backend": result.backend, "precision": result.variant}
+        settings |= {"verdict": shareable(repr(result), "reason"), "verified_on": result.hardware}
         settings |= contents.settings | {"runtime": contents.serving.settings} | _preprocessing(comparison, draft)
-        settings["sha256"] = {file.name: _sha256(file) for file in sorted(draft.iterdir())}
-        (draft / "check.py").write_text(script.source(contents), encoding="utf-8")
-        (draft / "requirements.txt").write_text(_requirements(["numpy", *contents.serving.packages]), encoding="utf-8")
-        place.write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
-        written = {file.name for file in draft.iterdir()}
-        for name in sorted(x for x in written - earlier if (target / x).exists()):
-            raise WorkbenchError(f"{target / name} exists, and is not part of a bundle. Choose another folder.")
-        _try(draft, comparison.timeout)
-    for name in earlier - written:
-        (target / name).unlink(missing_ok=True)
+        requirements = _requirements(["numpy", *contents.serving.packages])
+        seal(draft, settings, {"check.py": script.source(contents), "requirements.txt": requirements})
+        names = [file.name for file in draft.iterdir()]
+        _try(draft, min(comparison.timeout, _LONGEST_WAIT))
+        move_in(draft, target, to_replace(target, names, comparison.source_files()))
     return target
-
-
-def _earlier_files(folder: Path) -> set[str]:
-    """Those of a bundle that is there already, which alone may be replaced."""
-    with contextlib.suppress(WorkbenchError, KeyError):
-        listed = files.read_json(folder / "settings.json", _FORMAT, _VERSION)[1]["sha256"]
-        return {"check.py", "requirements.txt", "settings.json", *(Path(name).name for name in listed)}
-    return set()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _requirements(packages: list[str]) -> str:
@@ -110,6 +90,7 @@ def _preprocessing(comparison: BaseComparison, folder: Path) -> dict[str, Any]:
                 part.save_pretrained(folder)
     for nested in [x for x in folder.iterdir() if x.is_dir()]:  # further chat templates
         shutil.rmtree(nested)
+    privacy.forget_origin(folder)
     pictures = model.processor if isinstance(model.processor, dict) else None
     known = {"pictures": pictures, "text_prefix": model.prompt, "class_names": model.class_names}
     return {name: value for name, value in known.items() if value}

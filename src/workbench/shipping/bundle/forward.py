@@ -1,4 +1,4 @@
-"""The test vectors of a forward pass: inputs, the reference's outputs, and the error allowed on each value."""
+"""The test vectors of a forward pass: inputs, the reference's outputs and answers, and how far each may be off."""
 
 import math
 from pathlib import Path
@@ -8,23 +8,30 @@ import numpy as np
 import torch
 
 from workbench.core import trees
+from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import Precision
 from workbench.core.signature import Spec
-from workbench.judging import masks
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import partners
 from workbench.judging.verdict import Limits, as_numbers
 from workbench.loaders import load
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
+from workbench.shipping.bundle.limits import allowances, answers
 from workbench.shipping.bundle.script import Contents
 from workbench.trials.comparison import Comparison
 from workbench.trials.rebuild import on_engine, trial_of
 from workbench.trials.workload import Trial, Workload
 
-_MOST_CALLS, _FEWEST_IN_SLICE = 8, 8
-_OTHER_ROUNDING = 3  # times the largest error here, which another machine's rounding may reach
-_CHECK = """def faults(tests):
+_MOST_CALLS = 8
+_CHECK = """def answers(scores, threshold):
+    # The class with the highest score at each place, or for a single score, whether it is over the threshold.
+    scores = scores.reshape(-1, 1) if scores.ndim < 2 else np.moveaxis(scores, 1 if scores.ndim > 3 else -1, -1)
+    scores = scores.reshape(-1, scores.shape[-1])
+    return scores[:, 0] > threshold if scores.shape[1] == 1 else scores.argmax(1)
+
+
+def faults(tests):
     run = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
     for call in range(SETTINGS["calls"]):
         outputs = run([tests[f"call{call}_input{index}"] for index in range(len(SETTINGS["inputs"]))])
@@ -40,6 +47,11 @@ _CHECK = """def faults(tests):
                 right = (got == want) | (got != got) & (want != want) | (np.abs(got.astype(float) - want) < allowed)
             if not (right := right | np.isinf(allowed)).all():
                 yield f"call {call}: {np.sum(~right)} of the {right.size} values of {name} are further off than allowed"
+            if f"call{call}_answers{index}" in tests:
+                verified = tests[f"call{call}_answers{index}"]  # negative where the best two classes tie
+                changed = (answers(got, tests[f"call{call}_threshold{index}"]) != verified)[verified >= 0]
+                if changed.sum() > tests[f"call{call}_may_change{index}"]:
+                    yield f"call {call}: {changed.sum()} of the {changed.size} answers in {name} have changed"
 """
 
 
@@ -55,9 +67,10 @@ def write(comparison: Comparison, result: Result, folder: Path) -> Contents:
         focus = comparison.data.focus.on(comparison.samples[number].inputs)
         for name, partner in partners(got, want, focus).items():
             if partner in names:
-                expected, allowed = _vectors(name, ours[partner], theirs[name], comparison.limits, trial.target, focus)
-                index = names.index(partner)
-                tests |= {f"call{number}_expected{index}": expected, f"call{number}_allowed{index}": allowed}
+                vectors = _vectors(name, ours[partner], theirs[name], comparison.limits, trial.target, focus)
+                tests |= {f"call{number}_{kind}{names.index(partner)}": x for kind, x in vectors.items()}
+    if not any("expected" in name for name in tests):
+        raise WorkbenchError("The bundle was not written, since the engine has no output that check.py could test.")
     np.savez_compressed(folder / "tests.npz", **tests)
     contents.settings |= {"engine": path.name, "outputs": names, "calls": len(calls)}
     return contents
@@ -97,32 +110,15 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
 
 
-def _vectors(name: str, got: Any, want: Any, limits: Limits, target: Precision, focus: Focus) -> tuple[np.ndarray, ...]:
-    """The expected values and their allowances. Another shape or integer that a metric forgave is the verified one."""
+def _vectors(name: str, got: Any, want: Any, limits: Limits, target: Precision, focus: Focus) -> dict[str, Any]:
+    """What check.py needs of one output. Another shape or integer that a metric forgave is the verified one."""
     ours, theirs = as_numbers(got), as_numbers(want)
     assert ours is not None and theirs is not None
     if ours.shape != theirs.shape or not ours.is_floating_point():
         theirs = ours
     theirs = theirs.where((ours.isfinite() & theirs.isfinite()), ours)
-    allowed = torch.full(theirs.shape, (limits.atol or 0) + 0.5)
+    allowed, vectors = torch.full(theirs.shape, (limits.atol or 0) + 0.5), {}
     judged = focus.without_padding(name, torch.ones(theirs.shape, dtype=torch.bool))
-    if ours.is_floating_point():
-        allowed = _allowances(ours, theirs, judged, limits, target)
-    return theirs.numpy(), allowed.float().where(judged, math.inf).numpy()
-
-
-def _allowances(got: torch.Tensor, want: torch.Tensor, judged: torch.Tensor, limits: Limits, target: Precision) -> Any:
-    """As in a verdict, small values must not hide behind large ones, so each slice has a limit of its own too."""
-    error, masked = (got - want).abs().nan_to_num(0, 0, 0), masks.find(want)
-    plain = judged & want.isfinite() & (True if masked is None else ~masked)
-    size, own = want.abs().where(plain, 0), _OTHER_ROUNDING * error.where(plain, 0)
-    if not size.numel():
-        return size
-    scale, tolerance = float(size.max()), limits.tolerance or target.tolerance or target.rounding
-    allowed = torch.full_like(size, max(float(own.max()), tolerance * scale + (limits.atol or 0)))
-    for axis in (axis for axis, count in enumerate(size.shape) if 1 < count <= size.numel() / _FEWEST_IN_SLICE):
-        others = [other for other in range(size.ndim) if other != axis]
-        bound = torch.maximum(target.slice_tolerance * size.amax(others, True), own.amax(others, True))
-        is_dense = (size > 0).float().mean(others, True) > 0.5  # a slice of mostly zeros may hold only rounding
-        allowed = allowed.minimum((bound + 1e-6 * scale + (limits.atol or 0)).where(is_dense, math.inf))
-    return allowed.where(plain, _OTHER_ROUNDING * error + 0.05 * want.abs().nan_to_num(0, 0, 0))
+    if ours.is_floating_point() and ours.numel():
+        allowed, vectors = allowances(ours, theirs, judged, limits, target), answers(ours, theirs, judged, target)
+    return vectors | {"expected": theirs.numpy(), "allowed": allowed.float().where(judged, math.inf).numpy()}

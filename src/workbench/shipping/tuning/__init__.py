@@ -3,6 +3,7 @@
 Every setting that could win is checked and timed briefly. The leaders then race, until the first has had enough calls.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,8 @@ from workbench.shipping.tuning.batches import comparisons_by_size
 from workbench.shipping.tuning.search import Search
 from workbench.trials.compare import backend_list, precision_list
 from workbench.trials.settings import Settings
+
+_MOST_CHOICES = 64  # of threads or batch sizes, each of which costs a build of every backend
 
 
 def tune(
@@ -51,7 +54,11 @@ def tune(
 
 
 def _counts(given: Any, name: str) -> list[int]:
-    counts = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-    if given is not None and not (counts and all(isinstance(x, numbers.Integral) and int(x) > 0 for x in counts)):
+    if given is None:
+        return []
+    counts = list(itertools.islice(given, _MOST_CHOICES + 1)) if isinstance(given, Iterable) else [given]
+    if len(counts) > _MOST_CHOICES:
+        raise WorkbenchError(f"{name} has more than {_MOST_CHOICES} choices. Try a few, such as powers of two.")
+    if not (counts and all(isinstance(x, numbers.Integral) and int(x) > 0 for x in counts)):
         raise WorkbenchError(f"{name} is a list of whole numbers above 0, not {given!r}.")
     return sorted(set(map(int, counts)))

@@ -23,6 +23,7 @@ from workbench.trials.comparison import Comparison
 from workbench.trials.settings import Settings
 
 _USUAL_SIZES, _MOST_CALLS = (1, 8, 32), 8  # the latter for each of the user's own
+_COPIES, _INDEX_BYTES = 3, 16  # that `_rows` holds at once: of each item, and of its row number
 _REPEATED = "Where a batch is larger than the inputs, their items are repeated, with float values shrunk by up to 10%."
 
 
@@ -93,7 +94,8 @@ def _in_batches(inputs: Inputs, size: int) -> list[Inputs]:
             )
     if not count or not any(tensor.ndim for tensor in tensors.values()):
         raise InputError("the inputs have no items to repeat.")
-    memory.require(sum(x.numel() * x.itemsize for x in tensors.values()) / count * size, f"A batch of {size:,}")
+    item_bytes = sum(x.numel() * x.itemsize for x in tensors.values() if x.shape[:1] == (count,)) // count
+    memory.require((_COPIES * item_bytes + _INDEX_BYTES) * size, f"A batch of {size:,}")
     starts = range(0, min(count, size * _MOST_CALLS), size)
     return [
         trees.with_tensors(
