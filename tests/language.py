@@ -39,7 +39,16 @@ def prompts(model, **settings):
 def greedy(model, new_tokens=12):
     """transformers' own search, on each prompt alone."""
     rows = [model.generate(torch.tensor([x]), max_new_tokens=new_tokens, do_sample=False)[0].tolist() for x in IDS]
-    return [" ".join(map(str, row[-new_tokens:])) for row in rows]
+    starts = [1 if model.config.is_encoder_decoder else len(x) for x in IDS]
+    return [" ".join(map(str, row[start:])) for row, start in zip(rows, starts, strict=True)]
+
+
+def letter_tokenizer():
+    import tokenizers
+
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(128)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    return tf.PreTrainedTokenizerFast(tokenizer_object=letters)
 
 
 def saved_llama(folder):

@@ -136,4 +136,5 @@ def test_distilgpt2_writes_transformers_own_texts_and_4_bits_do_not_hide_a_wrong
 def test_whisper_is_judged_by_its_word_error_rate():
     result = one(hub("openai/whisper-tiny"), ROOT / "data/speech/transcripts.csv", "eager", "int8_weights")
     assert result.reference_texts == [" The train leaves the station at 7.", " Please close the window."]
-    assert result.status == "agrees" and result.metrics["wer"].reference == pytest.approx(1 / 11), result
+    assert result.texts == result.reference_texts and result.metrics["wer"].reference == pytest.approx(1 / 11), result
+    assert (result.status, result.code) == ("unchecked", "too_few_items")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from workbench.convert.plan import Plan
+from workbench.convert.transformers_layers import fit_to_a_fixed_cache
 from workbench.core.errors import Unsupported, one_line
 from workbench.core.signature import Inputs
 from workbench.loaders.python import TorchModel
@@ -90,7 +91,9 @@ class _Wrapped(TorchModel):
     def module(self, device: str = "cpu") -> nn.Module:
         from workbench.convert.static_cache import with_grouped_attention
 
-        return with_grouped_attention(super().module(device))
+        module = super().module(device)
+        fit_to_a_fixed_cache(module)
+        return with_grouped_attention(module)
 
 
 def example_call(original: Any) -> Inputs:

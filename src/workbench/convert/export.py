@@ -13,6 +13,7 @@ from torch import nn
 from workbench.convert.plan import Plan
 from workbench.convert.stack_traces import without_folders
 from workbench.convert.torch_module import prepare
+from workbench.convert.transformers_layers import with_exportable_experts
 from workbench.core import files, trees
 from workbench.core.codes import Code
 from workbench.core.errors import Unsupported, WorkbenchError, root_cause
@@ -75,7 +76,7 @@ def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
         raise Unsupported(f"input {sparse[0]!r} is sparse, and an exported model takes only dense tensors")
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in plan.dynamic.values())
     degenerate = any(example[path].shape[axis] < 2 for path, axes in plan.dynamic.items() for axis in axes)
-    flat = Flat(prepare(plan), plan, signature)
+    flat = Flat(with_exportable_experts(prepare(plan)), plan, signature)
     with as_unsupported("torch.export"), torch.no_grad(), small_sizes_stay_dynamic(degenerate):
         exported = torch.export.export(
             flat, tuple(example.values()), dynamic_shapes=(dynamic,) if any(dynamic) else None

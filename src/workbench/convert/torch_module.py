@@ -8,12 +8,15 @@ from torch import nn
 
 from workbench.convert import torch_int8, torch_weights
 from workbench.convert.plan import ROOT, Plan
+from workbench.convert.transformers_layers import fit_to_a_fixed_cache
 from workbench.core import trees
 from workbench.core.torch_compat import map_weights
 
 
 def prepare(plan: Plan) -> nn.Module:
     module = plan.model.module(plan.device).to(plan.device)
+    if plan.decoding:
+        fit_to_a_fixed_cache(module)
     if not plan.target.converts:
         return module  # a saved engine keeps the precision that it was saved at
     if plan.target.half and plan.keep:

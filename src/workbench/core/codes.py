@@ -33,6 +33,7 @@ class Code(StrEnum):
     NO_REFERENCE = auto()
     RANDOM_REFERENCE = auto()
     NO_EVIDENCE = auto()
+    NOT_AS_GENERATE = auto()
     TOO_FEW_ITEMS = auto()
     NOT_HELD_OUT = auto()
     LOST_CLASS = auto()

@@ -15,7 +15,7 @@ from workbench.engines.decoder import Decoder, ExportedDecoder
 from workbench.engines.engine import Engine
 from workbench.engines.greedy import Search
 from workbench.engines.profilers import KernelTime, MakeCall
-from workbench.inputs.prompting.reader import Reader, batch_of
+from workbench.inputs.prompting.reader import Reader
 from workbench.inputs.prompting.sources import items_of
 from workbench.loaders.language import save_settings
 from workbench.reports.ran_as import RanAs
@@ -31,7 +31,9 @@ class Generator(Engine):
         """Greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was built for."""
         if not (isinstance(new_tokens, int) and new_tokens > 0):
             raise InputError(f"new_tokens is a whole number above 0, not {new_tokens!r}.")
-        encoded = [self._reader.encode(item.content, item.place, new_tokens) for item in items_of(texts)]
+        items = items_of(texts, self._reader.takes_sound)
+        encoded = [self._reader.encode(item.content, item.place, new_tokens) for item in items]
+        self._reader.check_batches(list(map(len, encoded)), self._batch_size)
         with self._turn, plain_torch(self.device):  # there is one cache
             batches = (encoded[start : start + self._batch_size] for start in range(0, len(encoded), self._batch_size))
             return [self._reader.text(row) for batch in batches for row in self._search(batch, new_tokens).generate()]
@@ -39,7 +41,7 @@ class Generator(Engine):
     __call__ = generate  # type: ignore[assignment]
 
     def _search(self, encoded: Sequence[torch.Tensor], new_tokens: int) -> Search:
-        return Search(self._decoder, self._reader.rules, batch_of(encoded, self._reader.rules), new_tokens)
+        return Search(self._decoder, self._reader, encoded, new_tokens)
 
     def _observe(self, inputs: Inputs) -> RanAs:
         return self._decoder.observe()

@@ -8,7 +8,7 @@ import torch
 from workbench.core.codes import Code
 from workbench.core.precisions import Precision
 
-_EARLY = 8  # steps; a shifted position shows most in the first few
+EARLY_STEPS = 8  # a shifted position shows most in the first few
 
 
 @dataclass
@@ -47,7 +47,7 @@ def _limits(target: Precision, rounding: float) -> tuple[float, float, float]:
 
 def _first_step(errors: np.ndarray, limit: float) -> int | None:
     """Where a run of errors starts. A single step may be noise."""
-    if max(errors[1 : 1 + _EARLY].mean() if len(errors) > 1 else 0, errors.mean()) > limit:
+    if max(errors[1 : 1 + EARLY_STEPS].mean() if len(errors) > 1 else 0, errors.mean()) > limit:
         return int(np.argmax(errors > limit))
     return next((step for step in range(len(errors) - 2) if errors[step : step + 3].min() > 2 * limit), None)
 

@@ -60,17 +60,25 @@ def prompts(
     for name, value in (("new_tokens", new_tokens), ("batch_size", batch_size)):
         if not (isinstance(value, int) and value > 0):
             raise InputError(f"{name} is a whole number above 0, not {value!r}.")
-    reader, items = Reader.of(load(model), tokenizer, chat), items_of(texts_or_path)
-    name = Path(texts_or_path).name if is_path(texts_or_path) else getattr(texts_or_path, "name", None) or "prompts"
+    reader = Reader.of(load(model), tokenizer, chat)
+    items, lengths = items_of(texts_or_path, reader.takes_sound), []
+    if is_path(texts_or_path, reader.takes_sound):
+        name = Path(texts_or_path).name
+    else:
+        name = getattr(texts_or_path, "name", None) or "prompts"
     made = Prompts(name, reader, new_tokens, batch_size, fingerprint=fingerprint(new_tokens, batch_size))
-    if reader.feature_extractor is not None and items[0].label is not None:
+    if reader.takes_sound and items[0].label is not None:
         made.transcripts = [item.label for item in items]
     for item in items:
         made.encoded.append(encoded := reader.encode(item.content, item.place, new_tokens))
+        lengths.append(len(encoded))
         made.sources.append(source_of(item.content))
         made.fingerprint = fingerprint(made.fingerprint, encoded, made.transcripts and item.label)
-    if reader.feature_extractor is None:
+    reader.check_batches(lengths, batch_size)
+    if not reader.takes_sound:
         made.notes.append(Note(_template_note(reader, items), Code.PROMPTS))
+    if search := reader.rules.usual_search:
+        made.notes.append(Note(f"The model's settings ask for {search}, but decoding here is greedy.", Code.PROMPTS))
     return made
 
 
@@ -80,7 +88,13 @@ def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
         return given
     if (task or model.task) != "transcription" or isinstance(given, Mapping | tuple | torch.Tensor | None):
         return None
-    if is_path(given) and Path(given).suffix.lower() in (".npy", ".npz", ".pt", ".pth", ".safetensors"):
+    if is_path(given, takes_sound=True) and Path(given).suffix.lower() in (
+        ".npy",
+        ".npz",
+        ".pt",
+        ".pth",
+        ".safetensors",
+    ):
         return None
     rules = rules_of(model)
     room = min(200, (rules.context or 256) - len(rules.lead_in) - 1)  # more than 30 seconds of speech need

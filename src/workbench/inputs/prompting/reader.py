@@ -12,13 +12,16 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench.core.errors import InputError, one_line
 from workbench.inputs import audio
 from workbench.inputs.prompting.sources import is_conversation
-from workbench.loaders.language import Rules, part_of, rules_of
+from workbench.loaders.generation import GenerationSettings
+from workbench.loaders.language import part_of, rules_of
 from workbench.loaders.model import Model
+
+_MOST_NEW_TOKENS = 2**17  # the cache is made whole at the start, and some models declare no context
 
 
 @dataclass
 class Reader:
-    rules: Rules
+    rules: GenerationSettings
     tokenizer: Any
     feature_extractor: Any
     chat: bool = False  # a plain text is a user's message
@@ -27,7 +30,14 @@ class Reader:
     def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "Reader":
         rules = rules_of(model)
         extractor = part_of(model, "feature_extractor") if rules.has_encoder else None
-        return cls(rules, part_of(model, "tokenizer") if tokenizer is None else tokenizer, extractor, chat)
+        tokenizer = part_of(model, "tokenizer") if tokenizer is None else tokenizer
+        if tokenizer is None and rules.config.get("stop_strings"):
+            raise InputError("The model's stop_strings need a tokenizer: pass tokenizer= to wb.inputs.prompts.")
+        return cls(rules, tokenizer, extractor, chat)
+
+    @property
+    def takes_sound(self) -> bool:
+        return self.feature_extractor is not None
 
     def encode(self, content: Any, place: str, new_tokens: int) -> torch.Tensor:
         """Token ids, or the features of a sound."""
@@ -48,7 +58,28 @@ class Reader:
                 f"{place} starts with {used:,} tokens. With {new_tokens:,} new ones, that exceeds the model's context "
                 f"of {rules.context:,}: shorten it, or lower new_tokens."
             )
+        if new_tokens > _MOST_NEW_TOKENS:
+            raise InputError(f"new_tokens is at most {_MOST_NEW_TOKENS:,}, not {new_tokens:,}.")
+        for change in rules.table_changes:
+            if used <= change < used + new_tokens:
+                raise InputError(
+                    f"{place} starts with {used:,} tokens, and {new_tokens:,} new ones take it beyond {change:,}. "
+                    "There the model changes its table of positions (longrope), which a filled cache cannot follow. "
+                    "Lower new_tokens, or use a prompt that is longer than that from the start."
+                )
         return encoded
+
+    def check_batches(self, lengths: Sequence[int], batch_size: int) -> None:
+        """The longest prompt of a batch decides which table of positions all of them get."""
+        for change in self.rules.table_changes:
+            for start in range(0, len(lengths), batch_size):
+                batch = lengths[start : start + batch_size]
+                if min(batch) <= change < max(batch):
+                    raise InputError(
+                        f"Prompts {start} to {start + len(batch) - 1} share a batch, but only some are longer than "
+                        f"{change:,} tokens, where the model changes its table of positions (longrope). "
+                        "Keep short and long prompts apart, or use batch_size=1."
+                    )
 
     def _ids(self, content: Any, place: str) -> torch.Tensor:
         if self.feature_extractor is not None:
@@ -95,7 +126,7 @@ class Reader:
         return [whole[start:end] for start, end in zip(ends, ends[1:], strict=False)]
 
 
-def batch_of(encoded: Sequence[torch.Tensor], rules: Rules) -> dict[str, torch.Tensor]:
+def batch_of(encoded: Sequence[torch.Tensor], rules: GenerationSettings) -> dict[str, torch.Tensor]:
     """A decoder's prompts are padded on the left, so that all rows write the cache at one place."""
     if encoded[0].is_floating_point():
         return {"input_features": torch.stack(list(encoded))}

@@ -1,8 +1,9 @@
 """Prompts as people keep them: in lists, text files, tables and folders."""
 
+import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,53 @@ from workbench.inputs.datasets import as_dataset, tables
 from workbench.inputs.datasets.items import Item, ItemDataset
 from workbench.inputs.reading import lines_of, text_of
 
+_MOST_FROM_A_STREAM = 100_000
 
-def items_of(given: Any) -> list[Item]:
-    items = _read(files.existing(given)) if is_path(given) else given.items if isinstance(given, ItemDataset) else None
-    if items is None:
-        if not isinstance(given, Iterable) or isinstance(given, Mapping):
-            raise InputError(f"Prompts are a list of texts or a path, not a {type(given).__name__}.")
-        listed = [given] if isinstance(given, str) or is_conversation(given) else list(given)
-        listed = [Path(x) if isinstance(x, str | os.PathLike) and audio.is_audio(str(x)) else x for x in listed]
+
+def items_of(given: Any, takes_sound: bool) -> list[Item]:
+    """Only for a model that takes sound does a text in a list name a file."""
+    if is_path(given, takes_sound):
+        items = _read(files.existing(given))
+    elif isinstance(given, ItemDataset):
+        items = given.items
+    else:
+        listed = [Path(x) if _names_a_sound(x, takes_sound) else x for x in _listed(given)]
         items = [Item(x, None, f"Prompt {n} ({one_line(source_of(x), 40)!r})") for n, x in enumerate(listed)]
     if not items:
         raise InputError("There are no prompts.")
     return [Item("\n".join(x.content), x.label, x.place) if _is_row(x.content) else x for x in items]
 
 
+def _listed(given: Any) -> list[Any]:
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise InputError(f"Prompts are a list of texts or a path, not a {type(given).__name__}.")
+    if isinstance(given, str) or is_conversation(given):
+        return [given]
+    if isinstance(given, Sized):
+        return list(given)
+    listed = list(itertools.islice(given, _MOST_FROM_A_STREAM + 1))
+    if len(listed) > _MOST_FROM_A_STREAM:
+        raise InputError(
+            f"The prompts did not end after {_MOST_FROM_A_STREAM:,}. Take some with itertools.islice, or pass a list."
+        )
+    return listed
+
+
+def _names_a_sound(given: Any, takes_sound: bool) -> bool:
+    may_be_a_path = isinstance(given, os.PathLike) or (takes_sound and isinstance(given, str))
+    return may_be_a_path and audio.is_audio(str(given))
+
+
 def _is_row(content: Any) -> bool:
     return isinstance(content, tuple) and all(isinstance(cell, str) for cell in content)
 
 
-def is_path(given: Any) -> bool:
+def is_path(given: Any, takes_sound: bool) -> bool:
     if not isinstance(given, str):
         return isinstance(given, os.PathLike)
-    return given.lower().endswith((".txt", *tables.SUFFIXES)) or audio.is_audio(given) or os.path.isdir(given)
+    if audio.is_audio(given):
+        return takes_sound or os.path.isfile(given)
+    return given.lower().endswith((".txt", *tables.SUFFIXES)) or os.path.isdir(given)
 
 
 def _read(path: Path) -> list[Item]:
@@ -45,6 +71,8 @@ def _read(path: Path) -> list[Item]:
         return [Item(x, None, x.name) for x in found if audio.is_audio(x) and not x.name.startswith(".")]
     if path.suffix.lower() == ".jsonl" and '"messages"' in "".join(lines_of(path)[:1]):
         return _lines(path, _messages)
+    if path.suffix.lower() in tables.SUFFIXES:
+        return tables.read_prompts(path).items
     return data.items if isinstance(data := as_dataset(path), ItemDataset) else _lines(path, str.strip)
 
 

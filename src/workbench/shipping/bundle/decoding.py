@@ -21,7 +21,10 @@ from workbench.trials.workload import Trial
 _PROMPTS, _TOKENS = 2, 16
 _OTHER_ROUNDING = 2  # times the divergence here, which another machine's rounding may reach
 _CHECK = '''def follow(step, prompt, tokens, memory):
-    """The logits of each step, when it is `tokens` that are chosen. To generate, feed each step's argmax instead."""
+    """The logits of each step, when it is `tokens` that are chosen.
+
+    To generate, feed each step's argmax instead, after the rules in SETTINGS["generation_config"].
+    """
     mask = np.ones((1, prompt.shape[1] + len(tokens)), np.int64)  # it spans the cache, and is 0 only at left padding
     cache = [np.zeros((1, heads, mask.shape[1], width), SETTINGS["cache_type"]) for heads, width in SETTINGS["cache"]]
     ids, offset = prompt, 0
@@ -64,6 +67,7 @@ def write(comparison: DecodingComparison, result: Result, folder: Path) -> Conte
     np.savez_compressed(folder / "tests.npz", **tests)
     encoder = encoder_path(path).name if rules.has_encoder else None
     contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": rules.stop}
+    contents.settings |= {"generation_config": rules.config, "lead_in": rules.lead_in}
     return contents
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from workbench.backends import registry
 from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import WorkbenchError
-from workbench.core.precisions import precision_of
+from workbench.core.precisions import FP32, precision_of
 from workbench.inputs.prompting import Prompts
-from workbench.judging import cache_check, divergence
+from workbench.judging import cache_check, divergence, evidence
 from workbench.judging.divergence import Divergence
 from workbench.judging.tasks.transcription import word_error_rate
 from workbench.loaders.language import rules_of
@@ -39,9 +39,11 @@ _FOR_A_FORWARD_PASS = (
     "accept",
     "outputs",
 )
+_UNCHECKED = (Code.NO_EVIDENCE, Code.TOO_FEW_ITEMS, Code.NOT_AS_GENERATE)
 _IMPORTS = (
     "transformers.cache_utils",
     "transformers.masking_utils",
+    "transformers.generation.utils",
 )
 
 
@@ -81,8 +83,8 @@ class DecodingComparison(BaseComparison):
         outcome = self.run_reference_task(self.task("the reference", run_reference, *arguments, imports=imports))
         self._check_reference(outcome)
         workload = DecodingWorkload(self.prompts, self.frozen[1])
-        failed = workload.expected, Note(f"the reference could not run: {outcome.reason}", Code.NO_REFERENCE)
-        workload.expected, workload.unusable = outcome.value or failed
+        failed = workload.expected, Note(f"the reference could not run: {outcome.reason}", Code.NO_REFERENCE), None
+        workload.expected, workload.unusable, workload.library_note = outcome.value or failed
         return workload
 
     @property
@@ -112,11 +114,16 @@ class DecodingComparison(BaseComparison):
         result.metrics = {metric.name: metric for metric in divergence.metrics(whole, limit)}
         quality = divergence.fault(whole, limit, by_default=self.settings.max_kl is None)
         if self.listens:
-            quality = self._by_words(trial, result, quality)
+            quality = self._by_words(trial, result, whole, quality)
         coarse = precision_of(self.settings.reference_precision)  # against which a build's own rounding may not show
         cache = cache_check.fault(found.cache_errors, trial.target, coarse.slice_tolerance / 6 * coarse.reduced)
         result.reason, result.code = cache if cache[0] and quality[1] != Code.NOT_FINITE else quality
-        result.status = "unchecked" if result.code == Code.NO_EVIDENCE else "differs" if result.reason else "agrees"
+        if note := self.workload.library_note:
+            if note.code == Code.NOT_AS_GENERATE and not result.reason:
+                result.reason, result.code = str(note), note.code
+            else:
+                result.notes.append(note)
+        result.status = "unchecked" if result.code in _UNCHECKED else "differs" if result.reason else "agrees"
         return result
 
     def _limit(self, trial: Trial, outcome: Outcome, whole: Divergence, result: Result) -> float:
@@ -130,24 +137,27 @@ class DecodingComparison(BaseComparison):
                 return 2 * own
         return limit
 
-    def _by_words(self, trial: Trial, result: Result, by_kl: tuple[str, str]) -> tuple[str, str]:
+    def _by_words(self, trial: Trial, result: Result, whole: Divergence, by_kl: tuple[str, str]) -> tuple[str, str]:
         """Add the word error rate, and let it decide if that was asked for."""
         texts = result.texts, result.reference_texts, self.prompts.transcripts
-        wer, changes, words = word_error_rate(*texts, self.settings.max_drop, exact=self._is_the_reference(trial))
+        exact = self._is_the_reference(trial) or not divergence.fault(whole, FP32.max_kl, by_default=True)[0]
+        wer, changes, words = word_error_rate(*texts, self.settings.max_drop, exact=exact)
         rows = ({"item": n, "input": self.prompts.sources[n]} | row for n, row in changes.items())
         result.changed_items = sorted(rows, key=lambda row: -row["loss"])
         if not self.by_words:
-            result.metrics["wer"] = replace(wer, max_drop=None)
+            result.metrics["wer"] = replace(wer, max_drop=None, has_evidence=True, items_needed=None)
             return by_kl
         result.metrics = {"wer": wer} | result.metrics
         if wer.drop > (wer.max_drop or 0) + 1e-12:
             return f"{wer} in word accuracy, where {100 * (wer.max_drop or 0):g}% is allowed", Code.METRIC_DROP
-        if by_kl[1] == Code.NOT_FINITE or (by_kl[0] and self.settings.max_kl is not None):
+        if by_kl[1] == Code.NOT_FINITE or (by_kl[0] and (self.settings.max_kl is not None or not words)):
             return by_kl
         if not words:
             return "the reference gets no words right, so any backend would meet the budget", Code.NO_EVIDENCE
         if by_kl[0] and not trial.target.reduced:
             result.notes.append(Note(f"It meets the metric, but {by_kl[0]}.", Code.NUMERIC_FAULT))
+        if not wer.has_evidence:
+            return evidence.too_few_items(wer), Code.TOO_FEW_ITEMS
         return "", ""
 
     def _continuations(self, found: Decoded) -> list[Continuation]:

@@ -56,7 +56,8 @@ def run_trial(model: Model, workload: DecodingWorkload, trial: Trial) -> Run:
 
 def _check_batch(engine: Generator, workload: DecodingWorkload, batch: range, found: Decoded) -> None:
     expected: list[Expected] = [workload.expected[number] for number in batch]
-    search, tokens = workload.search(engine, batch), pad_sequence([torch.tensor(x.tokens) for x in expected], True)
+    search = workload.search(engine, batch)
+    tokens = pad_sequence([torch.tensor(x.tokens + x.beyond) for x in expected], batch_first=True)
 
     def on_host(logits: torch.Tensor) -> torch.Tensor:
         return logits.to("cpu", torch.float32, copy=True)
@@ -68,19 +69,21 @@ def _check_batch(engine: Generator, workload: DecodingWorkload, batch: range, fo
     if stepped.shape[-1] != expected[0].logits.shape[-1]:
         raise InputError(f"it has {stepped.shape[-1]:,} tokens, and the reference has {expected[0].logits.shape[-1]:,}")
     at_once, rewritten = on_host(search.in_one_pass(tokens)), entries()
-    chosen = [workload.choices(stepped[row, : len(want.tokens)]) for row, want in enumerate(expected)]
+    chosen = [
+        workload.choices(number, want.tokens, logits[: len(want.tokens)])
+        for number, want, logits in zip(batch, expected, stepped, strict=True)
+    ]
     parts = any(ours != want.tokens for ours, want in zip(chosen, expected, strict=True))
     found.tokens += search.generate() if parts else chosen
     widest = max(len(workload.prompts.encoded[number]) for number in batch)
     for row, (number, want) in enumerate(zip(batch, expected, strict=True)):
-        count = len(want.tokens)
-        ours, once = stepped[row, :count], at_once[row, :count]
-        alone = on_host(workload.search(engine, [number]).uncached(tokens[row : row + 1, :count]))[0]
-        found.divergences.append(
-            Divergence.of(ours, want.logits, want.tokens, chosen[row], workload.choices(want.logits))
-        )
-        cached = entry_errors(*([x[row, :, : count - 1] for x in side] for side in (written, rewritten)))
-        errors = logit_error(ours, once), logit_error(once, alone), logit_error(alone, want.logits)
+        judged, fed = len(want.tokens), len(want.tokens) + len(want.beyond)
+        ours, once = stepped[row, :fed], at_once[row, :fed]
+        alone = on_host(workload.search(engine, [number]).uncached(tokens[row : row + 1, :fed]))[0]
+        wanted = workload.choices(number, want.tokens, want.logits)
+        found.divergences.append(Divergence.of(ours[:judged], want.logits, want.tokens, chosen[row], wanted))
+        cached = entry_errors(*([x[row, :, : fed - 1] for x in side] for side in (written, rewritten)))
+        errors = logit_error(ours, once), logit_error(once, alone), logit_error(alone[:judged], want.logits)
         found.cache_errors.append(CacheErrors(cached, *errors, len(workload.prompts.encoded[number]) < widest))
 
 
