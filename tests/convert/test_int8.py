@@ -57,7 +57,7 @@ def test_inductor_runs_int8(backend, precision):
 def test_a_saved_calibration_serves_other_batch_sizes_and_backends(method, tmp_path):
     model = convnet()
     path = wb.calibrate(model, [torch.randn(8, 3, 16, 16) for _ in range(3)], method=method).save(tmp_path / "c.json")
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
     x, other = torch.randn(2, 3, 16, 16), torch.randn(5, 3, 16, 16)
     for backend in ("eager", "onnxruntime", "openvino"):
         result = one(model, x, backend, "int8_calib", calibration=path, more_inputs=[other])
@@ -69,7 +69,8 @@ def test_a_saved_calibration_serves_other_batch_sizes_and_backends(method, tmp_p
 def test_calibrated_activations_use_every_level(backend, lowest):
     layer = nn.Linear(16, 16, bias=False).eval()
     layer.weight.data = torch.eye(16)
-    result = one(layer, lowest + torch.arange(256.0).view(16, 16), backend, "int8_calib")
+    x = lowest + torch.arange(256.0).view(16, 16)
+    result = one(layer, x, backend, "int8_calib", calibration=[x.flip(1)])
     assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
     assert result.outputs.round(decimals=2).unique().numel() == 256
 
@@ -77,7 +78,7 @@ def test_calibrated_activations_use_every_level(backend, lowest):
 def test_a_calibration_is_really_used():
     model, x = mlp(), torch.randn(8, 16)
     assert one(model, x, precision="int8_calib", calibration=wb.calibrate(model, [x / 100])).status == "differs"
-    assert any("very inputs" in note for note in one(model, x, precision="int8_calib").notes)
+    assert one(model, x, precision="int8_calib").status == "agrees"
     foreign = one(convnet(), torch.randn(2, 3, 16, 16), precision="int8_calib", calibration=wb.calibrate(model, [x]))
     assert foreign.status == "failed" and "another model" in foreign.reason
 
@@ -112,7 +113,7 @@ def test_a_torch_int8_layer_takes_any_rank_and_no_rows_and_a_keyword(precision):
             return y + self.shared(x[0, 0])
 
     x = torch.randn(2, 5, 16)
-    result = one(Gated().eval(), x, "eager", precision, more_inputs=[-x.abs()])
+    result = one(Gated().eval(), x, "eager", precision, more_inputs=[-x.abs()], calibration=[torch.randn(64, 5, 16)])
     assert (result.status, result.ran_as.quantised_share) == ("agrees", 1), result
 
 
@@ -137,7 +138,7 @@ class Tied(nn.Module):
 def test_a_weight_may_also_be_read_directly(backend, function):
     x = torch.randn(8, 16)
     for precision in INT8:
-        result = one(Tied(function).eval(), x, backend, precision, min_sqnr_db=35)
+        result = one(Tied(function).eval(), x, backend, precision, min_sqnr_db=35, calibration=[x.flip(1), 1.01 * x])
         assert result.status == "agrees" and result.ran_as.quantised_share >= 0.5, result
 
 

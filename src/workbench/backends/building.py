@@ -94,7 +94,7 @@ def load_engine(
 
 
 def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibration:
-    """Measure activation ranges for `int8_calib`, with "minmax", "entropy" or "percentile"."""
+    """Measure activation ranges for `int8_calib`, with "minmax", "entropy", "percentile" or "headroom"."""
     model, method = load(model), method_name(method)
     named = resolve(batches, model)
     if not isinstance(named, list):

@@ -23,9 +23,10 @@ from workbench.inputs.datasets.recording import named_batches
 from workbench.loaders.model import Model
 
 Ranges = dict[str, list[float]]  # a place in the model -> [lowest, highest]
-METHODS = ("minmax", "entropy", "percentile")
+METHODS = ("minmax", "entropy", "percentile", "headroom")
 _FORMAT, _VERSION = "inference-workbench calibration", 2
 _BINS = 2048
+_TAIL = 16  # values at each end of a batch, from which the headroom is estimated
 
 
 @dataclass
@@ -91,7 +92,11 @@ def ranges_for(plan: Plan, table: str, measure: Callable[[Plan, str], Ranges]) -
     """The plan's saved ranges, or ones measured now on its batches."""
     if isinstance(plan.calibration, Calibration):
         return plan.calibration.tables.get(table, {})
-    return measure(plan.unconverted(inputs=plan.calibration or plan.inputs, device="cpu"), "minmax")
+    return measure(plan.unconverted(inputs=plan.calibration or plan.inputs, device="cpu"), method_for(plan.calibration))
+
+
+def method_for(batches: list[Inputs] | None) -> str:
+    return "headroom" if isinstance(batches, held_out.PartOfTheInputs) else "minmax"
 
 
 def notes_on(plan: Plan) -> list[str]:
@@ -118,6 +123,7 @@ def collect(run: Callable[[Callable[[str, np.ndarray], None]], None], method: st
 
     def extend(name: str, values: np.ndarray) -> None:
         low, high = ranges.get(name, (0.0, 0.0))
+        values = _ends_with_headroom(values) if method == "headroom" else values
         finite = np.isfinite(values)
         ranges[name] = [float(values.min(initial=low, where=finite)), float(values.max(initial=high, where=finite))]
 
@@ -127,7 +133,7 @@ def collect(run: Callable[[Callable[[str, np.ndarray], None]], None], method: st
         histograms[name] = histograms.get(name, 0) + np.histogram(np.abs(values[values != 0]), _BINS, (0, peak))[0]
 
     run(extend)
-    if method != "minmax":
+    if method in ("entropy", "percentile"):
         run(count)
     for name, histogram in histograms.items():
         if histogram.any():
@@ -135,6 +141,18 @@ def collect(run: Callable[[Callable[[str, np.ndarray], None]], None], method: st
             limit = max(map(abs, ranges[name])) * bins / _BINS
             ranges[name] = [max(ranges[name][0], -limit), min(ranges[name][1], limit)]
     return ranges
+
+
+def _ends_with_headroom(values: np.ndarray) -> np.ndarray:
+    """Return the lowest and highest values that twenty times as many items would reach, if the tails are exponential.
+
+    An end that many values share, such as a ReLU's zero, stays where it is.
+    """
+    values = values[np.isfinite(values)]
+    if (count := min(_TAIL, values.size // 2)) < 2:
+        return 2 * values
+    ends, inner = np.partition(values, (0, count - 1, -count, -1))[[[0, -1], [count - 1, -count]]]
+    return ends + (ends - inner) * math.log(20) / math.log(count)
 
 
 def _percentile(histogram: np.ndarray, share: float = 0.99999) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.backends.building import build_engine, calibrate
 from workbench.backends.simulation import simulation_of
+from workbench.convert.calibration import method_for
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
@@ -189,7 +190,9 @@ class Experiments:
     def calibration(self) -> Any:
         """The whole model's ranges, which its pieces share."""
         given = self.workload.calibration
-        return calibrate(self.model, given) if isinstance(given, list) and self.trial.target.calibrated else given
+        if isinstance(given, list) and self.trial.target.calibrated:
+            return calibrate(self.model, given, method=method_for(given))
+        return given
 
     def run(self, piece: Piece) -> list[Values] | Failure:
         outputs = self.outputs(piece.model, Workload(piece.samples, self.calibration))

@@ -41,14 +41,18 @@ def unseen_items(inputs: Inputs, seen: frozenset[int]) -> list[bool]:
     return [digest not in seen for digest in item_digests(inputs)]
 
 
-def part_for_calibration(calls: list[Inputs]) -> list[Inputs]:
+class PartOfTheInputs(list[Inputs]):
+    """A calibration for want of a better one. It may have few items, so its ranges need headroom."""
+
+
+def part_for_calibration(calls: list[Inputs]) -> PartOfTheInputs:
     """Leave a quarter of the items out, so that a build that is calibrated on the rest can be judged on them.
 
     A batch keeps its shape, which a file may have fixed: each item that is left out gives way to its neighbour.
     """
     singles = [inputs for inputs in calls if batch_size(inputs) == 1]
     held_out = {id(singles[index]) for index in _held_out_positions(len(singles))}
-    return [_without_held_out_rows(inputs) for inputs in calls if id(inputs) not in held_out] or calls
+    return PartOfTheInputs(_without_held_out_rows(inputs) for inputs in calls if id(inputs) not in held_out)
 
 
 def _held_out_positions(count: int) -> range:
