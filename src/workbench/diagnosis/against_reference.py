@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from workbench.backends.base import EXPORT_OPTIMISER
 from workbench.convert.plan import ROOT
 from workbench.core import progress
 from workbench.core.errors import one_line
@@ -25,7 +26,9 @@ def explain_difference(pair: Pair) -> Explanation | None:
     if not pair.faults:
         return _unexplained(pair)
     outcome = _outcome(pair) if settled else "That is not all: it still differs, and no further cause was found."
-    first, *others = (_explanation(pair, fault, outcome) for fault in pair.faults)
+    if settled and outcome and any(fault.cause == "lost state" for fault in pair.faults):
+        outcome = f"Apart from the lost state: {outcome[0].lower()}{outcome[1:]}"
+    first, *others = (_explanation(pair, fault, outcome, settled=settled) for fault in pair.faults)
     return replace(first, others=others, notes=[] if settled else pair.notes)
 
 
@@ -44,6 +47,8 @@ def _unexplained(pair: Pair) -> Explanation | None:
 def _outcome(pair: Pair) -> str:
     """What was tried on the whole model."""
     count, trial = len(pair.faults), pair.experiments.trial
+    if any(fault.cause == EXPORT_OPTIMISER.cause for fault in pair.faults):
+        return "With this code and a new export, it agrees:"
     if any(fault.layers for fault in pair.faults):
         where = f" on {pair.sample.label}" * (len(pair.judge.samples) > 1)
         mended = "Given the reference's value there" if count == 1 else f"With all {count} faults mended"
@@ -68,8 +73,9 @@ def _code(faults: list[Fault]) -> list[str]:
     )
 
 
-def _explanation(pair: Pair, fault: Fault, outcome: str) -> Explanation:
-    lines = [f"{fault.what} {outcome}".strip(), *_code(pair.faults if fault.before or fault.after else [])]
+def _explanation(pair: Pair, fault: Fault, outcome: str, *, settled: bool) -> Explanation:
+    what = fault.what if fault.tried and settled else f"{fault.what} {outcome}".strip()
+    lines = [what, *_code(pair.faults if fault.before or fault.after else [])]
     why = Explanation(None, fault.step.layer, fault.cause, "\n".join(lines), fault.step.operator, fault.step.source)
     why.builds, why._files = pair.experiments.builds, "the model and its reference are the smallest that show it"
     why.layers = fault.layers

@@ -34,6 +34,7 @@ CAUSES = {
     "frozen by tracing": "a branch or a size was fixed to what the example input had",
     "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
     "lost state": "the model keeps state between calls, and the engine does not",
+    "kept state": "the model keeps state between calls, and its reference does not",
     "cache fault": "steps that use the key-value cache give other logits than one pass without it",
     "padding fault": "a prompt gives other logits in a padded batch than alone",
     "ties": "equal values are put in another order; both answers may be valid",

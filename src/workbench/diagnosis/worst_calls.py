@@ -19,10 +19,13 @@ def worst_calls(comparison: Comparison, result: Result, trial: Trial) -> tuple[W
         return replace(whole, evaluation=None, streams=False, calibration=calibration, holds_out=False), judge, worst
     batch = whole.evaluation.batches[worst]
     samples = [Sample(batch.name, batch.inputs)]
+    if trial.stateful:  # state shows only after an earlier call
+        samples.insert(0, Sample(f"the call before {batch.name}", whole.evaluation.batches[max(worst - 1, 0)].inputs))
     outcome = comparison.on_reference(run_reference, samples)
     if outcome.status:
         raise WorkbenchError(f"The reference failed on {batch.name}: {outcome.reason}")
-    return Workload(samples, calibration, whole.identity), replace(judge, samples=samples, reference=outcome.value), 0
+    judge = replace(judge, samples=samples, reference=outcome.value)
+    return Workload(samples, calibration, whole.identity), judge, len(samples) - 1
 
 
 def deciding_data(comparison: Comparison) -> Workload | None:

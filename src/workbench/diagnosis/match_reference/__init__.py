@@ -1,11 +1,19 @@
 """Why does a model, on any backend, give other outputs than the original that was passed as its reference?
 
-The whole is explained before the layers: how it was exported, then its inputs, then its layers in the order in which
-they run, then its outputs. Each fault is mended as it is found, so that the next one shows.
+The whole is explained before the layers: how it was exported, then its state and its inputs, then its layers in the
+order in which they run, then its outputs. Each fault is mended as it is found, so that the next one shows.
 """
 
 from workbench.core import progress
-from workbench.diagnosis.match_reference import export_state, input_order, layers, postprocessing, preprocessing
+from workbench.diagnosis.match_reference import (
+    export_state,
+    exporter,
+    input_order,
+    layers,
+    postprocessing,
+    preprocessing,
+    state,
+)
 from workbench.diagnosis.match_reference.pair import Fault, Pair
 
 __all__ = ["Fault", "Pair", "find_faults"]
@@ -13,10 +21,20 @@ __all__ = ["Fault", "Pair", "find_faults"]
 
 def find_faults(pair: Pair) -> bool:
     """Add them to `pair.faults`. True if the two sides agree once all of them are mended."""
+    settled = _search(pair)
+    return exporter.mend(pair, settled=settled) or settled
+
+
+def _search(pair: Pair) -> bool:
     progress.task("testing how it was exported")
     if export_state.mend_dropout(pair) and not pair.verdict().reason:
         return True
-    if fault := export_state.train_mode(pair) or export_state.frozen(pair, probe=False):
+    if fault := export_state.train_mode(pair):
+        pair.add(fault)
+        return True
+    if state.mend(pair):
+        return True
+    if fault := export_state.frozen(pair, probe=False):
         pair.add(fault)
         return True
     if _mend_outputs(pair):

@@ -54,13 +54,21 @@ def _call(other: Model, module: Any, sample: Sample) -> Any:
 def train_mode(pair: Pair) -> Fault | None:
     if not pair.other or isinstance(ours := pair.outputs(), Failure):
         return None
+
+    def matches(model: Model, module: nn.Module, sample: Sample) -> bool:
+        got = _call(model, module, sample)
+        return _reproduces(pair, got, ours) if model is pair.other else not pair.verdict({pair.failing: got}).reason
+
+    def fresh_copy_matches(model: Model, sample: Sample) -> bool:
+        """In its own mode. Then it is the earlier calls that matter, and not the mode."""
+        return pair.failing > 0 and matches(model, model.module().cpu().float(), sample)
+
     for model, sample in ((pair.other, pair.their_samples[pair.failing]), (pair.model, pair.sample)):
         if model.kind != "torch" or not (model.training or model is pair.other and _has_statistics(model)):
             continue
         module = model.module().cpu().float().train(not model.training)
         with contextlib.suppress(Exception), NoDropout():  # such as a batch norm on one item
-            got = _call(model, module, sample)
-            if _reproduces(pair, got, ours) if model is pair.other else not pair.verdict({pair.failing: got}).reason:
+            if matches(model, module, sample) and not fresh_copy_matches(model, sample):
                 path, norm = next((x for x in module.named_modules() if _is_norm(x[1])), ("", module))
                 what = "The model was exported in train mode: the reference gives the same outputs after train()."
                 what += " Call model.eval() before exporting."

@@ -35,6 +35,7 @@ class Fault:
     step: Step = field(default_factory=lambda: Step(ROOT, "", []))
     layers: list[Layer] = field(default_factory=list)  # for a fault in a layer
     piece: Piece | None = None  # that shows it
+    tried: bool = False  # `what` already says what was tried
 
 
 def with_inputs_mended(sample: Sample, faults: Sequence[Fault]) -> Sample:

@@ -99,10 +99,23 @@ def _agrees(pair: Pair, index: int, match: _Match, got: torch.Tensor, want: torc
         exec("\n".join(_lines(match, f"sides[{place}]")), scope)
         if sides[0].shape != sides[1].shape or sides[0].is_floating_point() != sides[1].is_floating_point():
             return False
+    if match.side == "reference" and _spoils(want, sides[1]):
+        return False
     ours, theirs = (focus.without_padding("", side) for side in sides)
     # Over an axis of one element, a softmax or an argmax makes any two tensors equal.
     constant = bool(match.steps) and theirs.unique().numel() < 2 and theirs.is_floating_point() and theirs.numel() > 1
     return not constant and not verdict.judge(ours, theirs, pair.holds.name, pair.numeric_limits).reason
+
+
+def _spoils(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """A step must not give the reference the model's NaN, nor change only the few values at which the model errs."""
+    if before.isfinite().all() and not after.isfinite().all():
+        return True
+    if before.shape != after.shape or before.dtype != after.dtype:
+        return False
+    if (after.isnan() & ~before.isnan()).any():
+        return True
+    return bool((torch.isclose(before, after, rtol=1e-2, atol=0) & (before != 0)).sum() > before.count_nonzero() / 2)
 
 
 def _lines(match: _Match, name: str) -> list[str]:
