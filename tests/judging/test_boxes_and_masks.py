@@ -83,6 +83,12 @@ def test_classes_that_count_from_zero_suit_cocos_ids(names, tmp_path):
     assert one(model, data, "eager", task="detection").metrics["map"].reference == pytest.approx(1)
 
 
+def test_the_classes_in_rows_of_boxes_count_from_zero(tmp_path):
+    rows = torch.tensor([[[0.0, 8, 8, 24, 0.9, 0], [8, 8, 16, 24, 0.8, 1]]])
+    result = one(lambda x: rows, coco_file(tmp_path, {1: "person", 3: "car"}), "eager", task="detection")
+    assert result.metrics["map"].reference == pytest.approx(1)
+
+
 def test_a_category_that_neither_its_name_nor_its_number_places_is_refused(tmp_path):
     model = queries(torch.eye(4))
     model.class_names = ["person", "bicycle", "car", "motorbike"]

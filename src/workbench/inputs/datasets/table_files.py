@@ -74,10 +74,10 @@ def _json_cell(value: Any) -> Any:
 
 def _delimited(path: Path) -> Rows:
     lines = text_of(path).split("\n")
-    above = _lines_above_header(lines)
-    header, *below = lines[above:]
-    if not any(map(str.strip, below)):  # pandas would take minutes over one line of a million cells
+    if sum(bool(line.strip()) for line in lines) < 2:  # pandas would take minutes over one line of a million cells
         return {}
+    above = _lines_above_header(lines)
+    header = lines[above]
     separator = max("\t,;|", key=header.count)  # a tab if there is none, so that a lone column keeps its commas
     text = "\n".join(lines[above:])
     try:

@@ -15,6 +15,7 @@ LAYOUTS = (
 _LEAST_SCORE, _MOST_CANDIDATES, _MOST_SURVIVORS, _SAME_OBJECT = 0.001, 3000, 300, 0.7
 _LARGEST_SHARE = 2  # a box may reach beyond the picture; larger coordinates are pixels
 _SLACK = 0.01  # by which a quantised score may leave 0..1
+UNCOUNTED = -1  # the classes count from 0, and the outputs do not show how many there are
 Tensors = Mapping[str, torch.Tensor]
 Size = tuple[int, int]  # a picture's height and width
 _Columns = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # one picture's corners, scores and classes
@@ -69,10 +70,11 @@ class Listed:
     def read(self, tensors: Tensors, sizes: Sequence[Size]) -> list[Boxes] | None:
         if (pictures := _listed(tensors)) is None:
             return None
-        return [
+        found = [
             _best(to_shares(corners, size if self.in_pixels else (1, 1)), scores, classes)
             for (corners, scores, classes), size in zip(pictures, sizes, strict=False)
         ]
+        return found if _in_columns(tensors) else [x._replace(gapless_classes=UNCOUNTED) for x in found]
 
 
 @dataclass
@@ -164,6 +166,10 @@ def _queries(tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor] | None:
 
 
 def _listed(tensors: Tensors) -> list[_Columns] | None:
+    return _in_columns(tensors) or _in_rows(tensors)
+
+
+def _in_columns(tensors: Tensors) -> list[_Columns] | None:
     lists = [_called(tensors, name) for name in ("boxes", "scores", "labels")]
     if not lists[0] and tensors and len(tensors) % 3 == 0:  # an exported file without names, in torchvision's order
         flat = list(tensors.values())
@@ -174,6 +180,10 @@ def _listed(tensors: Tensors) -> list[_Columns] | None:
         pictures = list(zip(*lists, strict=True))
         if all(a.shape[1:] == (4,) and a.shape[:1] == b.shape == c.shape for a, b, c in pictures):
             return pictures
+    return None
+
+
+def _in_rows(tensors: Tensors) -> list[_Columns] | None:
     if (dense := _dense(tensors)) is not None and dense.shape[2] == 6:
         return [(rows[:, :4], rows[:, 4], rows[:, 5]) for rows in dense]
     return None

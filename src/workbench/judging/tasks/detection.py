@@ -110,7 +110,8 @@ def _truth(label: Any, reference: _Found, item: int) -> Boxes | None:
         raise InputError(
             f"The label of item {item} must be a dict of boxes, as corners in pixels, and labels."
         ) from None
-    if len(categories := label.get("categories", ())) == reference.boxes.gapless_classes > 0:
+    categories, count = label.get("categories", ()), reference.boxes.gapless_classes
+    if len(categories) and (count == len(categories) or count == boxes.UNCOUNTED and categories[0] > 0):
         classes = np.searchsorted(categories, classes)
     return Boxes(corners.numpy(), np.asarray(label.get("iscrowd", np.zeros(len(classes)))), classes)
 
