@@ -46,7 +46,7 @@ def statuses(items: int, lost: float, gained: float, runs: int = 1000, budget: f
 
 def verdicts_by_accuracy() -> None:
     print("items  true drop of 3%: agrees | no true drop, 0.6% of answers changed: agrees, unchecked, differs")
-    for items in (20, 100, 150, 200, 300, 1000):
+    for items in (20, 100, 120, 150, 200, 300, 1000):
         harmful, healthy = statuses(items, 0.027, 0), statuses(items, 0.003, 0.003)
         shares = ", ".join(f"{healthy[x] / healthy.total():.1%}" for x in ("agrees", "unchecked", "differs"))
         print(f"{items:5}  {harmful['agrees'] / harmful.total():.1%} | {shares}")

@@ -13,6 +13,7 @@ from workbench.reports.metric import Metric
 _UNSEEN = 1.25
 _GROUPS = 10
 _NORMAL_QUANTILE = 1.96
+_CHANCE_OF_NO_LOSS = 0.05
 EVIDENCE_FACTOR = 3  # To agree, the data must rule out a true drop of this many times the budget.
 
 
@@ -22,6 +23,7 @@ class Estimate:
     variance: float = 0.0  # of the drop, times the number of items
     step: float = 0.0  # how far one item that changes can move the drop, times the number of items
     quantile: float = _NORMAL_QUANTILE
+    has_losses: bool = True  # some item scores lower than with the reference
     replaced_at: int | None = None  # the number of items from which another metric decides
 
     def half_width(self, items: float) -> float:
@@ -31,7 +33,7 @@ class Estimate:
         """Return how many items with this drop rule out a true drop of `EVIDENCE_FACTOR` times the budget.
 
         This is a score test: the variance is the one that the larger drop would have, if it came from whole items that
-        are lost and that this sample happens to lack. So it also holds when no item changed.
+        are lost and that this sample happens to lack. If no item lost anything, the chance of that is known exactly.
         """
         harmful = EVIDENCE_FACTOR * max_drop
         if self.metric.is_share and harmful >= 1:
@@ -39,7 +41,10 @@ class Estimate:
         margin = harmful - self.metric.drop
         if margin <= 0 or not max_drop:
             return math.inf
-        return (self.quantile**2 * self.variance + _NORMAL_QUANTILE**2 * margin * self.step) / margin**2
+        needed = (self.quantile**2 * self.variance + _NORMAL_QUANTILE**2 * margin * self.step) / margin**2
+        if self.has_losses or harmful >= self.step:
+            return needed
+        return min(needed, math.log(_CHANCE_OF_NO_LOSS) / math.log1p(-harmful / self.step))
 
     def finished(self, *, exact: bool, max_drop: float | None = None) -> Metric:
         """`exact` is for outputs that match the reference's to fp32's rounding, which any number of items settles."""
@@ -85,7 +90,8 @@ def of_means(name: str, ours: Sequence[float], theirs: Sequence[float], *, is_sh
     residuals = lost - metric.drop * np.sign(metric.reference) * want  # the reference's own mean is uncertain too
     step = max(float(np.abs(lost).max()), float(np.ptp(want)), size)  # an unseen item may lose its whole score
     variance = float(residuals.var(ddof=1)) if len(lost) > 1 else 0.0
-    return Estimate(metric, variance / size**2, step / size, float(stats.t.ppf(0.975, max(len(lost) - 1, 1))))
+    quantile = float(stats.t.ppf(0.975, max(len(lost) - 1, 1)))
+    return Estimate(metric, variance / size**2, step / size, quantile, has_losses=bool((lost > 0).any()))
 
 
 def of_pooled(name: str, measure: Callable[[np.ndarray], tuple[float, float]], count: int) -> Estimate:
@@ -100,7 +106,8 @@ def of_pooled(name: str, measure: Callable[[np.ndarray], tuple[float, float]], c
     subsets = (np.arange(count) % groups != group for group in range(groups if groups > 1 else 0))
     drops = [_metric(name, *measure(subset), count, True).drop for subset in subsets] or [0.0]
     variance = count * (groups - 1) * float(np.nan_to_num(drops, posinf=0, neginf=0).var())
-    return Estimate(metric, variance, 1.0, float(stats.t.ppf(0.975, max(groups - 1, 1))))
+    quantile = float(stats.t.ppf(0.975, max(groups - 1, 1)))
+    return Estimate(metric, variance, 1.0, quantile, has_losses=max(metric.drop, *drops) > 0)
 
 
 def _metric(name: str, value: float, reference: float, items: int, is_share: bool) -> Metric:
