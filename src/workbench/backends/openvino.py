@@ -90,7 +90,9 @@ class OpenVinoEngine(FlatEngine):
             }
             self._config["INFERENCE_NUM_THREADS"] = str(self._threads)
             self._compiled = self._compile({})
-            self._granted = _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
+            if self._granted not in (self.precision, "fp32"):  # a CPU without fp16 would take the coarser bf16
+                self._config["INFERENCE_PRECISION_HINT"] = "f32"
+                self._compiled = self._compile({})
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
             operators = re.search(
@@ -105,6 +107,10 @@ class OpenVinoEngine(FlatEngine):
             order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
         self._feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
         self._outputs = [(port, *_types(port.get_element_type())) for port in self._compiled.outputs]
+
+    @property
+    def _granted(self) -> str:
+        return _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
 
     def _compile(self, more: dict[str, Any]) -> Any:
         return self._core.compile_model(self._model, "CPU", self._config | more)

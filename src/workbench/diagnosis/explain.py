@@ -59,6 +59,8 @@ def explain(
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
         if result.status == "agrees":
             return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
+        if result.code == Code.PRECISION_NOT_RUN:
+            return _no_search(result.reason, result)
         if not isinstance(comparison, Comparison):
             return explain_decoding(comparison, trial, result)
         judge = comparison.judge
@@ -96,7 +98,7 @@ def explain(
 def can_explain(model: Model, result: Result, *, has_reference: bool) -> bool:
     """Whether a search makes sense. A compiled file can only be held against another model."""
     wrong = result.status in ("differs", "failed", "unsupported") or result.code == Code.RANDOM_REFERENCE
-    return wrong and (has_reference or not model.device)
+    return wrong and result.code != Code.PRECISION_NOT_RUN and (has_reference or not model.device)
 
 
 def _no_search(reason: str, result: Result | None = None) -> Explanation:
