@@ -34,6 +34,13 @@ def test_absurd_new_tokens_are_refused_for_a_model_without_a_context():
         wb.inputs.prompts(IDS, t5(), new_tokens=10**12)
 
 
+def test_the_gate_knows_prompts_in_any_order_and_batch_size():
+    model = llama()
+    given = ((IDS, 1), (IDS[::-1], 2), (IDS[:2], 1))
+    first, shuffled, fewer = (wb.inputs.prompts(ids, model, batch_size=size) for ids, size in given)
+    assert first.items_fingerprint == shuffled.items_fingerprint != fewer.items_fingerprint
+
+
 def test_a_prompt_in_jsonl_keeps_its_last_line_break(tmp_path):
     texts = ["def add(a, b):\n", "  play song.wav"]
     assert read(json_lines(tmp_path / "code.jsonl", *({"prompt": text} for text in texts))) == texts

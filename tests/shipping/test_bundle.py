@@ -159,6 +159,8 @@ def test_a_language_model_is_bundled_with_its_tokenizer(tmp_path):
     np.savez(tmp_path / "b/tests.npz", **tests | {"prompt1": tests["prompt0"]})
     reseal(tmp_path / "b")
     assert check(tmp_path / "b", ["torch"]).stderr.startswith("FAILED: prompt 1: the mean KL divergence")
+    reseal(tmp_path / "b", max_kl=[10, 10])
+    assert check(tmp_path / "b", ["torch"]).stderr.startswith("FAILED: the top token changes at")
 
 
 def test_a_plain_save_warns_of_what_the_file_cannot_hold(tmp_path, recwarn):

@@ -58,7 +58,9 @@ def test_the_rules_are_judged_and_travel_with_a_saved_engine(tmp_path):
     assert want[0].startswith("4 7 ") and "95" not in want[0]
     result = one(model, prompts(model), "eager", timing=True)
     assert (result.status, result.texts, result.metrics["same_top_token"].value) == ("agrees", want, 1), result
-    assert wb.load_engine(engine_for(model).save(tmp_path / "lm.pt2"), device="cpu").generate(IDS, 12) == want
+    path = engine_for(model, "onnxruntime").save(tmp_path / "lm.onnx")
+    saved = one(path, prompts(path), "onnxruntime")
+    assert (saved.status, saved.texts) == ("agrees", want), saved
 
 
 def test_a_stop_string_ends_the_text():

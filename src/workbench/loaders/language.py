@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from workbench.core import cache, files, progress
+from workbench.core import cache, files, privacy, progress
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.loaders.generation import GenerationSettings, settings_of
 from workbench.loaders.model import Model
@@ -61,6 +61,7 @@ def save_settings(engine: Path, rules: GenerationSettings, parts: dict[str, Any]
     for name, part in ((name, part) for name, part in parts.items() if part is not None):
         with cache.Scratch() as folder:
             part.save_pretrained(folder)
+            privacy.forget_origin(folder)
             content[name] = {
                 x.name: x.read_text("utf-8") for x in folder.iterdir() if x.suffix in (".json", ".jinja", ".txt")
             }

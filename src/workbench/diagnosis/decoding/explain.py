@@ -22,6 +22,8 @@ def explain_decoding(comparison: BaseComparison, trial: Trial, result: Result) -
     unknown = Explanation(result, cause="unknown", remedy=causes.NO_REMEDY, notes=[_FORWARD])
     if result.code in _FAULTS:
         return Explanation(result, "(cache)", _FAULTS[Code(result.code)], _cache_remedy(comparison, trial))
+    if result.status == "unchecked":  # no layer is known to be at fault
+        return replace(unknown, notes=[])
     if not result.metrics or not trial.target.repairable or comparison.model.kind != "torch":
         return unknown
     arguments = comparison.frozen[0], comparison.frozen_workload, trial, _SECONDS_TO_MEASURE

@@ -11,6 +11,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError
 from workbench.core.fingerprint import fingerprint
 from workbench.core.spool import Spool
+from workbench.inputs.datasets import identity
 from workbench.inputs.datasets.items import Item
 from workbench.inputs.prompting.reader import Reader
 from workbench.inputs.prompting.sources import is_path, items_of, source_of
@@ -30,6 +31,7 @@ class Prompts:
     transcripts: list[str] | None = None  # the right ones, if they are known
     notes: list[str] = field(default_factory=list)
     fingerprint: str = ""
+    items_fingerprint: str = ""  # the same in any order and at any batch size
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -75,6 +77,7 @@ def prompts(
         made.sources.append(source_of(item.content))
         made.fingerprint = fingerprint(made.fingerprint, encoded, made.transcripts and item.label)
     reader.check_batches(lengths, batch_size)
+    made.items_fingerprint = identity.of_items(items)
     if not reader.takes_sound:
         made.notes.append(Note(_template_note(reader, items), Code.PROMPTS))
     if search := reader.rules.usual_search:

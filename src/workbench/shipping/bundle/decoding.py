@@ -1,5 +1,6 @@
 """The test vectors of an engine that decodes: prompts, the reference's tokens, and its logits for them."""
 
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ _CHECK = '''def follow(step, prompt, tokens, memory):
 def faults(tests):
     step = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
     encoder = SETTINGS["encoder"] and load(str(HERE / SETTINGS["encoder"]), SETTINGS["encoder_runtime"])
+    changed = count = 0
     for number, limit in enumerate(SETTINGS["max_kl"]):
         heard = [tests[name] for name in sorted(tests) if name.startswith(f"prompt{number}_source")]
         memory = encoder(heard) if encoder else []
@@ -46,6 +48,9 @@ def faults(tests):
         ours, theirs = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (ours, theirs))
         if not (kl := np.mean(np.sum(np.exp(theirs) * (theirs - ours), -1))) <= limit:
             yield f"prompt {number}: the mean KL divergence is {kl:.3g}, where {limit:.3g} is allowed"
+        changed, count = changed + int(np.sum(ours.argmax(-1) != theirs.argmax(-1))), count + len(ours)
+    if changed > (allowed := SETTINGS["max_changed_tokens"]):
+        yield f"the top token changes at {changed} of {count} steps, where {allowed} may"
 '''
 
 
@@ -54,21 +59,31 @@ def write(comparison: DecodingComparison, result: Result, folder: Path) -> Conte
     path, rules = folder / f"model{trial.backend.suffix(comparison.model)}", prompts.reader.rules
     contents, tests, limits = on_engine(comparison, trial, "bundling", _save, path), dict[str, Any](), []
     assert result.decoding
-    for number, continuation in enumerate(result.decoding.continuations[:_PROMPTS]):
-        expected, batch = comparison.workload.expected[number], batch_of([prompts.encoded[number]], rules)
+    continuations = result.decoding.continuations
+    lengths = [min(_TOKENS, len(continuation.kl)) for continuation in continuations]
+    longest = sorted(range(len(lengths)), key=lambda item: -lengths[item])[:_PROMPTS]  # a short text tries no cache
+    for number, item in enumerate(longest):
+        expected, batch = comparison.workload.expected[item], batch_of([prompts.encoded[item]], rules)
         tests[f"prompt{number}"] = np.array([[rules.start]]) if rules.has_encoder else batch["input_ids"].numpy()
         for index, x in enumerate(trees.tensors(batch).values() if rules.has_encoder else ()):
             held = contents.settings["cache_type"] if x.is_floating_point() else np.int64
             tests[f"prompt{number}_source{index}"] = x.numpy().astype(held)
         tests[f"prompt{number}_tokens"] = np.array(expected.tokens[:_TOKENS])
         tests[f"prompt{number}_logits"] = expected.logits[:_TOKENS].float().numpy()
-        here = _OTHER_ROUNDING * statistics.fmean(continuation.kl[:_TOKENS])
+        here = _OTHER_ROUNDING * statistics.fmean(continuations[item].kl[:_TOKENS])
         limits.append(max(here, min(trial.target.max_kl, result.metrics["kl"].max_drop or 0)))
     np.savez_compressed(folder / "tests.npz", **tests)
     encoder = encoder_path(path).name if rules.has_encoder else None
     contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": rules.stop}
     contents.settings |= {"generation_config": rules.config, "lead_in": rules.lead_in}
+    contents.settings["max_changed_tokens"] = _allowed_changes(result, sum(lengths[item] for item in longest))
     return contents
+
+
+def _allowed_changes(result: Result, steps: int) -> int:
+    """Where many tokens are about as likely, a small KL does not keep the top one from changing."""
+    changed_here = steps * (1 - result.metrics["same_top_token"].value)
+    return max(math.ceil(_OTHER_ROUNDING * changed_here) + 2, steps // 4)
 
 
 def _save(model: Model, workload: DecodingWorkload, trial: Trial, path: Path) -> Contents:

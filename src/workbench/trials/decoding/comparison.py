@@ -181,6 +181,10 @@ class DecodingComparison(BaseComparison):
         name = reference_name(self.other or self.model, self.device, self.settings.reference_precision)
         return f"{self.other.name} ({name})" if self.other else name
 
+    @property
+    def _items_fingerprint(self) -> str | None:
+        return self.prompts.items_fingerprint
+
     def _described(self) -> tuple[dict[str, dict[str, str]], str | None, str | None]:
         prompts = self.prompts
         words = f"{len(prompts):,} in batches of {prompts.batch_size}, each with up to {prompts.new_tokens} new tokens"

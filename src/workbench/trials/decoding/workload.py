@@ -20,6 +20,7 @@ from workbench.engines.token_choice import TokenChoice
 from workbench.inputs.prompting import Prompts
 from workbench.judging.cache_check import EARLY_STEPS
 from workbench.loaders.model import Model
+from workbench.loaders.python import TorchModel
 from workbench.trials.decoding import library_check
 from workbench.trials.reference import seed
 from workbench.trials.workload import Trial
@@ -76,7 +77,7 @@ def run_reference(model: Model, workload: DecodingWorkload, device: str, precisi
     engine = workload.build(model, Trial(backend, precision, device, options))
     seed(0)
     expected, unusable = _continue_prompts(engine, workload)
-    if unusable or not model.from_transformers or not hasattr(getattr(model, "source", None), "generate"):
+    if unusable or not isinstance(model, TorchModel):  # a saved engine has no `generate` but ours
         return expected, unusable, None
     plan = replace(engine._plan, decoding=False)
     del engine  # two copies of the model may not fit
