@@ -21,6 +21,8 @@ class Code(StrEnum):
     CRASHED = auto()
     ERROR = auto()
     PRECISION_NOT_RUN = auto()
+    CANNOT_WRITE = auto()  # to a path that the user chose
+    TEMPORARY_FOLDER_FULL = auto()
     # Why its outputs differ, or are unchecked.
     MISMATCHED_OUTPUTS = auto()  # in structure, shape or dtype
     NOT_FINITE = auto()

@@ -6,23 +6,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from workbench.core.codes import Code
 from workbench.core.errors import Cancelled, WorkbenchError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _LAST_BYTES = 64 * 1024  # a failed write may leave a few blocks free
 
 
-class CannotWrite(WorkbenchError):
-    """A path that the user chose cannot be written."""
-
-
-class TemporaryFolderFull(WorkbenchError):
+def full_folder_error() -> WorkbenchError:
     """The temporary folder has no room for a copy of the model, the data or a build."""
-
-    @classmethod
-    def here(cls, advice: str = "") -> "TemporaryFolderFull":
-        folder = tempfile.gettempdir()
-        return cls(f"The temporary folder {folder} is full. Free some space, or set TMPDIR to a larger disk.{advice}")
+    message = f"The temporary folder {tempfile.gettempdir()} is full. Free some space, or set TMPDIR to a larger disk."
+    return WorkbenchError(message, code=Code.TEMPORARY_FOLDER_FULL)
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -47,22 +41,22 @@ def temporary_folder_is_full() -> bool:
 
 def blames_temporary_folder(error: BaseException) -> bool:
     """Some libraries do not say why a write failed, so the disk is looked at too."""
-    links = _chain(error)
-    if any(isinstance(link, TemporaryFolderFull) for link in links):
+    codes = [link.code for link in _chain(error) if isinstance(link, WorkbenchError)]
+    if Code.TEMPORARY_FOLDER_FULL in codes:
         return True
-    if any(isinstance(link, CannotWrite) for link in links):
+    if Code.CANNOT_WRITE in codes:
         return False
     return says_no_room(error) or temporary_folder_is_full()
 
 
 @contextmanager
-def naming_a_full_folder(advice: str = "") -> Iterator[None]:
+def naming_a_full_folder() -> Iterator[None]:
     """Turn a failure that comes from a full temporary folder into an error that says so."""
     try:
         yield
-    except (Cancelled, TemporaryFolderFull):
+    except Cancelled:
         raise
     except Exception as error:
         if blames_temporary_folder(error):
-            raise TemporaryFolderFull.here(advice) from None
+            raise full_folder_error() from None
         raise

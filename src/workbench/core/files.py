@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import cache, sources, sweeper
-from workbench.core.disk_space import CannotWrite
+from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 
 PathLike = str | os.PathLike[str]
@@ -88,7 +88,7 @@ def writing(given: PathLike, made_from: Iterable[str] = ()) -> Iterator[Path]:
                 else:
                     _replace(place, file)
     except OSError as error:
-        raise CannotWrite(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror or error}.", code=Code.CANNOT_WRITE) from error
 
 
 def _is_special(path: Path) -> bool:

@@ -29,7 +29,6 @@ from workbench.workers import forkserver
 from workbench.workers.children import Order
 from workbench.workers.worker import NO_ROOM, Job, Outcome
 
-_NO_ROOM = "no room"
 _SIGNALS = {
     signal.SIGABRT: "aborted",
     signal.SIGSEGV: "crashed with a segmentation fault",
@@ -146,8 +145,8 @@ def _supervise(task: Task) -> _Ending:
             snapshot = Snapshot()
             (job.folder / "outcome").rename(snapshot.path)
             return _Ending(Outcome(log=job.log, call=call), snapshot)
-        if code == _NO_ROOM or (code != Code.TIMED_OUT and disk_space.temporary_folder_is_full()):
-            return _Ending(Outcome("failed", str(disk_space.TemporaryFolderFull.here()), Code.ERROR, log=job.log))
+        if code == Code.TEMPORARY_FOLDER_FULL or (code != Code.TIMED_OUT and disk_space.temporary_folder_is_full()):
+            return _Ending(replace(Outcome.of(disk_space.full_folder_error()), log=job.log))
         said = last_words(job.log)
         reason = one_line(": ".join([f"the worker {how}" + f" while {step}" * bool(step), *said]))
         code = code or code_in("".join(said)) or Code.CRASHED
@@ -187,7 +186,7 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     finally:
         _kill(family)
     if exit_code == NO_ROOM:
-        return "ran out of disk space", _NO_ROOM
+        return "ran out of disk space", Code.TEMPORARY_FOLDER_FULL
     if stopped or exit_code >= 0:
         return stopped or (f"exited with code {exit_code}", "")
     received = signal.Signals(-exit_code)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import files, sources
-from workbench.core.disk_space import CannotWrite
+from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 
 FORMAT, VERSION = "inference-workbench bundle", 1
@@ -30,7 +30,7 @@ def draft_in(folder: Path) -> Iterator[Path]:
         with files.draft_in(folder) as draft:
             yield draft
     except OSError as error:
-        raise CannotWrite(f"Cannot write {folder}: {error.strerror or error}.") from error
+        raise WorkbenchError(f"Cannot write {folder}: {error.strerror or error}.", code=Code.CANNOT_WRITE) from error
 
 
 def seal(draft: Path, settings: dict[str, Any], scripts: dict[str, str]) -> None:
@@ -52,7 +52,7 @@ def to_replace(folder: Path, names: Iterable[str], made_from: list[str]) -> list
             raise WorkbenchError(f"{folder / name} {why}. Move it away, or choose another folder.")
     for name in sorted(intact):
         if not (folder / name).is_symlink() and not os.access(folder / name, os.W_OK):
-            raise CannotWrite(f"Cannot write {folder}: {name} is read-only.")
+            raise WorkbenchError(f"Cannot write {folder}: {name} is read-only.", code=Code.CANNOT_WRITE)
     return sorted(intact)
 
 
