@@ -159,6 +159,9 @@ def test_the_gate_on_the_command_line(tmp_path, monkeypatch, capsys):
     assert run(f"compare intact.onnx {usual} --baseline a.json --max-slowdown 0.2 --out same.md") == 0
     assert run(f"compare changed.onnx {usual} --baseline a.json --out b.json --out b.xml") == 1
     assert ElementTree.parse("b.xml").getroot().get("failures") == "2"
+    baseline = (tmp_path / "a.json").read_bytes()
+    assert run(f"compare changed.onnx {usual} --baseline a.json --out a.json") == 1
+    assert (tmp_path / "a.json").read_bytes() == baseline and capsys.readouterr().out.splitlines()[-1][:6] == "FAILED"
     assert run("diff a.json b.json --out change.md") == 1 and run("diff b.json a.json") == 0
     assert "The model changed" in (tmp_path / "change.md").read_text()
     capsys.readouterr()

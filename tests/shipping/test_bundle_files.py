@@ -20,6 +20,7 @@ from workbench.core.torch_compat import jit_trace
 from workbench.shipping import bundle
 
 X = torch.linspace(-1, 1, 32).view(8, 4)
+ONE_BUILD = {"backends": "onnxruntime", "precisions": "fp32", "timing": False, "device": "cpu"}
 
 
 def contents(folder):
@@ -67,6 +68,7 @@ def test_an_engine_or_a_report_keeps_the_files_that_it_is_made_from(folder, tmp_
         lambda: wb.build(odd, X, "openvino").save(folder / "weights.xml"),
         lambda: wb.build(wb.load(model, weights=checkpoint), X, "torchscript", device="cpu").save(checkpoint),
         lambda: wb.compare(xml, X, timing=False).save(xml),
+        lambda: wb.compare(source, wb.inputs.dataset(table, inputs=[*"abcd"], label=""), **ONE_BUILD).save(table),
     ):
         with pytest.raises(wb.WorkbenchError, match="would destroy"):
             save()

@@ -126,3 +126,10 @@ def test_absurd_sizes_are_refused_before_anything_is_made(search, message, monke
     monkeypatch.setenv("WORKBENCH_MEMORY_GB", "0.2")
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.tune(torch.nn.Linear(1024, 2).eval(), torch.randn(4, 1024), backends="eager", device="cpu", **search)
+
+
+def test_absurd_shapes_and_batches_of_a_dataset_are_refused():
+    with pytest.raises(wb.WorkbenchError, match="would need"):
+        wb.inputs.random(torch.nn.Linear(4, 4), sizes={"input": (0, 10**30)})
+    with pytest.raises(wb.WorkbenchError, match="batch_size is at most"):
+        wb.inputs.dataset(["a text"], batch_size=10**30)

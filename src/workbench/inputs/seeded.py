@@ -24,7 +24,8 @@ def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None
         raise InputError(f"sizes names {min(unknown)!r}, but the choices are: {', '.join([*specs, *sorted(symbols)])}.")
     shapes = {name: _shape(model, name, spec, sizes) for name, spec in specs.items()}
     dtypes = {name: spec and spec.dtype or torch.float32 for name, spec in specs.items()}
-    memory.require(sum(math.prod(shapes[name]) * dtypes[name].itemsize for name in specs), "Inputs of that size")
+    counts = {name: math.prod(filter(None, shape)) for name, shape in shapes.items()}  # a zero excuses no other size
+    memory.require(sum(counts[name] * dtypes[name].itemsize for name in specs), "Inputs of that size")
     generator = torch.Generator().manual_seed(seed)
     values = declared | {name: _fill(model, name, shapes[name], dtypes[name], generator) for name in specs}
     return _nest(values, model)

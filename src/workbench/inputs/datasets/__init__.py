@@ -18,6 +18,8 @@ from workbench.inputs.datasets.streams import StreamDataset
 from workbench.inputs.reading import lines_of
 from workbench.loaders import load
 
+_LARGEST_BATCH = 10**7
+
 
 def dataset(
     source: Any,
@@ -40,9 +42,12 @@ def dataset(
     for name, value in (("batch_size", batch_size), ("limit", limit)):
         if value is not None and not (isinstance(value, int) and value > 0):
             raise InputError(f"{name} is a whole number above 0, not {value!r}.")
+    if batch_size is not None and batch_size > _LARGEST_BATCH:
+        raise InputError(f"batch_size is at most {_LARGEST_BATCH:,}, not {batch_size:,}.")
     made: Dataset
     if isinstance(source, str | os.PathLike):
-        made = _from_path(files.existing(source), inputs, label)
+        made = _from_path(path := files.existing(source), inputs, label)
+        made.read_from = str(path)
     elif isinstance(source, list) and source and all(isinstance(text, str) for text in source):
         made = ItemDataset("the texts", [Item((text,), None, f"text {n}") for n, text in enumerate(source)])
     elif isinstance(source, Iterator):

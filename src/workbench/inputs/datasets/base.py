@@ -31,6 +31,10 @@ class Dataset(abc.ABC):
         self.model: Model | None = None
         self.batch_size: int | None = None
         self.limit: int | None = None
+        self.read_from = ""  # the path that it was given as
+
+    def source_files(self) -> list[str]:
+        return [self.read_from]
 
     def __repr__(self) -> str:
         return f"<Dataset: {self.name}>"
