@@ -65,10 +65,10 @@ def test_openvino_says_that_it_ran_in_fp32_only_if_its_error_is_that_small(make,
         assert (result.ran_as.dtype == "fp32") == (result.sqnr_db > 100), result
 
 
-def test_onnx_runtime_hides_an_fp16_overflow_and_says_that_it_ran_in_fp32():
+def test_onnx_runtime_does_not_hide_an_fp16_overflow_by_computing_in_fp32():
     model, x = lambda x: x * torch.rsqrt((x * x).mean(-1, keepdim=True)), 300 * torch.randn(4, 16)
     result = one(model, x, precision="fp16")
-    assert result.status == "agrees" and "fp32" in result.caveat, result
+    assert (result.label, result.ran_as.computed_in) == ("differs (simulated)", "fp32"), result
     assert one(model, x, "eager", "fp16").status == "differs"
 
 

@@ -127,3 +127,17 @@ def test_an_fp16_file_that_overflows_is_explained_and_repaired(tmp_path, has_ref
 def test_a_precision_in_which_nothing_ran_is_unsupported(backend, precision):
     result = one(nn.Sequential(nn.LayerNorm(8), nn.Tanh()).eval(), torch.randn(4, 8), backend, precision)
     assert (result.status, result.code) == ("unsupported", "precision_not_run"), result
+
+
+def test_quantised_weights_that_the_model_never_uses_do_not_count():
+    class ReadsTheWeight(nn.Sequential):
+        def forward(self, x):
+            return x @ self[0].weight.T
+
+    result = one(ReadsTheWeight(nn.Linear(32, 32)).eval(), torch.randn(4, 32), "eager", "int8_weights")
+    assert (result.status, result.code) == ("unsupported", "precision_not_run"), result
+
+
+def test_explain_does_not_search_where_nothing_ran():
+    why = wb.explain(nn.LayerNorm(8).eval(), torch.randn(4, 8), "eager", "int8", **QUICK)
+    assert why.culprit is None and "nothing ran in int8" in why.notes[0]

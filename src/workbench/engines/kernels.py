@@ -18,6 +18,7 @@ class Kernels:
     fused: bool = False  # the light ones are fused, and keep their intermediate values in fp32
     weights: dict[str, int] = field(default_factory=dict)  # how many the products have in each format; "" is any float
     copied: list[str] = field(default_factory=list)  # the formats of values that were only looked up or moved
+    packed_layers_ran: bool = True  # false if the model only reads their original weights, and never calls them
 
     def summary(self, provider: str, device: str, precision: str) -> RanAs:
         asked = precision_of(precision)
@@ -30,7 +31,7 @@ class Kernels:
         if asked.tf32 and dtype == FP32.arithmetic and self.products and tensor_cores:
             dtype = asked.arithmetic
         caveat, as_asked, formats = "", share, ""
-        if asked.by_layer:  # it is about the weights, which a kernel may unpack to floats
+        if asked.by_layer and self.packed_layers_ran:  # it is about the weights, which a kernel may unpack to floats
             total = sum(self.weights.values())
             shares = {name: count / total for name, count in Counter(self.weights).most_common() if count}
             share, as_asked = sum(x for name, x in shares.items() if name), shares.get(asked.arithmetic, 0.0)

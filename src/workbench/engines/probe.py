@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.convert.plan import Plan
 from workbench.convert.torch_module import prepare
+from workbench.convert.torch_weights import PackedLinear
 from workbench.core import trees
 from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.signature import Inputs
@@ -50,7 +52,13 @@ class _Watch(TorchDispatchMode):
 
 
 def watch(run: Callable[[], Any]) -> tuple[Any, Kernels]:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), _Watch() as mode:
+    mode = _Watch()
+    mode.kernels.packed_layers_ran = False
+
+    def on_call(layer: torch.nn.Module, _: Any) -> None:
+        mode.kernels.packed_layers_ran |= isinstance(layer, PackedLinear)
+
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), register_module_forward_pre_hook(on_call), mode:
         return run(), mode.kernels
 
 
