@@ -16,7 +16,8 @@ def test_a_sidecar_that_is_a_link_can_be_converted_saved_and_explained(link, tmp
     (tmp_path / "model").mkdir()
     path = onnx_chain(tmp_path / "model/chain.onnx", scaled=1, save_as_external_data=True, location="weights")
     link((tmp_path / "model/weights").rename(tmp_path / "blob"), tmp_path / "model/weights")
-    report = wb.compare(path, backends="onnxruntime", precisions=["fp16", "int8_calib"], device="cpu", timing=False)
+    settings = {"calibration": list(torch.empty(64, 2, 32).uniform_(-4, 4)), "device": "cpu", "timing": False}
+    report = wb.compare(path, backends="onnxruntime", precisions=["fp16", "int8_calib"], **settings)
     assert [result.status for result in report] == ["agrees", "agrees"], report
     saved = wb.load_engine(path, device="cpu").save(tmp_path / "saved.onnx")
     assert one(saved, None, reference=path).max_error < 1e-6 and not wb.load(saved).sidecars

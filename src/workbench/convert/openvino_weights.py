@@ -16,6 +16,7 @@ from workbench.loaders.onnx_file import OnnxModel
 
 _FORMATS = {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4", "nf4": "int4", "f4e2m1": "int4"}
 _FORMATS |= {"f8e4m3": "fp8", "f8e5m2": "fp8"}
+_HALVES = ("f16", "bf16")
 _WEIGHTED = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "LSTMSequence", "GRUSequence")
 
 
@@ -61,7 +62,7 @@ def has_half_activations(model: Any) -> bool:
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Parameter" or any(x.get_node().get_name() in varying for x in node.input_values()):
             varying.add(node.get_name())
-            if any(port.get_element_type().get_type_name() in ("f16", "bf16") for port in node.outputs()):
+            if any(port.get_element_type().get_type_name() in _HALVES for port in node.outputs()):
                 return True
     return False
 

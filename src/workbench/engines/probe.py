@@ -39,7 +39,7 @@ class _Watch(TorchDispatchMode):
         # Rotary position embeddings make their angles with an outer product, in fp32 at every precision.
         is_outer = name in ("bmm", "matmul") and args[0].shape[-1] == 1
         if getattr(operator, "namespace", "") == "quantized" and name.startswith(("linear", "conv", "matmul")):
-            self.kernels.products += floats[:1] if "fp16" in name else ["int8"]
+            self.kernels.products += floats[:1] if name.endswith("fp16") else ["int8"]
         elif not is_outer and (name in _HEAVY or any(family in name for family in _HEAVY_FAMILIES)):
             self.kernels.products += ["int8"] if torch.int8 in operands else floats[:1]
         elif not getattr(func, "is_view", False) and name not in _COPIES:

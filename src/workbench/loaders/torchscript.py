@@ -99,7 +99,7 @@ def _coarsest_format(graph: str) -> str:
     operators = re.findall(r"= quantized::(\w+)", graph)
     if any(re.search("[24]bit", name) for name in operators):
         return "int4_weights"
-    if any("fp16" not in name for name in operators):
+    if not all(name.endswith("fp16") for name in operators):
         return "int8"
     return "fp16" if operators else "fp32"
 

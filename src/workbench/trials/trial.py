@@ -167,6 +167,8 @@ class Meter:
         ran_as = engine.ran_as
         if trial.unchanged and trial.target.by_layer:  # no share of the weights was asked for
             ran_as = replace(ran_as, caveat="")
+        elif trial.unchanged and trial.target.quantised and not ran_as.ran_at_all:  # the file's own nodes round
+            ran_as = replace(ran_as, caveat=f"simulated in {ran_as.dtype}")
         if engine.precision != trial.precision:
             ran_as = replace(ran_as, caveat=f"saved at {engine.precision}")
             advice = f"It ran as it was saved. Ask for {engine.precision} to hold it to that precision's limits."
