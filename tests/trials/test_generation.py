@@ -1,6 +1,7 @@
 """Engines write what transformers' own `generate` writes, or say why they cannot."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -170,6 +171,13 @@ def test_a_mixture_of_experts_can_be_exported_and_is_left_as_it_was():
     other = torch.arange(40, 46)[None]
     torch.testing.assert_close(engine(input_ids=other)["logits"], model(other).logits)
     assert model.config._experts_implementation == before
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "openvino"])
+def test_experts_that_stay_in_floats_are_not_counted_as_quantised(backend):
+    model, inputs = mixtral(use_cache=False), {"input_ids": torch.arange(6)[None]}
+    weights = wb.build(model, inputs, backend, "int8_weights", device="cpu").ran_as.weights
+    assert re.match(r"6[23]\.\d% in floats", weights), weights  # only an export quantises the router
 
 
 @pytest.mark.parametrize("backend", ["eager", "onnxruntime"])

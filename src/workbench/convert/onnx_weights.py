@@ -111,4 +111,7 @@ def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The weight that an operand is made from, before any unpacking."""
     while value and (source := value.producer()) and source.op_type in ("Transpose", "DequantizeLinear", "Cast"):
         value = source.inputs[0]
+    if value and (source := value.producer()) and source.op_type in ("Gather", "GatherND"):
+        experts = _stored(source.inputs[0])
+        return experts if experts and len(experts.shape) > 2 else None  # a table of vectors is an embedding
     return weight(value)

@@ -48,6 +48,16 @@ def _weight(node: Any, operand: int = 1) -> Any:
     return source
 
 
+def _experts(product: Any) -> Any:
+    """The stack of matrices from which a mixture of experts picks an operand of this product; otherwise None."""
+    for source in (_weight(product, 0), _weight(product, 1)):
+        if source.get_type_name() in ("Gather", "GatherND"):
+            stack = _weight(source, 0)
+            if stack.get_type_name() == "Constant" and len(stack.get_output_shape(0)) == 3:
+                return stack
+    return None
+
+
 def has_integer_operand(product: Any) -> bool:
     sources = _weight(product, 0), _weight(product, 1)
     return any(
@@ -70,7 +80,7 @@ def has_half_activations(model: Any) -> bool:
 def count_weights(model: Any) -> Counter[str]:
     """Of its convolutions and matrix products, by format; "" is any float."""
     counts = Counter[str]()
-    for source in (_weight(node) for node in model.get_ops() if node.get_type_name() in _WEIGHTED):
+    for source in (_experts(node) or _weight(node) for node in model.get_ops() if node.get_type_name() in _WEIGHTED):
         if source.get_type_name() == "Constant":
             port = source.output(0)
             counts[_FORMATS.get(port.get_element_type().get_type_name(), "")] += math.prod(port.get_shape())
