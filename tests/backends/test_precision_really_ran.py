@@ -77,7 +77,9 @@ def test_a_suite_finds_the_check_that_overflows():
 
 @pytest.mark.parametrize("backend", RUNTIMES)
 def test_prompts_are_decoded_in_fp16(backend):
-    model = language.llama()
+    """Its norms compute in fp32, so their squares may be too large for fp16, as those of real models are."""
+    model = language.llama(tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data *= 10_000
     result = one(model, language.prompts(model), backend, "fp16")
     assert (result.status, result.ran_as.dtype) == ("agrees", "fp16"), result
 

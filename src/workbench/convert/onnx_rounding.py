@@ -3,6 +3,8 @@
 That is how a GPU runs a half-precision file, since its kernels accumulate in fp32.
 """
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
@@ -31,6 +33,8 @@ _COPIES = (
     "Transpose",
     "Unsqueeze",
 )
+_STATISTICS = ("Pow", "ReduceMean", "Add", "Sqrt", "Reciprocal")
+_LIBRARY_NORM = re.compile(r"'(transformers|torch\.nn)\.[\w.]*(RMSNorm|T5LayerNorm)'")
 _LARGEST_SETTING = 4  # a constant with more elements is a weight
 
 
@@ -48,7 +52,7 @@ def declared_halves(graph: ir.Graph) -> Types:
 def floats_as(graph: ir.Graph, half: ir.DataType) -> Types:
     """The tensors that a runtime stores in `half` when it is told to run this graph in that type.
 
-    Arithmetic on sizes and small constants stays in fp32.
+    Arithmetic on sizes and small constants stays in fp32, and so do the statistics of a library's normalisation layer.
     """
     floats = [value for value in _values(graph) if value.dtype == FLOAT]
     data = {x for x in floats if not x.producer() and not x.is_initializer()}
@@ -60,7 +64,15 @@ def floats_as(graph: ir.Graph, half: ir.DataType) -> Types:
         if subgraphs(node) or (not data.isdisjoint(node.inputs) and sizes.isdisjoint(node.outputs)):
             data.update(node.outputs)
             settings.update(x for x in node.inputs if x and _constant(x) is not None and node.op_type != "Resize")
-    return {value: half for value in floats if value in data or value in settings} | declared_halves(graph)
+    exact = {x for node in filter(_is_in_a_norm, graph.all_nodes()) for x in node.outputs}
+    rounded = (data | settings) - exact
+    return {value: half for value in floats if value in rounded} | declared_halves(graph)
+
+
+def _is_in_a_norm(node: ir.Node) -> bool:
+    """These layers compute in fp32 by their own code, and OpenVINO fuses each into a kernel that does so too."""
+    classes = node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
+    return node.op_type in _STATISTICS and bool(_LIBRARY_NORM.search(classes))
 
 
 def _constant(value: ir.Value) -> ir.TensorProtocol | None:

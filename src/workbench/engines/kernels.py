@@ -37,15 +37,15 @@ class Kernels:
             share, as_asked = sum(x for name, x in shares.items() if name), shares.get(asked.arithmetic, 0.0)
             dtype = asked.arithmetic if as_asked else next(filter(None, shares), dtype)
             formats = ", ".join(f"{x:.1%} in {name or 'floats'}" for name, x in shares.items())
+        ran = as_asked > 0 if asked.quantised else dtype == asked.arithmetic or self._uses(asked.arithmetic)
         if asked.quantised and as_asked < 0.5:
             caveat = f"only {as_asked:.0%} in {asked.arithmetic}" if as_asked else f"nothing ran in {asked.arithmetic}"
+        elif asked.half and self.fused and light and ran:
+            caveat = "fp32 inside fused kernels"
         elif not asked.quantised and dtype != asked.arithmetic and (counts or asked.reduced):
             caveat = f"ran in {dtype}" if counts else f"nothing ran in {precision}"
-        elif asked.half and self.fused and light:
-            caveat = "fp32 inside fused kernels"
         elif asked.half and counts[asked.arithmetic] < counts.total():
             caveat = "partly in fp32"
-        ran = as_asked > 0 if asked.quantised else dtype == asked.arithmetic or self._uses(asked.arithmetic)
         return RanAs(provider, device, dtype, share, caveat, formats, ran_at_all=ran or not asked.reduced)
 
     def _uses(self, name: str) -> bool:
