@@ -8,7 +8,7 @@ import torch
 from common import MINILM, SCRATCH, SENTENCES, line, run, side_by_side, start
 
 import workbench as wb
-from workbench.backends.openvino import runtime
+from workbench.backends.openvino.backend import runtime
 from workbench.scenarios import onnx_precision
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from workbench.judging import intervals
-from workbench.judging.verdict import judge
+from workbench.judging.numeric import judge
 
 # The relative error of a healthy build: several layers' rounding, and at int8 an SQNR of 32 dB.
 NOISE = {"fp32": 1e-6, "fp16": 1e-3, "bf16": 6e-3, "int8": 0.025}

@@ -15,7 +15,7 @@ import torch
 from common import SCRATCH, footprint, line, run, start
 
 import workbench as wb
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.scenarios import onnx_precision, operator_conformance
 
 COLD = """
@@ -102,8 +102,8 @@ def judge() -> None:
     """A limit of the user's own that is looser than the default leaves only the figures for the whole output."""
     for shape in [(50_000_000,), (8, 125, 50_000), (16, 64, 221, 221), (12_500_000, 4)]:
         want = torch.randn(shape)
-        judging = functools.partial(verdict.judge, want.bfloat16(), want, "bf16")
-        full, whole = (seconds(functools.partial(judging, verdict.Limits(x))) for x in (None, 0.1))
+        judging = functools.partial(numeric.judge, want.bfloat16(), want, "bf16")
+        full, whole = (seconds(functools.partial(judging, numeric.Limits(x))) for x in (None, 0.1))
         line(f"judging {list(shape)} / the same without slices and offsets", full, whole, "s")
 
 

@@ -10,14 +10,14 @@ import pytest
 from models import ROOT
 
 import workbench as wb
-from workbench.convert import onnx_source
+from workbench.backends.onnx_conversion import onnx_source
 from workbench.core.fingerprint import PACKAGE
 from workbench.core.precisions import PRECISIONS
 
 SOURCE = ROOT / "src/workbench"
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in sorted(SOURCE.rglob("*.py"))}
-ORDER = "core reports workers loaders inputs convert engines backends judging trials shipping diagnosis views scenarios"
-ORDER = [*ORDER.split(), "doctor", "lab", "cli", "__main__", "__init__"]
+ORDER = "core reports workers loaders inputs recipes backends judging workloads comparison shipping diagnosis"
+ORDER = [*ORDER.split(), "views", "scenarios", "doctor", "lab", "cli", "__main__", "__init__"]
 WHEN_USED = ("workbench.views", "workbench.shipping.bundle")
 
 
@@ -44,7 +44,9 @@ def test_each_part_imports_only_from_those_above_it():
     assert {file: names for file, names in found.items() if names} == {}
 
 
-@pytest.mark.parametrize("code", ["import workbench.trials", "from workbench import cli", "load('workbench.trials.x')"])
+@pytest.mark.parametrize(
+    "code", ["import workbench.comparison", "from workbench import cli", "load('workbench.comparison.x')"]
+)
 def test_an_upward_import_is_noticed_in_any_form(code):
     assert list(upward_imports("core", ast.parse(code)))
 

@@ -15,36 +15,37 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from workbench import inputs
     from workbench.backends.base import Backend, Switch
-    from workbench.backends.building import build, calibrate, load_engine
+    from workbench.backends.building import calibrate, load_engine
     from workbench.backends.registry import register_backend
-    from workbench.convert.calibration import Calibration
+    from workbench.comparison.build import build
+    from workbench.comparison.compare import compare
+    from workbench.comparison.suite import Check, compare_suite
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders.model import Model
+    from workbench.recipes.calibration import Calibration
     from workbench.reports.diff import diff
     from workbench.reports.report import load_report
     from workbench.shipping.profile import profile
     from workbench.shipping.tuning import tune
-    from workbench.trials.compare import compare
-    from workbench.trials.suite import Check, compare_suite
     from workbench.views.explorer import Explorer
     from workbench.views.suite_explorer import SuiteExplorer
 
 _HOMES = {
-    "build": "backends.building",
+    "build": "comparison.build",
     "load_engine": "backends.building",
     "register_backend": "backends.registry",
     "Backend": "backends.base",
     "Switch": "backends.base",
-    "Calibration": "convert.calibration",
+    "Calibration": "recipes.calibration",
     "calibrate": "backends.building",
-    "compare": "trials.compare",
+    "compare": "comparison.compare",
     "load_report": "reports.report",
     "diff": "reports.diff",
     "tune": "shipping.tuning",
     "profile": "shipping.profile",
-    "Check": "trials.suite",
-    "compare_suite": "trials.suite",
+    "Check": "comparison.suite",
+    "compare_suite": "comparison.suite",
     "explain": "diagnosis.explain",
     "repair": "diagnosis.repair",
     "Explorer": "views.explorer",
@@ -84,7 +85,7 @@ def load(source: Any, *, weights: Any = None) -> "Model":
     weights: a state dict or its file, for a Python model. A copy of the model gets them, and is put in eval mode.
     """
     if isinstance(source, str) and source.startswith("hf://"):  # the fork server then imports while this process does
-        importlib.import_module("workbench.workers.forkserver").get_ready("workbench.trials.trial")
+        importlib.import_module("workbench.workers.forkserver").get_ready("workbench.comparison.trial")
     return importlib.import_module("workbench.loaders").load(source, weights=weights)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from workbench.backends import registry
+from workbench.comparison.compare import compare
 from workbench.core import cache
 from workbench.core.devices import hardware
 from workbench.core.environment import versions
-from workbench.trials.compare import compare
 
 
 def examine() -> Iterator[str]:

@@ -15,11 +15,11 @@ from models import attention, mlp, one, onnx_chain
 from torch import nn
 
 import workbench as wb
-from workbench.backends import tensorrt
-from workbench.convert import onnx_cast
-from workbench.convert.plan import Plan
-from workbench.engines.onnx_profile import CPU, CUDA, Profile
+from workbench.backends.onnx_conversion import onnx_cast
+from workbench.backends.onnxruntime import tensorrt
+from workbench.backends.onnxruntime.onnx_profile import CPU, CUDA, SessionProfile
 from workbench.loaders import primitives
+from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
 QUICK = ["eager", "torchscript", "onnxruntime", "openvino"]
@@ -105,7 +105,7 @@ def test_tensorrt_is_unavailable_with_a_remedy():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_fallback_to_another_provider_is_unavailable(tmp_path):
-    from workbench.backends.onnxruntime import OrtEngine
+    from workbench.backends.onnxruntime.backend import OrtEngine
 
     file = wb.load(onnx_chain(tmp_path / "chain.onnx"))
     with pytest.raises(wb.Unavailable, match="did not start"):
@@ -147,7 +147,7 @@ def test_integer_and_layout_nodes_that_stay_on_the_cpu_earn_a_caveat(nodes, devi
         {"cat": "Node", "name": kind, "args": {"op_name": kind, "provider": on, "input_type_shape": [{"int64": [n]}]}}
         for kind, on, n in nodes
     ]
-    seen = Profile(events).placed(RanAs(CUDA, "cuda", "no arithmetic"), CUDA)
+    seen = SessionProfile(events).placed(RanAs(CUDA, "cuda", "no arithmetic"), CUDA)
     assert (seen.device, seen.caveat) == (device, caveat)
 
 

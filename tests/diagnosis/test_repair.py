@@ -12,7 +12,7 @@ from workbench.core.torch_compat import jit_load
 from workbench.diagnosis import repair_search
 from workbench.diagnosis.repair import speed_sentence
 from workbench.reports.result import Result
-from workbench.trials.workload import Trial
+from workbench.workloads.trial import Trial
 
 
 def repair(*arguments, **settings):

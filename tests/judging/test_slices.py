@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from models import Detector, Then, one
 from torch import nn
 
-from workbench.judging.verdict import Limits, judge
+from workbench.judging.numeric import Limits, judge
 
 quick = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 PRECISIONS = ["fp32", "fp16", "bf16", "int8"]

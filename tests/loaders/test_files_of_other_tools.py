@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.backends.openvino import runtime
+from workbench.backends.openvino.backend import runtime
 
 
 def with_packed_weights(bits):

@@ -12,7 +12,7 @@ from models import ROOT, mlp, onnx_chain
 import workbench as wb
 from workbench.cli import main
 from workbench.reports.metric import Metric
-from workbench.reports.slowdown import Conditions
+from workbench.reports.slowdown import MachineLoad
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def measured():
 
 def timed(result, ms, yardstick=0.1, waiting=0.0, lockstep=False, spread=0.01):
     samples = [ms * (1 + spread * (block - 4.5) / 4.5) for block in range(10) for _ in range(5)]
-    result.set_timing(samples, Conditions([yardstick] * 10, waiting, lockstep))
+    result.set_timing(samples, MachineLoad([yardstick] * 10, waiting, lockstep))
 
 
 @pytest.fixture

@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from models import ROOT, mlp, one
 
 import workbench as wb
+from workbench.comparison import timing
 from workbench.core.codes import Code, Note
 from workbench.reports import latency
 from workbench.reports.ran_as import RanAs
 from workbench.reports.report import Report
 from workbench.reports.request import Request
 from workbench.reports.result import Result
-from workbench.trials import timing
 
 HOSTILE = '=<img src=x onerror="alert(1)">$x$ %{y}'
 

@@ -17,8 +17,8 @@ import workbench as wb
 from workbench.cli import main
 from workbench.core.precisions import precision_of
 from workbench.judging.focus import Focus
-from workbench.judging.verdict import Limits
-from workbench.shipping.bundle import forward
+from workbench.judging.numeric import Limits
+from workbench.workloads.tensors import checks as forward
 
 
 def check(folder, without=()):
@@ -51,7 +51,7 @@ def test_a_bundle_passes_with_only_its_runtime_and_fails_with_other_weights(back
         assert check(folder, others).returncode == 0
     assert str(tmp_path) not in (folder / "settings.json").read_text() + (folder / "check.py").read_text()
     model[0].weight.data[:4] *= -1
-    wb.build(model, x, backend, precision, device="cpu")._write(
+    wb.build(model, x, backend, precision, device="cpu").write(
         folder / json.loads((folder / "settings.json").read_bytes())["engine"]
     )
     if runtime != "torch":

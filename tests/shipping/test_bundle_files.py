@@ -60,7 +60,7 @@ def test_an_engine_or_a_report_keeps_the_files_that_it_is_made_from(folder, tmp_
     (tmp_path / "link.onnx").symlink_to(source := folder / "model.onnx")
     shutil.copy(source, odd := folder / "weights.bin")
     torch.save((model := nn.Linear(4, 4)).state_dict(), checkpoint := folder / "checkpoint.pt")
-    wb.build(source, X, "openvino")._write(xml := folder / "ir.xml")
+    wb.build(source, X, "openvino").write(xml := folder / "ir.xml")
     (table := folder / "rows.csv").write_text("a,b,c,d\n1,2,3,4\n4,3,2,1\n")
     before = contents(folder)
     for save in (
@@ -79,7 +79,7 @@ def test_an_engine_or_a_report_keeps_the_files_that_it_is_made_from(folder, tmp_
 def test_a_link_in_the_place_of_a_sidecar_is_not_followed(earlier, tmp_path):
     (mine := tmp_path / "mine").write_text("my checkpoint")
     (tmp_path / "model.bin").symlink_to(mine)
-    wb.build(earlier / "model.onnx", X, "openvino")._write(tmp_path / "model.xml")
+    wb.build(earlier / "model.onnx", X, "openvino").write(tmp_path / "model.xml")
     assert mine.read_text() == "my checkpoint" and wb.load_engine(tmp_path / "model.xml")(X).shape == (8, 4)
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import workbench as wb
+from workbench.backends.onnx_conversion.source_graph import module_in
+from workbench.backends.onnxruntime.onnx_trace import on_device
 from workbench.cli import main
-from workbench.engines.profilers.onnx_trace import on_device
-from workbench.engines.profilers.source_graph import module_in
 
 
 class Block(nn.Module):

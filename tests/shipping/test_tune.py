@@ -10,7 +10,7 @@ from workbench.cli import main
 from workbench.core import progress
 from workbench.core.errors import Cancelled
 from workbench.shipping.tuning import race
-from workbench.shipping.tuning.batches import _in_batches
+from workbench.workloads.tensors.batches import in_batches
 
 
 def lap(items, *turns):
@@ -29,8 +29,8 @@ def test_a_race_drops_the_slow_and_the_late_and_ends_when_the_leader_has_enough_
 
 def test_every_item_is_checked_and_repeats_are_unlike():
     given = {"x": torch.randn(3, 4), "ids": torch.arange(3), "scale": torch.tensor(2.0)}
-    assert [call["ids"].tolist() for call in _in_batches(given, 2)] == [[0, 1], [2, 0]]
-    [large] = _in_batches(given, 8)
+    assert [call["ids"].tolist() for call in in_batches(given, 2)] == [[0, 1], [2, 0]]
+    [large] = in_batches(given, 8)
     assert torch.equal(large["x"][:3], given["x"]) and len(large["x"].unique(dim=0)) == 8 and large["scale"] == 2
 
 

@@ -8,7 +8,7 @@ import torch
 from models import mlp
 
 import workbench as wb
-from workbench.trials import base_comparison, head_start
+from workbench.comparison import head_start
 from workbench.workers import ahead, forkserver, supervisor
 
 
@@ -21,7 +21,7 @@ def run(function, *arguments):
 
 
 def test_exports_are_made_ahead_and_spares_that_cannot_start_cost_no_result(monkeypatch):
-    monkeypatch.setattr(base_comparison.BaseComparison, "_is_on_own_gpu", True)
+    monkeypatch.setattr(head_start, "applies", lambda setup: True)
     monkeypatch.setattr(head_start, "cores", lambda: 8)
     model = mlp()
     model[0].bias.data.fill_(0.123)  # in no other test's cache
@@ -39,9 +39,9 @@ def test_a_build_that_hangs_ends_with_its_comparison():
 
 
 def test_traces_are_made_ahead_and_are_over_before_anything_is_measured(monkeypatch):
-    monkeypatch.setattr(base_comparison.BaseComparison, "_is_on_own_gpu", True)
+    monkeypatch.setattr(head_start, "applies", lambda setup: True)
     monkeypatch.setattr(head_start, "cores", lambda: 12)
-    monkeypatch.setattr(head_start, "spare_workers", lambda *_: 0)
+    monkeypatch.setattr(head_start, "start_workers", lambda *_: None)
     choices = {"backends": "torchscript", "precisions": ["fp32", "fp16", "bf16"], "device": "cpu", "timing": False}
     report = wb.compare(mlp(), torch.rand(3, 16), **choices)
     assert [(x.status, x.from_cache) for x in report] == [("agrees", True)] * 3

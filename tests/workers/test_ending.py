@@ -87,7 +87,10 @@ def test_a_write_that_finds_no_room_names_the_temporary_folder():
     with pytest.raises(wb.WorkbenchError, match="is full.*TMPDIR"), cache.Scratch():
         write()
     outcome = supervisor.run(supervisor.Task.of(write, label="", device="cpu", timeout=60))
-    assert (outcome.status, outcome.code) == ("failed", "temporary_folder_full") and "TMPDIR" in outcome.reason
+    assert (outcome.failure, outcome.code) == (
+        wb.WorkbenchError,
+        "temporary_folder_full",
+    ) and "TMPDIR" in outcome.reason
 
 
 def test_torch_may_be_installed_with_target(tmp_path):

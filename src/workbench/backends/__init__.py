@@ -1,1 +1,1 @@
-"""One file for each backend, and the registry that finds them by name."""
+"""A folder for each runtime, what they share, and the registry that finds them by name."""

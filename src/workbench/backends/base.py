@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from workbench.convert.decoding_step import step_plans
-from workbench.convert.onnx_export import OPTIMISER
-from workbench.convert.plan import Plan
-from workbench.convert.torch_module import prepare
+from workbench.backends.decoding.decoder import Decoder, ExportedDecoder, ModuleDecoder
+from workbench.backends.decoding.decoding_step import step_plans
+from workbench.backends.engines.engine import Engine
+from workbench.backends.onnx_conversion.onnx_export import OPTIMISER
+from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core.devices import require_device
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.precisions import PRECISIONS, precision_of
 from workbench.core.torch_compat import DISPATCH_IMPORTS
-from workbench.engines.decoder import Decoder, ExportedDecoder, ModuleDecoder
-from workbench.engines.engine import Engine
 from workbench.loaders import load
 from workbench.loaders.language import encoder_path
 from workbench.loaders.model import Model
+from workbench.recipes.plan import Plan
 
 
 @dataclass(frozen=True)

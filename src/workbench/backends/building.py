@@ -1,9 +1,9 @@
-"""Build, load and calibrate in this process."""
+"""Make an engine of a plan, load a saved one, and calibrate."""
 
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,72 +12,25 @@ import torch
 
 from workbench.backends import registry
 from workbench.backends.base import Backend
-from workbench.convert import onnx_int8, torch_int8
-from workbench.convert.calibration import Calibration, method_name, resolve
-from workbench.convert.decoding_step import example_call
-from workbench.convert.plan import Plan
+from workbench.backends.decoding.decoding_step import example_call
+from workbench.backends.decoding.generator import Generator
+from workbench.backends.engines.callable import CallableEngine
+from workbench.backends.engines.engine import Engine, FlatEngine
+from workbench.backends.engines.probe import probe
+from workbench.backends.onnx_conversion import onnx_int8
+from workbench.backends.torch_conversion import torch_int8
 from workbench.core import files, progress
 from workbench.core.arithmetic import plain_torch, with_threads
 from workbench.core.devices import device_name, thread_count
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
-from workbench.core.precisions import precision_name, precision_of
-from workbench.engines.callable import CallableEngine
-from workbench.engines.engine import Engine, FlatEngine
-from workbench.engines.generator import Generator
-from workbench.engines.probe import probe
 from workbench.inputs import held_out
-from workbench.inputs.arguments import as_list, samples
-from workbench.inputs.datasets import as_dataset
-from workbench.inputs.datasets.recording import record
-from workbench.inputs.prompting import as_prompts
-from workbench.inputs.prompting.reader import Reader
+from workbench.inputs.prompting.reader import PromptReader
 from workbench.loaders import load
 from workbench.loaders.language import saved_settings
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-
-
-def build(
-    model: Any,
-    inputs: Any,
-    backend: str,
-    precision: str | torch.dtype = "fp32",
-    *,
-    device: str | torch.device | None = None,
-    more_inputs: Sequence[Any] = (),
-    calibration: Any = None,
-    options: dict[str, bool] | None = None,
-    threads: int | None = None,
-) -> Engine:
-    """An engine in this process. It is not checked: `compare` does that, on the same cached build."""
-    model, chosen, precision = load(model), registry.find(backend), precision_name(precision)
-    device = device_for(model, device if device or "cuda" in chosen.devices else "cpu")
-    registry.require(chosen, model, precision, device)
-    options = registry.checked_options([chosen], options)
-    threads = thread_count(threads)
-    asked: dict[str, Any] = {"device": device, "options": options, "threads": threads}
-    if prompts := as_prompts(inputs, model):
-        notes = model.notes() + prompts.notes
-        plan = decoding_plan(model, precision, device, options=options, notes=notes, threads=threads)
-        engine = _build_here(plan, functools.partial(build_generator, chosen, plan, prompts.reader, prompts.batch_size))
-        engine._asked = precision, prompts, asked
-        return engine
-    calibration = resolve(calibration, model)
-    asked |= {"calibration": calibration, "more_inputs": as_list(more_inputs, "more_inputs")}
-    if (data := as_dataset(inputs)) is None:
-        found, notes = samples(model, inputs, asked["more_inputs"])
-    else:  # the same examples and calibration as `compare` takes from it
-        recording = record(data, model, model.task)
-        found, notes = recording.examples, recording.notes
-        if calibration is None and precision_of(precision).calibrated:
-            calibration = recording.inputs_of(recording.calibration_batches) or None
-    if calibration is None and precision_of(precision).calibrated:
-        calibration = held_out.part_for_calibration([x.inputs for x in found])
-    plan = Plan(model, [x.inputs for x in found], precision, device, calibration, options, threads=threads)
-    plan.notes += model.notes() + notes
-    engine = _build_here(plan, functools.partial(build_engine, chosen, plan))
-    engine._asked = precision, inputs, asked
-    return engine
+from workbench.recipes.calibration import Calibration, method_name, resolve
+from workbench.recipes.plan import Plan
 
 
 def load_engine(
@@ -88,9 +41,9 @@ def load_engine(
     backend, device = registry.native(model), device_for(model, device)
     plan = Plan(model, [], "fp32", device, identity="not cached", threads=thread_count(threads))
     if saved := saved_settings(model):
-        reader, plan.decoding = Reader.of(model, chat=saved["chat"]), True
-        return _build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
-    return _build_here(plan, functools.partial(build_engine, backend, plan))
+        reader, plan.decoding = PromptReader.of(model, chat=saved["chat"]), True
+        return build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
+    return build_here(plan, functools.partial(build_engine, backend, plan))
 
 
 def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibration:
@@ -131,7 +84,7 @@ def _settle(backend: Backend, plan: Plan) -> None:
     plan.options = {name: on for name, on in plan.options.items() if name in backend.option_names and not on}
 
 
-def build_generator(backend: Backend, plan: Plan, reader: Reader, batch_size: int) -> Generator:
+def build_generator(backend: Backend, plan: Plan, reader: PromptReader, batch_size: int) -> Generator:
     _settle(backend, plan)
     engine = Generator(plan, backend.decoder(plan), reader, batch_size)
     engine.backend = backend.name
@@ -145,12 +98,12 @@ def build_engine(backend: Backend, plan: Plan) -> Engine:
     built = backend.build(plan if declared else replace(plan, precision=registry.as_declared(backend, plan.precision)))
     engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
     engine.backend = backend.name
-    if isinstance(engine, FlatEngine) and engine._signature.generic_classes and plan.model.kind == "torch":
-        engine._signature.adopt_classes(probe(plan.unconverted()).outputs)
+    if isinstance(engine, FlatEngine) and engine.signature.generic_classes and plan.model.kind == "torch":
+        engine.signature.adopt_classes(probe(plan.unconverted()).outputs)
     return engine
 
 
-def _build_here(plan: Plan, make: Callable[[], Engine]) -> Engine:
+def build_here(plan: Plan, make: Callable[[], Engine]) -> Engine:
     with _preserving_user_state(plan) as log, with_threads(plan.threads):
         engine = make()
     engine.log = log.getvalue()

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from workbench.backends.aoti import Aoti
 from workbench.backends.base import Backend
-from workbench.backends.compile import Compile
-from workbench.backends.eager import Eager
-from workbench.backends.onnxruntime import OnnxRuntime
-from workbench.backends.openvino import OpenVino
-from workbench.backends.tensorrt import TensorRt
-from workbench.backends.torchscript import TorchScript
+from workbench.backends.onnxruntime.backend import OnnxRuntime
+from workbench.backends.onnxruntime.tensorrt import TensorRt
+from workbench.backends.openvino.backend import OpenVino
+from workbench.backends.pytorch.aoti import Aoti
+from workbench.backends.pytorch.compile import Compile
+from workbench.backends.pytorch.eager import Eager
+from workbench.backends.pytorch.torchscript import TorchScript
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, unknown
 from workbench.core.precisions import AS_IS, FP32, FP64, precision_of
 from workbench.loaders.model import Model

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from workbench.backends.onnxruntime import OrtEngine
-from workbench.backends.openvino import OpenVinoEngine
-from workbench.convert import onnx_rounding, onnx_types
-from workbench.convert.onnx_rounding import Types
+from workbench.backends.decoding.decoder import ExportedDecoder
+from workbench.backends.decoding.generator import Generator
+from workbench.backends.engines.engine import Engine
+from workbench.backends.engines.kernels import Kernels
+from workbench.backends.onnx_conversion import onnx_rounding, onnx_types
+from workbench.backends.onnx_conversion.onnx_rounding import Types
+from workbench.backends.onnxruntime import onnx_profile
+from workbench.backends.onnxruntime.backend import OrtEngine
+from workbench.backends.openvino.backend import OpenVinoEngine
 from workbench.core import progress
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import precision_of
-from workbench.engines import onnx_profile
-from workbench.engines.decoder import ExportedDecoder
-from workbench.engines.engine import Engine
-from workbench.engines.generator import Generator
-from workbench.engines.kernels import Kernels
 from workbench.loaders.onnx_file import ONNX_TYPES, OnnxModel
 from workbench.reports.ran_as import RanAs
 
@@ -30,8 +30,8 @@ class Simulation(OrtEngine):
         onnx_rounding.require_types(model.graph)
         self._real, self._kernels = real, _kernels(model.graph, types)
         file = onnx_rounding.rounded_file(model, types)
-        file.signature = real._signature
-        plan = replace(real._plan, options={"runtime_optimiser": False}, notes=[])
+        file.signature = real.signature
+        plan = replace(real.plan, options={"runtime_optimiser": False}, notes=[])
         super().__init__(plan, file, onnx_profile.CPU, {})
         self.backend = real.backend
 
@@ -56,7 +56,7 @@ def simulation_of(engine: Engine) -> Engine | None:
     if isinstance(engine, OpenVinoEngine):
         if engine._computes_in_its_types():
             return None
-        hinted = precision_of(engine._plan.runs_at)
+        hinted = precision_of(engine.plan.runs_at)
         refused = hinted if hinted.half else None
     if not isinstance(file, OnnxModel):
         raise Unsupported("this CPU computes an OpenVINO file in another type than its own. Check its ONNX source")
@@ -71,20 +71,20 @@ def simulation_of(engine: Engine) -> Engine | None:
 
 
 def _of_generator(engine: Generator) -> Generator | None:
-    if not isinstance(engine._decoder, ExportedDecoder):
+    if not isinstance(engine.decoder, ExportedDecoder):
         return None
-    parts = engine._decoder.parts()
+    parts = engine.decoder.parts()
     simulated = [simulation_of(part) or part for part in parts]
     if simulated == parts:
         return None
     twin = copy.copy(engine)
-    twin._decoder = ExportedDecoder(engine._decoder.plan, simulated)
+    twin.decoder = ExportedDecoder(engine.decoder.plan, simulated)
     return twin
 
 
 def simulated_as(twin: Engine, real: RanAs, precision: str) -> RanAs:
     """`twin` is what `simulation_of` returned for the engine that ran as `real`."""
-    part = twin._decoder.parts()[0] if isinstance(twin, Generator) else twin
+    part = twin.decoder.parts()[0] if isinstance(twin, Generator) else twin
     return part.in_place_of(real, precision) if isinstance(part, Simulation) else real
 
 

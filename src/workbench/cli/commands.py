@@ -16,7 +16,7 @@ def _get_ready() -> None:
     """Before this process imports torch, so that the fork server can do the same on another core."""
     from workbench.workers import forkserver
 
-    forkserver.get_ready("workbench.trials.trial")
+    forkserver.get_ready("workbench.comparison.trial")
 
 
 def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str, ...]) -> None:

@@ -26,9 +26,9 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from workbench.core import cache, disk_space, files
+from workbench.core.disk_list import DiskList
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module, patches, user_modules
-from workbench.core.spool import Spool
 from workbench.core.torch_compat import jit_load, operator_path, operator_types, without_checksums
 from workbench.core.transformers_compat import reduce_transformers
 
@@ -213,7 +213,7 @@ def write(value: Any, folder: Path, to_import: Sequence[str] = ()) -> set[str]:
 
     class Writer(_Pickler):
         def reducer_override(self, item: Any) -> Any:
-            if isinstance(item, Spool):
+            if isinstance(item, DiskList):
                 os.link(item.path, folder / (name := uuid.uuid4().hex))
                 return _open_spool, (name, item.offsets)
             if isinstance(item, type):
@@ -240,5 +240,5 @@ def read(folder: Path, *, mapped: bool = True) -> Any:
     return torch.load(folder / "value", map_location="cpu", mmap=mapped, weights_only=False)[1]
 
 
-def _open_spool(name: str, offsets: list[int]) -> Spool:
-    return Spool.from_file(_being_read.get() / name, offsets)
+def _open_spool(name: str, offsets: list[int]) -> DiskList:
+    return DiskList.from_file(_being_read.get() / name, offsets)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from workbench.backends.base import EXPORT_OPTIMISER
-from workbench.convert.plan import ROOT
 from workbench.core import progress
 from workbench.core.errors import one_line
 from workbench.core.precisions import AS_IS
@@ -13,6 +12,7 @@ from workbench.diagnosis.explanation import Explanation
 from workbench.diagnosis.match_reference import Fault, Pair, find_faults
 from workbench.diagnosis.match_reference.pair import with_inputs_mended
 from workbench.diagnosis.search import Finding
+from workbench.recipes.plan import ROOT
 
 
 def explain_difference(pair: Pair) -> Explanation | None:

@@ -10,16 +10,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from workbench.backends import registry
-from workbench.convert.plan import ROOT
 from workbench.core import progress, trees
 from workbench.core.codes import Code
 from workbench.core.errors import InputError
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.loaders.python import TorchModel
-from workbench.trials.reference import run_reference
-from workbench.trials.workload import Workload
+from workbench.recipes.plan import ROOT
+from workbench.workloads.tensors.reference import run_reference
+from workbench.workloads.tensors.workload import TensorWorkload
 
 CAUSES = {
     "overflow": "a value is too large for the number format",
@@ -244,7 +244,9 @@ def _tracing(experiments: Experiments, finding: Finding, failing: int) -> Diagno
     for index, sample in (
         enumerate(experiments.judge.samples) if failing < 0 else [(failing, experiments.judge.samples[failing])]
     ):
-        outputs = experiments.outputs(experiments.model, Workload([sample], experiments.workload.calibration))
+        outputs = experiments.outputs(
+            experiments.model, TensorWorkload([sample], calibration=experiments.workload.calibration)
+        )
         if isinstance(outputs, Failure) or experiments.judge.one(outputs[0], experiments.trial.precision, index).reason:
             return None
     return "frozen by tracing", _other_backend(
@@ -288,7 +290,7 @@ def _translation(experiments: Experiments, finding: Finding, failing: int) -> Di
     if not finding.single:
         return None
     piece, options = finding.piece, {switch.name: False for switch in experiments.trial.backend.switches}
-    outputs = experiments.outputs(piece.model, Workload(piece.samples), options=options, precision="fp32")
-    if isinstance(outputs, Failure) or not verdict.judge(piece.keyed(outputs), piece.want, "fp32").reason:
+    outputs = experiments.outputs(piece.model, TensorWorkload(piece.samples), options=options, precision="fp32")
+    if isinstance(outputs, Failure) or not numeric.judge(piece.keyed(outputs), piece.want, "fp32").reason:
         return None
     return "wrong translation", _other_backend(experiments)

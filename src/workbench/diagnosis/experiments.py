@@ -7,23 +7,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.backends.building import build_engine, calibrate
+from workbench.backends.engines.engine import Engine
 from workbench.backends.simulation import simulation_of
-from workbench.convert.calibration import method_for
+from workbench.comparison.merged_models import in_halves
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.diagnosis.steps import Piece, Step, Steps, Values, only
-from workbench.engines.engine import Engine
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Limits, Verdict
+from workbench.judging.numeric import Deviation, Limits
 from workbench.loaders.model import Model
-from workbench.trials.bundle import in_halves
-from workbench.trials.judge import Judge
-from workbench.trials.reference import run_reference
-from workbench.trials.trial import outputs_of, scores_of
-from workbench.trials.workload import Trial, Workload
+from workbench.recipes.calibration import method_for
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
+from workbench.workloads.dataset.workload import DatasetWorkload
+from workbench.workloads.tensors.calls import outputs_of
+from workbench.workloads.tensors.judge import Judge
+from workbench.workloads.tensors.reference import run_reference
+from workbench.workloads.tensors.workload import TensorWorkload
+from workbench.workloads.trial import Trial
 
 
 @dataclass
@@ -34,47 +36,49 @@ class Failure:
     code: str = ""
 
 
-def _engines(model: Model, workload: Workload, trial: Trial) -> list[Engine]:
+def _engines(model: Model, workload: TensorWorkload, trial: Trial) -> list[Engine]:
     """The real engine, followed by its simulation if it hides a half type."""
     engine = build_engine(trial.backend, workload.plan(model, trial))
     twin = simulation_of(engine) if trial.target.reduced else None
     return [engine, twin] if twin else [engine]
 
 
-def _outputs(model: Model, workload: Workload, trial: Trial, seed: int) -> list[list[Any]]:
+def _outputs(model: Model, workload: TensorWorkload, trial: Trial, seed: int) -> list[list[Any]]:
     """The outputs of each engine."""
     engines = _engines(model, workload, trial)
-    rounds = 4 if engines[0]._optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
+    rounds = 4 if engines[0].optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
     return [[outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1] for engine in engines]
 
 
-def _falls_short(model: Model, workload: Workload, trial: Trial) -> bool:
+def _falls_short(model: Model, workload: TensorWorkload, trial: Trial) -> bool:
     engine, *simulated = _engines(model, workload, trial)
     outputs_of(engine, workload.samples[:1])
     return bool(engine.ran_as.caveat) and not (simulated and trial.target.half)
 
 
-def _failing_parts(model: Model, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> list[set[int]]:
+def _failing_parts(
+    model: Model, data: DatasetWorkload, trial: Trial, parts: list[tuple[int, ...] | None]
+) -> list[set[int]]:
     return [_failing_on(engine, data, trial, parts) for engine in _engines(model, data, trial)]
 
 
-def _failing_on(engine: Engine, data: Workload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
+def _failing_on(engine: Engine, data: DatasetWorkload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
     """Those of these groups of batches on which the data's own criterion is not met."""
     outputs, failing = outputs_of(engine, data.samples), set()
     for index, batches in enumerate(parts):
-        scores = scores_of(engine, data, replace(trial, batches=batches), outputs)
-        assert data.evaluation and scores
-        failing |= {index} if data.evaluation.decide(scores).status == "differs" else set()
+        scores = data.scores(engine, replace(trial, batches=batches), outputs)
+        if data.evaluation and data.evaluation.evidence(scores).faults:
+            failing.add(index)
     return failing
 
 
 @dataclass
 class Experiments:
     model: Model
-    workload: Workload  # the calls whose activations are looked at
+    workload: TensorWorkload  # the calls whose activations are looked at
     trial: Trial
     judge: Judge
-    data: Workload | None = None  # if a task or a dataset decides whether the whole model agrees
+    data: DatasetWorkload | None = None  # if a task or a dataset decides whether the whole model agrees
     isolate: float = 0  # if the model or a piece crashes or hangs: seconds for each experiment, in a process of its own
     builds: int = 0
     _kept: dict[str, bool] = field(default_factory=dict)
@@ -89,7 +93,9 @@ class Experiments:
                 return self.trial.device
         return "cpu"
 
-    def _attempt(self, function: Callable[..., Any], model: Model, workload: Workload, trial: Trial, *more: Any) -> Any:
+    def _attempt(
+        self, function: Callable[..., Any], model: Model, workload: TensorWorkload, trial: Trial, *more: Any
+    ) -> Any:
         """What the function returns, or a Failure."""
         self.builds += 1
         if self.isolate:
@@ -103,9 +109,9 @@ class Experiments:
                 return function(model, workload, trial, *more)
             except Exception as error:
                 outcome = Outcome.of(error)
-        return Failure(outcome.reason, outcome.code) if outcome.status else outcome.value
+        return Failure(outcome.reason, outcome.code) if outcome.failure else outcome.value
 
-    def outputs(self, model: Model, workload: Workload, **changes: Any) -> list[Any] | Failure:
+    def outputs(self, model: Model, workload: TensorWorkload, **changes: Any) -> list[Any] | Failure:
         """The outputs of the real engine, or of its simulation if the whole model is wrong there."""
         if isinstance(found := self._all_outputs(model, workload, **changes), Failure):
             return found
@@ -116,7 +122,7 @@ class Experiments:
         wrong = self._wrong_by_engine()
         return not isinstance(wrong, Failure) and any(wrong[1:])
 
-    def _all_outputs(self, model: Model, workload: Workload, **changes: Any) -> list[list[Any]] | Failure:
+    def _all_outputs(self, model: Model, workload: TensorWorkload, **changes: Any) -> list[list[Any]] | Failure:
         # A random model is run on another seed, so that its random layer shows as the one that errs.
         return self._attempt(
             _outputs, model, workload, replace(self.trial, **changes), int(self.judge.reference.random)
@@ -155,7 +161,7 @@ class Experiments:
             self._kept[layer] = self.agrees(keep=(layer,))
         return self._kept[layer]
 
-    def aim(self, failing: int) -> float:
+    def set_sqnr_threshold(self, failing: int) -> float:
         """Set a numeric limit that ranks layers by their share in a metric's drop, and return the model's severity.
 
         The usual limit has nothing to do with the budget: it may be met already, or be out of reach.
@@ -169,22 +175,24 @@ class Experiments:
             self.judge = replace(self.judge, limits=Limits(min_sqnr_db=(found.sqnr_db or 0) + 6))
         return self.judge.one(outputs[failing], self.trial.precision, failing).severity
 
-    def judge_against_own_reference(self, model: Model, samples: list[Sample], **changes: Any) -> Verdict:
+    def judge_against_own_reference(self, model: Model, samples: list[Sample], **changes: Any) -> Deviation:
         """The verdict on another model or other inputs, against a reference of their own."""
         try:
             reference = run_reference(model, samples, self.reference_device)
         except Exception as error:
-            return Verdict(str(error), float("inf"))
+            return Deviation(str(error), float("inf"))
         reference.weigh_evidence()
         outputs = (
-            Failure(reference.unusable) if reference.unusable else self.outputs(model, Workload(samples), **changes)
+            Failure(reference.unusable)
+            if reference.unusable
+            else self.outputs(model, TensorWorkload(samples), **changes)
         )
         if isinstance(outputs, Failure):
-            return Verdict(outputs.reason, float("inf"))
+            return Deviation(outputs.reason, float("inf"))
         limits = (
             self.judge.limits if model.name == self.model.name else replace(self.judge.limits, accept=None, atol=None)
         )
-        return Judge(samples, reference, limits).verdict(outputs, self.trial.precision)
+        return Judge(samples, reference, limits).worst(outputs, self.trial.precision)
 
     @functools.cached_property
     def calibration(self) -> Any:
@@ -195,10 +203,10 @@ class Experiments:
         return given
 
     def run(self, piece: Piece) -> list[Values] | Failure:
-        outputs = self.outputs(piece.model, Workload(piece.samples, self.calibration))
+        outputs = self.outputs(piece.model, TensorWorkload(piece.samples, calibration=self.calibration))
         # The layer may have been fused with another in the whole model, and have no range of its own.
         if isinstance(outputs, Failure) and outputs.code == Code.NO_CALIBRATION_RANGE:
-            outputs = self.outputs(piece.model, Workload(piece.samples))
+            outputs = self.outputs(piece.model, TensorWorkload(piece.samples))
         return outputs if isinstance(outputs, Failure) else piece.keyed(outputs)
 
     def each_alone(self, level: Steps, steps: list[Step]) -> Iterator[tuple[Step, list[Values] | Failure]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from workbench.backends import registry
+from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.codes import Code, code_of
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
@@ -18,37 +19,34 @@ from workbench.diagnosis.decoding.explain import explain_decoding
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.explanation import Explanation, in_notebook
 from workbench.diagnosis.match_reference import Pair
-from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.compare import comparison_for
-from workbench.trials.comparison import Comparison
-from workbench.trials.judge import Judge
-from workbench.trials.settings import Settings
-from workbench.trials.workload import Trial, Workload
-from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
+from workbench.workloads.dataset.workload import DatasetWorkload
+from workbench.workloads.settings import Settings
+from workbench.workloads.tensors.judge import Judge
+from workbench.workloads.tensors.reference_runs import for_original
+from workbench.workloads.tensors.workload import TensorWorkload
+from workbench.workloads.trial import Trial
 
 _TRIALS_IN_A_SEARCH = 5  # the whole search gets this many times the time-out of one trial
 
 
 def first_trial(
     model: Any, inputs: Any, backend: str, precision: Any, settings: dict[str, Any]
-) -> tuple[BaseComparison, Trial, Result]:
+) -> tuple[Comparison, Trial, Result]:
     """The untimed verdict that `explain` and `repair` start from."""
     chosen, precision = registry.find(backend), precision and precision_name(precision)
-    comparison = comparison_for(model, inputs, Settings.of(settings))
+    comparison = Comparison.of(model, inputs, Settings.of(settings))
     precision = precision or comparison.model.first_precision
-    if not comparison.executor:
-        registry.require(chosen, comparison.model, precision, comparison.device, comparison.decoding)
+    if not comparison.settings.executor:
+        registry.require(chosen, comparison.model, precision, comparison.device, comparison.workload.decodes)
     trial = replace(comparison.trial(chosen, precision), timing=False)
     [result] = comparison.run([trial])
     if result.status == "unavailable":
         raise Unavailable(result.reason)
-    stateful = isinstance(comparison, Comparison) and comparison.judge.reference.stateful
-    return comparison, replace(trial, stateful=stateful), result
+    return comparison, replace(trial, stateful=comparison.workload.stateful), result
 
 
 def explain(
@@ -61,31 +59,29 @@ def explain(
             return Explanation(result, notes=[x for x in result.notes if code_of(x) == Code.OTHER_PRECISION])
         if result.code == Code.PRECISION_NOT_RUN:
             return _no_search(result.reason, result)
-        if not isinstance(comparison, Comparison):
+        setup, calls = comparison.setup, comparison.workload.worst_calls(comparison.setup, trial, result)
+        if calls is None:
             return explain_decoding(comparison, trial, result)
-        judge = comparison.judge
-        unusable = judge.reference.unusable or result.reason * (result.status == "unchecked")
-        if judge.reference.random and comparison.other:
-            return _random_reference(comparison, result)
+        workload, judge, failing, data = calls
+        unusable = judge.reference.unusable or (result.reason if result.status == "unchecked" else "")
+        if judge.reference.random and comparison.setup.other:
+            return _random_reference(comparison, judge.samples, result)
         if unusable and not judge.reference.random or comparison.model.device and not judge.external:
             return _no_search(unusable or f"{comparison.model.description} cannot be taken apart", result)
-        workload, judge, failing = worst_calls(comparison, result, trial)
-        other = comparison.other and (
-            comparison.other.portable() if comparison.executor else comparison.other,
-            comparison.for_reference(judge.samples),
-        )
-        built, data, severity = bool(result.all_outputs), deciding_data(comparison), float("inf")
+        original = setup.other.portable() if setup.other and setup.settings.executor else setup.other
+        other = original and (original, for_original(setup, judge.samples))
+        built, severity = bool(result.all_outputs), float("inf")
         if result.status == "differs" and not data:
-            severity = judge.verdict(result.all_outputs, trial.precision).severity
-        arguments = comparison.frozen[0], workload, trial, judge, data, other, failing, severity, built
+            severity = judge.worst(result.all_outputs, trial.precision).severity
+        arguments = comparison.setup.frozen.snapshot, workload, trial, judge, data, other, failing, severity, built
         imports = search_imports(comparison, trial)
 
         def attempt(isolate: float) -> Outcome:
-            task = comparison.task("explaining", _investigate, *arguments, isolate, imports=imports)
-            return supervisor.run(replace(task, timeout=_TRIALS_IN_A_SEARCH * comparison.timeout), comparison.executor)
+            limits = {"timeout": _TRIALS_IN_A_SEARCH * setup.settings.timeout, "per_step": comparison.workload.streams}
+            return setup.run(setup.task("explaining", _investigate, *arguments, isolate, imports=imports, **limits))
 
         outcome = run_search(attempt, comparison, result)
-    if outcome.status:
+    if outcome.failure:
         note = f"The search itself failed: {outcome.reason}"
         raise WorkbenchError(f"{result!r}. {note}") from RuntimeError(outcome.log)
     if comparison.workload.streams:
@@ -105,22 +101,24 @@ def _no_search(reason: str, result: Result | None = None) -> Explanation:
     return Explanation(result, cause="unknown", remedy=causes.NO_REMEDY, notes=[f"There is no search, as {reason}."])
 
 
-def _random_reference(comparison: Comparison, result: Result) -> Explanation:
+def _random_reference(comparison: Comparison, samples: list[Sample], result: Result) -> Explanation:
     """Nothing can be held against it, so it is the reference that is explained."""
-    assert comparison.other
-    first, *more = (sample.inputs for sample in comparison.for_reference(comparison.samples))
-    where: dict[str, Any] = {"device": comparison.device, "executor": comparison.executor}
-    why = explain(comparison.other, first, registry.native(comparison.other).name, more_inputs=more, **where)
+    assert comparison.setup.other
+    first, *more = (sample.inputs for sample in for_original(comparison.setup, samples))
+    where: dict[str, Any] = {"device": comparison.device, "executor": comparison.settings.executor}
+    why = explain(
+        comparison.setup.other, first, registry.native(comparison.setup.other).name, more_inputs=more, **where
+    )
     return replace(why, result=result, notes=[*why.notes, "This is about the reference, which is random."])
 
 
 def run_search(attempt: Callable[[float], Outcome], comparison: Comparison, result: Result) -> Outcome:
     """`attempt` takes `Experiments.isolate`. A runtime that takes the whole model may still crash on a piece of it."""
-    if not result._crashed:
+    if not result.crashed:
         outcome = attempt(0)
         if not outcome.crashed or outcome.code == Code.TIMED_OUT:
             return outcome
-    return attempt(comparison.timeout)
+    return attempt(comparison.settings.timeout)
 
 
 def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
@@ -130,10 +128,10 @@ def search_imports(comparison: Comparison, trial: Trial) -> list[str]:
 
 def _investigate(
     model: Model,
-    workload: Workload,
+    workload: TensorWorkload,
     trial: Trial,
     judge: Judge,
-    data: Workload | None,
+    data: DatasetWorkload | None,
     other: tuple[Model, list[Sample]] | None,
     failing: int,
     severity: float,
@@ -150,7 +148,7 @@ def _investigate(
     if model.device:
         return _no_search(f"{model.description} cannot be taken apart")
     if data and built:
-        severity = experiments.aim(failing)
+        severity = experiments.set_sqnr_threshold(failing)
     try:
         finding = search.locate(experiments, failing, severity, built=built)
         if built and (layer := causes.better_to_keep(experiments, finding)):

@@ -33,7 +33,7 @@ class Explanation:
         code = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
         others = [f"{x.cause} at {x.culprit}. {(x.remedy or '').partition(chr(10))[0]}" for x in self.others]
         lines = [
-            ("Verdict", repr(self.result)),
+            ("Deviation", repr(self.result)),
             ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
             ("Together", ", ".join(self.involved)),
             ("Source", f"{code}  [{Path(file).name}:{number}]" if code else self.source),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from workbench.convert import onnx_rounding
+from workbench.backends.onnx_conversion import onnx_rounding
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.search import Finding
 from workbench.loaders.onnx_file import OnnxModel

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.convert.plan import ROOT
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.steps import Piece, Step, Steps, Values, in_place_of, users_line
 from workbench.inputs.arguments import Sample
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.trials.reference import seed
+from workbench.recipes.plan import ROOT
+from workbench.workloads.tensors.calls import seed
 
 
 class Layers(nn.Module):
@@ -195,7 +195,7 @@ class ModuleSteps(Steps):
         model = TorchModel(Layers(self.tree.pristine, paths), paths[0])
         return Piece(model, samples, [{path: values[path] for path in paths} for values in self.values])
 
-    def effect(self, got: list[Values]) -> verdict.Verdict:
+    def effect(self, got: list[Values]) -> numeric.Deviation:
         tree, counts = self.tree, Counter[tuple[int, str]]()
 
         def after(path: str, output: Any) -> Any:
@@ -209,7 +209,7 @@ class ModuleSteps(Steps):
         try:
             *_, (_, outputs) = tree.run(list(got[tree.failing]), None, after, everything=False)
         except Exception as error:  # the wrong value broke the model outright
-            return verdict.Verdict(str(error), float("inf"))
+            return numeric.Deviation(str(error), float("inf"))
         return tree.judge.one(outputs, tree.precision, tree.failing)
 
 

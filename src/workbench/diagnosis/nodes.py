@@ -10,21 +10,21 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from workbench.convert import onnx_export, onnx_graph, onnx_rounding, onnx_types
-from workbench.convert.plan import Plan
+from workbench.backends.onnx_conversion import onnx_export, onnx_graph, onnx_rounding, onnx_types
+from workbench.backends.onnxruntime.onnx_profile import CPU
 from workbench.core import cache, trees
 from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, line_in
-from workbench.engines.onnx_profile import CPU
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Verdict
+from workbench.judging.numeric import Deviation
 from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
+from workbench.recipes.plan import Plan
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 
 
 class NodeSteps(Steps, Graph):
-    def __init__(self, model: OnnxModel, sample: Sample, judge: Callable[[Any], Verdict]) -> None:
+    def __init__(self, model: OnnxModel, sample: Sample, judge: Callable[[Any], Deviation]) -> None:
         self.judge, self.label, self.file = judge, sample.label, model
         # The weights are written once; every piece of the graph refers to that file.
         self._folder = cache.Scratch()
@@ -127,13 +127,13 @@ class NodeSteps(Steps, Graph):
         values |= self._run(nodes, values, made + self._constant_outputs())
         return values, self._outputs(values)
 
-    def effect(self, got: list[Values]) -> Verdict:
+    def effect(self, got: list[Values]) -> Deviation:
         values, nodes = self._downstream(got[0])
         made = {key for name in nodes for key in _made(self.nodes[name])}
         try:
             values |= self._run(nodes, values, [x for x in self.file.output_names if x in made or x not in values])
         except Exception as error:  # the wrong value broke the model outright
-            return Verdict(str(error), float("inf"))
+            return Deviation(str(error), float("inf"))
         return self.judge(self._outputs(values))
 
 

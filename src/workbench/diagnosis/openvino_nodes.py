@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from workbench.backends.openvino import runtime
+from workbench.backends.openvino.backend import runtime
 from workbench.core import trees
 from workbench.diagnosis.steps import Graph, Step, Values
 from workbench.inputs.arguments import Sample

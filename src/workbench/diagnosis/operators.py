@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from workbench.convert import export
-from workbench.convert.plan import ROOT, Plan
+from workbench.backends.torch_conversion import export
 from workbench.core import trees
 from workbench.core.torch_compat import is_dtype_assertion
 from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, in_place_of, line_in
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Verdict
+from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.trials.reference import seed
+from workbench.recipes.plan import ROOT, Plan
+from workbench.workloads.tensors.calls import seed
 
 
 class _Run(fx.Interpreter):
@@ -33,7 +33,7 @@ class _Run(fx.Interpreter):
 
 
 class OperatorSteps(Steps, Graph):
-    def __init__(self, model: Model, sample: Sample, judge: Callable[[Any], Verdict]) -> None:
+    def __init__(self, model: Model, sample: Sample, judge: Callable[[Any], Deviation]) -> None:
         program, self.signature = export.program(Plan(model, [sample.inputs]).unconverted())
         # Functional, so that no recorded value is changed in place afterwards.
         self.module: Any = program.run_decompositions({}).module(check_guards=False)
@@ -104,9 +104,9 @@ class OperatorSteps(Steps, Graph):
         model = TorchModel(fx.GraphModule(holder, graph).eval(), groups[0][-1].layer)
         return Piece(model, [Sample(self.label, dict(inputs))], [{key: values[key] for key in outputs}])
 
-    def effect(self, got: list[Values]) -> Verdict:
+    def effect(self, got: list[Values]) -> Deviation:
         try:
             outputs = self.rerun(got[0])[1]
         except Exception as error:  # the wrong value broke the model outright
-            return Verdict(str(error), float("inf"))
+            return Deviation(str(error), float("inf"))
         return self.judge(outputs)

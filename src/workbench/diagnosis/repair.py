@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from workbench.backends import registry
-from workbench.convert.plan import ROOT
+from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
@@ -18,15 +18,13 @@ from workbench.diagnosis.decoding.repair import repair_decoding
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.explain import first_trial, run_search, search_imports
 from workbench.diagnosis.repaired import Repair
-from workbench.diagnosis.worst_calls import deciding_data, worst_calls
 from workbench.loaders.model import Model
+from workbench.recipes.plan import ROOT
 from workbench.reports import latency
 from workbench.reports.result import Result
-from workbench.trials.comparison import Comparison
-from workbench.trials.leaders import time_in_turns
-from workbench.trials.workload import Trial
-from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
+from workbench.workloads.tensors.workload import WorstCalls
+from workbench.workloads.trial import Trial
 
 _GRACE_S = 10  # for a build that is under way when the time is up
 
@@ -42,51 +40,50 @@ def repair(
     deadline = time.monotonic() + time_limit
     with progress.bar():
         comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
-        if not isinstance(comparison, Comparison):
+        setup, calls = comparison.setup, comparison.workload.worst_calls(comparison.setup, trial, result)
+        if calls is None:
             return repair_decoding(comparison, trial, result, time_limit)
         if result.status == "agrees":
             return _finish(comparison, trial, [], f"It agrees as it is, with no layer kept {trial.target.kept_as}.")
         refused = _is_refused(result)
-        if result.status != "differs" and (not refused or comparison.judge.reference.unusable):
+        if result.status != "differs" and (not refused or calls.judge.reference.unusable):
             return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
         if comparison.model.kind not in ("torch", "onnx"):
             raise WorkbenchError(
                 f"repair needs a Python model or an ONNX file. Export {comparison.model.name} to ONNX first."
             )
-        workload, judge, failing = worst_calls(comparison, result, trial)
-        parts, held_out = _split(comparison, trial, result)
-        arguments = comparison.frozen[0], workload, trial, judge, deciding_data(comparison), parts, failing, held_out
+        workload, judge, failing, data = calls
+        parts, held_out = _split(calls, trial, result)
+        arguments = comparison.setup.frozen.snapshot, workload, trial, judge, data, parts, failing, held_out
         imports = search_imports(comparison, trial)
 
         def attempt(isolate: float) -> Outcome:
             left = deadline - time.monotonic()
             if left <= 0:
-                return Outcome("failed", "timed out", Code.TIMED_OUT)
-            task = comparison.task(
-                "repairing", repair_search.search, *arguments, left, not refused, isolate, imports=imports
-            )
-            return supervisor.run(replace(task, timeout=left + _GRACE_S, per_step=False), comparison.executor)
+                return Outcome(WorkbenchError, "timed out", Code.TIMED_OUT)
+            search = repair_search.search, *arguments, left, not refused, isolate
+            return setup.run(setup.task("repairing", *search, imports=imports, timeout=left + _GRACE_S))
 
         outcome = run_search(attempt, comparison, result)
         if outcome.code == Code.TIMED_OUT:
             return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
-        if outcome.status or isinstance(outcome.value, Failure):
+        if outcome.failure or isinstance(outcome.value, Failure):
             return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
         trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
         summary = _kept_sentence(trial.keep, candidates, trial.target.kept_as)
         if outcome.value.cut_short:
             summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
-        if not (recording := comparison.data.recording):
-            return _finish(comparison, trial, [comparison.samples[index].label for index in unused], summary)
+        if not data:
+            return _finish(comparison, trial, [workload.samples[index].label for index in unused], summary)
         if not unused:
             return _finish(comparison, trial, [], summary)
-        items = sum(recording.counts[index] for index in parts[1] or ())
+        items = data.count_items(parts[1] or ())
         return _finish(comparison, replace(trial, batches=parts[1]), [f"{items:,} items"], summary)
 
 
 def _is_refused(result: Result) -> bool:
     """One layer may be all that stops a half build: it has no such kernel, or a constant that does not fit."""
-    return precision_of(result.precision).half and not (result.ran_as or result._crashed)
+    return precision_of(result.precision).half and not (result.ran_as or result.crashed)
 
 
 def can_repair(model: Model, result: Result) -> bool:
@@ -103,20 +100,20 @@ def _kept_sentence(keep: tuple[str, ...], candidates: int, kept_as: str) -> str:
     return f"The operators in the model's own forward stay in fp32, and {layers}" if ROOT in keep else layers
 
 
-def _split(comparison: Comparison, trial: Trial, result: Result) -> tuple[list[tuple[int, ...] | None], list[int]]:
+def _split(calls: WorstCalls, trial: Trial, result: Result) -> tuple[list[tuple[int, ...] | None], list[int]]:
     """The parts of the data, and which parts or inputs are held out. The worst is not, since it shows the fault."""
-    if not deciding_data(comparison):  # the last third of the inputs
-        spare = [index for index in range(len(comparison.samples)) if index != result.worst_input]
+    if not calls.data:  # the last third of the inputs
+        spare = [index for index in range(len(calls.workload.samples)) if index != result.worst_input]
         return [None], spare[len(spare) - math.ceil(len(spare) / 3) :]
-    batches = comparison.workload.judged(trial)  # every other batch, since a metric needs many items
-    first = batches.index(result._worst_batches[0]) % 2 if result._worst_batches else 0
+    batches = calls.data.judged(trial)  # every other batch, since a metric needs many items
+    first = batches.index(result.worst_batches[0]) % 2 if result.worst_batches else 0
     return ([tuple(batches[first::2]), tuple(batches[1 - first :: 2])], [1]) if len(batches) > 1 else ([None], [])
 
 
 def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: str) -> Repair:
     """Check the repair on every input, and time it beside plain fp32."""
     plain = replace(comparison.trial(trial.backend, "fp32"), batches=trial.batches)
-    trials = [replace(trial, timing=comparison.timing)] + [plain] * comparison.timing
+    trials = [replace(trial, timing=comparison.settings.timing)] + [plain] * comparison.settings.timing
     result, *baselines = comparison.run(trials)
     fix = Repair(result, result.kept_in_fp32, next(iter(baselines), None), held_out, summary)
     if result.status == "unchecked":
@@ -128,10 +125,10 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
             f" It {'' if trial.batches else 'also '}agrees on {', '.join(held_out)}, which the search did not use."
         )
     elif trial.keep:
-        advice = "check it on other data" if comparison.data.streams else "pass more_inputs to check it on others"
+        advice = "check it on other data" if comparison.workload.streams else "pass more_inputs to check it on others"
         fix.summary += f" The search used every input: {advice}."
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
-        time_in_turns(comparison, list(zip(trials, (result, fix.baseline), strict=True)))
+        comparison.time_in_turns([result, fix.baseline])
         fix.summary += f" {speed_sentence(result, fix.baseline)}"
     fix._comparison = comparison
     return fix

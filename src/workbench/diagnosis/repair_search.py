@@ -9,16 +9,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from workbench.convert.plan import ROOT
 from workbench.core import progress, trees
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree
 from workbench.diagnosis.search import Suspect, graph_level, suspects, together, worst_suspect
 from workbench.diagnosis.steps import Steps, Values, size_of
-from workbench.judging.verdict import Verdict
+from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
-from workbench.trials.judge import Judge
-from workbench.trials.workload import Trial, Workload
+from workbench.recipes.plan import ROOT
+from workbench.workloads.dataset.workload import DatasetWorkload
+from workbench.workloads.tensors.judge import Judge
+from workbench.workloads.tensors.workload import TensorWorkload
+from workbench.workloads.trial import Trial
 
 Keep = tuple[str, ...]
 _BORDER = 4  # how many layers on each side of the cut may trade places
@@ -75,7 +77,7 @@ class _Search:
             found = suspects(self.experiments, level, level.steps, most=None)
             if not self.built:
                 ran, nothing = {x.step for x in found}, [Values() for _ in level.values]
-                found += [Suspect(step, nothing, Verdict(), math.inf) for step in level.steps if step not in ran]
+                found += [Suspect(step, nothing, Deviation(), math.inf) for step in level.steps if step not in ran]
         else:
             steps = [step for step in level.steps if any(weight.ndim > 1 for weight in step.weights)]
             found = [
@@ -168,10 +170,10 @@ class _Search:
 
 def search(
     model: Model,
-    workload: Workload,
+    workload: TensorWorkload,
     trial: Trial,
     judge: Judge,
-    data: Workload | None,
+    data: DatasetWorkload | None,
     parts: list[tuple[int, ...] | None],
     failing: int,
     held_out: list[int],
@@ -182,7 +184,7 @@ def search(
     experiments = Experiments(model, workload, trial, judge, data, isolate)
     state = _Search(experiments, failing, time.monotonic() + seconds, built, parts)
     if data and built:
-        experiments.aim(failing)
+        experiments.set_sqnr_threshold(failing)
     try:
         state.run(held_out)
     except _OutOfTime:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workbench.comparison.compare import Comparison
+from workbench.comparison.saving import save_engine
 from workbench.core import files
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.reports.result import Result
 from workbench.shipping import bundle
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.rebuild import save_engine
 
 
 @dataclass(repr=False)
@@ -18,7 +18,7 @@ class Repair:
     baseline: Result | None = None  # plain fp32 on the same backend; for prompts, the unrepaired build
     held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
     summary: str = ""
-    _comparison: BaseComparison | None = None  # if there is an engine to save
+    _comparison: Comparison | None = None  # if there is an engine to save
 
     @property
     def raised_to_8_bits(self) -> list[str]:
@@ -32,7 +32,7 @@ class Repair:
         """The same, with its settings, preprocessing, test vectors and a `check.py`."""
         return bundle.save(self._to_save(), self.result, folder)
 
-    def _to_save(self) -> BaseComparison:
+    def _to_save(self) -> Comparison:
         if self._comparison is None or self.result.status != "agrees":
             raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
         return self._comparison

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from workbench.backends.building import build_engine
-from workbench.convert import export
+from workbench.backends.torch_conversion import export
 from workbench.core import cache, files, trees
 from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import FP32
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
 from workbench.diagnosis.steps import Piece, size_of
-from workbench.judging import verdict
-from workbench.trials.workload import Workload
+from workbench.judging import numeric
+from workbench.workloads.tensors.workload import TensorWorkload
 
 _SCRIPT = '''"""Runs one piece of a model, and exits with 1 if its outputs are not the reference's."""
 
@@ -55,11 +55,11 @@ def _visibly_wrong(experiments: Experiments, finding: Finding) -> tuple[Piece, f
     An error may only grow large further on: a lost `+ 1e-8` does not show before the logarithm.
     """
     for piece in (finding.piece, *reversed(finding.around)):
-        outputs = experiments.outputs(piece.model, Workload(piece.samples, _calibration(experiments)))
+        outputs = experiments.outputs(piece.model, TensorWorkload(piece.samples, calibration=_calibration(experiments)))
         error = (
             0.0
             if isinstance(outputs, Failure)
-            else size_of(verdict.judge(outputs, piece.want, "fp32", pair_in_order=True))
+            else size_of(numeric.judge(outputs, piece.want, "fp32", pair_in_order=True))
         )
         if error > (FP32.tolerance or 0):
             break
@@ -78,10 +78,10 @@ def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
     if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
         raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
     name, load = trial.backend.script
-    plan = Workload(piece.samples, _calibration(experiments)).plan(piece.model, trial)
+    plan = TensorWorkload(piece.samples, calibration=_calibration(experiments)).plan(piece.model, trial)
     engine = build_engine(trial.backend, plan)
     inputs = [
-        [x.cpu().contiguous() for x in trees.tensors(engine._as_engine_inputs(sample.inputs)).values()]
+        [x.cpu().contiguous() for x in trees.tensors(engine.prepared_inputs(sample.inputs)).values()]
         for sample in piece.samples
     ]
     with cache.Scratch() as folder:

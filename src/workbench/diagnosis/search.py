@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.convert.plan import ROOT
 from workbench.core import progress
 from workbench.core.errors import Unsupported, root_cause
 from workbench.diagnosis.experiments import Experiments, Failure
@@ -21,9 +20,10 @@ from workbench.diagnosis.nodes import NodeSteps
 from workbench.diagnosis.operators import OperatorSteps
 from workbench.diagnosis.steps import Layer, Piece, Step, Steps, Values, only, size_of, users_line
 from workbench.inputs.arguments import Sample
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
+from workbench.recipes.plan import ROOT
 
 _MOST_INJECTIONS = 48  # on one level; the layers with the largest errors of their own go first
 _EXPLAINS = 0.3  # a part explains its parent's error if it makes this share of it
@@ -49,7 +49,7 @@ class Finding:
 class Suspect:
     step: Step
     got: list[Values]
-    own: verdict.Verdict
+    own: numeric.Deviation
     effect: float = 0.0
 
 
@@ -59,7 +59,7 @@ def undivided(experiments: Experiments) -> Finding:
     )
 
 
-def graph_level(model: Model, sample: Sample, judge: Callable[[Any], verdict.Verdict]) -> Steps:
+def graph_level(model: Model, sample: Sample, judge: Callable[[Any], numeric.Deviation]) -> Steps:
     return NodeSteps(model, sample, judge) if isinstance(model, OnnxModel) else OperatorSteps(model, sample, judge)
 
 
@@ -144,8 +144,8 @@ def locate(experiments: Experiments, failing: int, severity: float, *, built: bo
         _accumulate(experiments, finding.layers, failing, recorded)
     want = finding.piece.want[failing]
 
-    def judge_piece(outputs: Any) -> verdict.Verdict:
-        return verdict.judge(outputs, want, precision) if path else judge.one(outputs, precision, failing)
+    def judge_piece(outputs: Any) -> numeric.Deviation:
+        return numeric.judge(outputs, want, precision) if path else judge.one(outputs, precision, failing)
 
     if not (judge.reference.stateful and failing):  # a graph on its own would start from the first call's state
         _into_graph(experiments, finding, finding.piece.samples[failing], judge_piece, local, built, position)
@@ -168,7 +168,7 @@ def _accumulate(experiments: Experiments, rows: list[Layer], index: int, want: V
     if not isinstance(got, Failure):
         for row in (row for row in rows if row.layer in got[index] and row.layer in want):
             row.accumulated_error = size_of(
-                verdict.judge(got[index][row.layer], want[row.layer], experiments.trial.precision)
+                numeric.judge(got[index][row.layer], want[row.layer], experiments.trial.precision)
             )
 
 
@@ -176,7 +176,7 @@ def _into_graph(
     experiments: Experiments,
     finding: Finding,
     sample: Sample,
-    judge: Callable[[Any], verdict.Verdict],
+    judge: Callable[[Any], numeric.Deviation],
     severity: float,
     built: bool,
     position: int = 0,

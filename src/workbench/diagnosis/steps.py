@@ -14,7 +14,7 @@ import torch
 import workbench
 from workbench.core import trees
 from workbench.inputs.arguments import Sample
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.loaders.model import Model
 
 Values = dict[str, Any]  # outputs of steps, by key
@@ -66,7 +66,7 @@ class Layer:
     kl: float | None = None  # for prompts: the mean divergence when this layer alone rounds
 
 
-class Recording:
+class Activations:
     """What each step of a model gave."""
 
     steps: list[Step]
@@ -86,24 +86,24 @@ class Recording:
         return row
 
 
-class Graph(Recording, abc.ABC):
+class Graph(Activations, abc.ABC):
     @abc.abstractmethod
     def rerun(self, given: Values, steps: list[Step] | None = None) -> tuple[Values, Any]:
         """Every value and the outputs, when some values are given. With `steps`, only theirs need be right."""
 
 
-class Steps(Recording, abc.ABC):
+class Steps(Activations, abc.ABC):
     @abc.abstractmethod
     def piece(self, groups: list[list[Step]]) -> Piece:
         """The steps of a group feed each other; the groups are independent."""
 
     @abc.abstractmethod
-    def effect(self, got: list[Values]) -> verdict.Verdict:
+    def effect(self, got: list[Values]) -> numeric.Deviation:
         """The verdict on the reference's outputs when it is given these values in place of its own."""
 
-    def own(self, got: list[Values], precision: str) -> verdict.Verdict:
+    def own(self, got: list[Values], precision: str) -> numeric.Deviation:
         pairs = zip(got, self.values, strict=True)
-        return verdict.worst([verdict.judge(x, {key: want[key] for key in x}, precision) for x, want in pairs if x])
+        return numeric.worst([numeric.judge(x, {key: want[key] for key in x}, precision) for x, want in pairs if x])
 
 
 def only(values: list[Values], keys: Iterable[str]) -> list[Values]:
@@ -116,7 +116,7 @@ def in_place_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(old).copy_(new) if new.shape == old.shape else new.to(old.device, old.dtype, copy=True)
 
 
-def size_of(found: verdict.Verdict) -> float:
+def size_of(found: numeric.Deviation) -> float:
     return math.inf if math.isinf(found.severity) else found.relative_error or 0.0
 
 

@@ -24,6 +24,7 @@ def item_digests(inputs: Inputs) -> list[int]:
     digests = [xxhash.xxh3_64() for _ in range(count)]
     for tensor in tensors.values():
         tensor = tensor.detach().cpu().to_dense()
+        rows: Iterable[torch.Tensor]
         rows = tensor.reshape(count, -1) if tensor.ndim and tensor.numel() else tensor.flatten().expand(count, -1)
         if masks and tensor.shape[:2] == masks[0].shape and len(tensor) == count:
             rows = [row[mask] for row, mask in zip(tensor, masks[0], strict=True)]

@@ -8,13 +8,13 @@ import torch
 from workbench.core import trees
 from workbench.core.codes import Code, Note
 from workbench.core.precisions import FP32
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.judging.focus import Focus
 from workbench.judging.intervals import EVIDENCE_FACTOR
 from workbench.judging.tasks.criterion import Row
 from workbench.reports.metric import Metric
 
-FP32_ROUNDING = verdict.Limits(tolerance=FP32.tolerance)
+FP32_ROUNDING = numeric.Limits(tolerance=FP32.tolerance)
 NOT_HELD_OUT = Note(
     "it was calibrated on every item that it was judged on, which proves nothing about others. "
     "Pass more items, or other data as calibration=",

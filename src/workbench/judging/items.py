@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from workbench.judging.slices import Fault
+from workbench.judging.slices import SliceFault
 
 _ALL_ITEMS = 1.5  # times the precision's limit, for the root mean square of the items' errors
 _ONE_ITEM = 3.0  # times the precision's limit, for any one item
@@ -18,21 +18,21 @@ _NEGLIGIBLE = 1e-6  # of the output's scale: what fp32's own rounding leaves whe
 
 def worst_fault(
     want: torch.Tensor, error: torch.Tensor, axis: int, limit: float, absolute: float, *, by_peak: bool
-) -> Fault:
+) -> SliceFault:
     """Test the error of each item along `axis` against `limit`, as a share of that item's own signal.
 
     Both are measured by their largest magnitude if `by_peak` is set, as a tolerance is, and otherwise by their root
     mean square, as an SQNR is. `absolute` is allowed on top.
     """
     if want.ndim == 0 or want.shape[axis] < 2:
-        return Fault()
+        return SliceFault()
     lowest, highest = map(float, want.aminmax())
     if lowest >= 0 and highest <= 1 and not by_peak:  # Probabilities are bounded, so no item of them can be loud.
-        return Fault()
+        return SliceFault()
     want, error = (x.movedim(axis, 0).reshape(x.shape[axis], -1) for x in (want, error))
     signal, noise = (_magnitudes(x, by_peak) for x in (want, error))
     if not signal.any():
-        return Fault()
+        return SliceFault()
     items, values = want.shape
     quietest, noisiest = _range_by_chance(items, _values_that_count(want))
     typical = signal[signal > 0].median()
@@ -46,7 +46,7 @@ def worst_fault(
         f"is wrong in item {worst} of the batch, with an error of {float(noise[worst]):.3g} on that item's own "
         f"signal of {float(signal[worst]):.3g} ({int((ratios > 1).sum()):,} of {items:,} items are over the limit)"
     )
-    return Fault(severity, reason)
+    return SliceFault(severity, reason)
 
 
 def _magnitudes(rows: torch.Tensor, by_peak: bool) -> torch.Tensor:

@@ -27,7 +27,7 @@ class Allowance:
 
 
 @dataclass
-class Fault:
+class SliceFault:
     severity: float = 0.0  # the error as a multiple of its allowance
     reason: str = ""
 
@@ -40,19 +40,19 @@ class _Moments:
     variation: torch.Tensor  # about the slice's own mean
 
 
-def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -> Fault:
+def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -> SliceFault:
     """`error` is signed. Both tensors are finite, and zero where the reference holds a mask value."""
     lowest, highest = map(float, want.aminmax())
     scale, shape = max(-lowest, highest), want.shape
     if want.numel() < 2 or not scale:
-        return Fault()
+        return SliceFault()
     slicings: list[Axes] = [(axis,) for axis, size in enumerate(shape) if size > 1]
     slicings += [(0, 1)] * (len(shape) > 2 and min(shape[:2]) > 1)  # one token, or one channel, of one sample
     rows = tuple(range(len(shape) - 1)) if len(shape) in (2, 3) and shape[-1] >= _FEWEST else ()
     signals, errors = (_moments(x, scale, {*slicings, rows}) for x in (want, error))
     nonzero = _sums(want != 0, {axes for axes in slicings if _count(shape, axes) > 1})
     absolute = allowance.absolute / scale + _NEGLIGIBLE
-    faults = [Fault()]
+    faults = [SliceFault()]
     for axes in slicings:
         count = _count(shape, axes)
         unlikely = _LIKELY * (1 - lowest / scale) / math.sqrt(count) if lowest >= 0 and highest <= 1 else 0.0
@@ -66,23 +66,25 @@ def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -
                 f"{scale * float(wrong[index]):.3g} on {what} of {scale * float(signal[index]):.3g}"
             )
             others = f" ({failing:,} of {len(ratio):,} such slices are wrong)" * (failing > 1)
-            faults.append(Fault(float(ratio[index]), reason + others))
+            faults.append(SliceFault(float(ratio[index]), reason + others))
     if want.numel() >= _FEWEST:
         faults.append(_beneath_offsets(signals[rows], errors[rows], allowance, absolute, scale))
     return max(faults, key=lambda fault: fault.severity)
 
 
-def _beneath_offsets(rows: _Moments, errors: _Moments, allowance: Allowance, absolute: float, scale: float) -> Fault:
+def _beneath_offsets(
+    rows: _Moments, errors: _Moments, allowance: Allowance, absolute: float, scale: float
+) -> SliceFault:
     """Logits share an offset that carries no information, and makes every error look small."""
     size, signal, error = map(_rms, (rows.size, rows.variation, errors.variation))
     if not size > 2 * signal > 2 * _NEGLIGIBLE:
-        return Fault()
+        return SliceFault()
     allowed = math.hypot(_OFFSET_SHARE * allowance.share * signal, allowance.rounding * size) + absolute
     reason = (
         f"has an RMS error of {scale * error:.3g} on a variation of only {scale * signal:.3g}, once "
         f"{'the offset of each row' if len(rows.size) > 1 else 'its offset'} (about {scale * size:.3g}) is taken out"
     )
-    return Fault(error / allowed, reason)
+    return SliceFault(error / allowed, reason)
 
 
 def _tests(

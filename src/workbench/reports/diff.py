@@ -22,7 +22,7 @@ _LOST_SHARE = 0.05  # of the quantised layers
 
 
 @dataclass
-class Pair:
+class ResultPair:
     name: str
     before: Result | None
     after: Result | None
@@ -34,7 +34,7 @@ class Pair:
 class Diff(Outlined):
     before: Report
     after: Report
-    pairs: list[Pair]
+    pairs: list[ResultPair]
     changes: list[str]  # of the model, data, settings, libraries and hardware
     notes: list[str]  # on what could not be compared
 
@@ -95,7 +95,7 @@ def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max
     check_max_slowdown(max_slowdown)
     old, new = as_report(before), as_report(after)
     earlier, later = ({x.name: x for x in report} for report in (old, new))
-    pairs = [Pair(name, earlier.get(name), later.get(name)) for name in earlier | later]
+    pairs = [ResultPair(name, earlier.get(name), later.get(name)) for name in earlier | later]
     notes: list[str] = []
     for pair in pairs:
         pair.regressions += _lost_verdict(pair)
@@ -128,7 +128,7 @@ def as_report(given: Any) -> Report:
     return found
 
 
-def _lost_verdict(pair: Pair) -> list[str]:
+def _lost_verdict(pair: ResultPair) -> list[str]:
     before, after = pair.before, pair.after
     agreed = bool(before and before.status == "agrees")
     if after is None:

@@ -37,11 +37,11 @@ class Report(Outlined):
     versions: dict[str, str] = field(default_factory=dict)
     created: str = ""
     # The inputs and the settings themselves, which an Explorer takes over. They are neither saved nor pickled.
-    _asked: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
+    arguments: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
     _made_from: list[str] = field(default_factory=list, compare=False)  # the files that `save` must not replace
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_asked": None}
+        return vars(self) | {"arguments": None}
 
     @property
     def named_backends(self) -> list[str]:
@@ -206,7 +206,7 @@ class Report(Outlined):
 
         render: dict[str, Any] = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}
         render |= {".md": tables.report_markdown, ".xml": lambda x: junit.as_xml([junit.report_suite(x)])}
-        inputs = sources.files_of(self._asked[0]) if self._asked else []
+        inputs = sources.files_of(self.arguments[0]) if self.arguments else []
         sources.protect(self._made_from + inputs, [Path(path).expanduser()])
         return write(path, render[file_type(path, "report", SUFFIXES)](self))
 

@@ -14,7 +14,7 @@ from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
 from workbench.reports.sharing import shareable
-from workbench.reports.slowdown import Conditions
+from workbench.reports.slowdown import MachineLoad
 
 _FORMAT, _VERSION = "inference-workbench report", 3
 Data = dict[str, Any]
@@ -23,7 +23,7 @@ Data = dict[str, Any]
 def to_json(report: Any) -> str:
     report = shareable(report)
     content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
-    del content["_asked"], content["_made_from"]
+    del content["arguments"], content["_made_from"]
     content["results"] = [_encode(result) for result in report]
     text = json.dumps({"format": _FORMAT, "version": _VERSION} | content, indent=1, allow_nan=False)
     # A list of numbers goes on one line. JSON has no line break inside a string, so this cannot touch one.
@@ -61,7 +61,7 @@ def _decode(data: Data) -> Result:
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
-    data["conditions"] = Conditions(**found) if (found := data.get("conditions")) else None
+    data["conditions"] = MachineLoad(**found) if (found := data.get("conditions")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(
             **decoding | {"continuations": [Continuation(**x) for x in decoding["continuations"]]}

@@ -11,7 +11,7 @@ from workbench.reports import latency
 from workbench.reports.decoding import Decoding
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
-from workbench.reports.slowdown import BUSY, Conditions
+from workbench.reports.slowdown import BUSY, MachineLoad
 
 FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
 
@@ -20,18 +20,10 @@ def _unsaved(**default: Any) -> Any:
     return field(**default, compare=False, metadata={"saved": False})
 
 
-@dataclass(repr=False)
-class Result:
-    backend: str
-    precision: str
-    status: str
-    reason: str = ""
-    notes: list[str] = field(default_factory=list)
-    ran_as: RanAs | None = None
-    code: str = ""  # what kind of reason it is: a `Code`
-    is_reference: bool = False
-    kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
-    raised_to_8_bits: list[str] = field(default_factory=list)  # likewise, among 4-bit weights
+@dataclass(repr=False, kw_only=True)
+class Figures:
+    """How the outputs of a trial compare with the reference's."""
+
     max_error: float | None = None  # absolute
     relative_error: float | None = None  # over the output's scale
     sqnr_db: float | None = None
@@ -45,8 +37,47 @@ class Result:
     class_losses: list[dict[str, Any]] = field(default_factory=list)  # worst first
     changed_items: list[dict[str, Any]] = field(default_factory=list)  # likewise
     decoding: Decoding | None = None  # if it was given prompts
+    all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
+    references: list[Any] = _unsaved(default_factory=list)
+    input_labels: list[str] = field(default_factory=list)
+    copied: list[str] | None = None  # those of `inputs` that the engine copies, where it reads the rest in place
+    focus: Any = _unsaved(default=None)  # what was judged of the worst input's outputs
+    worst_batches: list[int] = _unsaved(default_factory=list)  # of the data
+
+    @property
+    def outputs(self) -> Any:
+        """For `inputs`, on the CPU, nested as the model returns them."""
+        return self.all_outputs[0] if self.all_outputs else None
+
+    @property
+    def texts(self) -> list[str]:
+        """The engine's own continuation of each prompt."""
+        return ["".join(x.own) for x in self.decoding.continuations] if self.decoding else []
+
+    @property
+    def reference_texts(self) -> list[str]:
+        return ["".join(x.reference) for x in self.decoding.continuations] if self.decoding else []
+
+    @property
+    def metric(self) -> Metric | None:
+        """The one that decided."""
+        return next(iter(self.metrics.values()), None)
+
+
+@dataclass(repr=False)
+class Result(Figures):
+    backend: str
+    precision: str
+    status: str
+    reason: str = ""
+    notes: list[str] = field(default_factory=list)
+    ran_as: RanAs | None = None
+    code: str = ""  # what kind of reason it is: a `Code`
+    is_reference: bool = False
+    kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
+    raised_to_8_bits: list[str] = field(default_factory=list)  # likewise, among 4-bit weights
     samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
-    conditions: Conditions | None = None  # under which they were taken
+    conditions: MachineLoad | None = None  # under which they were taken
     size_mb: float | None = None  # of the engine's weights
     build_s: float | None = None
     from_cache: bool = False
@@ -55,19 +86,9 @@ class Result:
     threads: int | None = None
     host: str = ""
     log: str = ""
-    all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
-    references: list[Any] = _unsaved(default_factory=list)
-    input_labels: list[str] = field(default_factory=list)
-    copied: list[str] | None = None  # those of `inputs` that the engine copies, where it reads the rest in place
-    _fp32_output_layers: tuple[str, ...] = _unsaved(default=())
-    _crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
-    _focus: Any = _unsaved(default=None)  # what was judged of the worst input's outputs
-    _worst_batches: list[int] = _unsaved(default_factory=list)  # of the data
-
-    @property
-    def outputs(self) -> Any:
-        """For `inputs`, on the CPU, nested as the model returns them."""
-        return self.all_outputs[0] if self.all_outputs else None
+    fp32_output_layers: tuple[str, ...] = _unsaved(default=())
+    crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
+    is_fresh: bool = _unsaved(default=False)  # it was judged in this process, and not read from a report
 
     @property
     def latency_ms(self) -> float | None:
@@ -88,15 +109,6 @@ class Result:
         return self.decoding.first_token_ms if self.decoding else None
 
     @property
-    def texts(self) -> list[str]:
-        """The engine's own continuation of each prompt."""
-        return ["".join(x.own) for x in self.decoding.continuations] if self.decoding else []
-
-    @property
-    def reference_texts(self) -> list[str]:
-        return ["".join(x.reference) for x in self.decoding.continuations] if self.decoding else []
-
-    @property
     def speed(self) -> str:
         if self.tokens_per_s:
             return (
@@ -107,11 +119,6 @@ class Result:
     @property
     def repaired_layers(self) -> list[str]:
         return self.kept_in_fp32 + self.raised_to_8_bits
-
-    @property
-    def metric(self) -> Metric | None:
-        """The one that decided."""
-        return next(iter(self.metrics.values()), None)
 
     @property
     def caveat(self) -> str:
@@ -164,7 +171,7 @@ class Result:
 
         return HTML(continuations_html(self))
 
-    def set_timing(self, samples_ms: list[float], conditions: Conditions | None = None) -> None:
+    def set_timing(self, samples_ms: list[float], conditions: MachineLoad | None = None) -> None:
         self.samples_ms, self.conditions = latency.thinned(samples_ms), conditions
         self.notes = [note for note in self.notes if code_of(note) != Code.NOISY_TIMING]
         if conditions and conditions.waiting > BUSY:

@@ -17,7 +17,7 @@ _DRIFT = 2  # that a shared machine may show, which counts where there is no yar
 
 
 @dataclass
-class Conditions:
+class MachineLoad:
     """Of a timing."""
 
     yardstick_ms: list[float]  # beside each block of its samples
@@ -25,17 +25,17 @@ class Conditions:
     lockstep: bool  # it has several threads that spin for each other, so one that is held up stalls them all
 
 
-class Finding(NamedTuple):
+class SpeedChange(NamedTuple):
     words: str = ""
     fault: str = ""  # if it is a regression
     note: str = ""
 
 
-def between(before: "Result", after: "Result", max_slowdown: float, *, same_shapes: bool) -> Finding:
+def between(before: "Result", after: "Result", max_slowdown: float, *, same_shapes: bool) -> SpeedChange:
     if not (before.latency_ms and after.latency_ms):
-        return Finding(note="Speed was not compared for a result that was not timed in both reports.")
+        return SpeedChange(note="Speed was not compared for a result that was not timed in both reports.")
     if obstacle := _obstacle(before, after, same_shapes):
-        return Finding("not compared", note=f"Speed was not compared, since {obstacle}.")
+        return SpeedChange("not compared", note=f"Speed was not compared, since {obstacle}.")
     raw, limit, note = after.latency_ms / before.latency_ms, 1 + max_slowdown, ""
     if before.conditions and after.conditions:
         old, new = (_in_yardsticks(x.samples_ms, x.conditions) for x in (before, after) if x.conditions)
@@ -46,13 +46,13 @@ def between(before: "Result", after: "Result", max_slowdown: float, *, same_shap
         old, new, limit = before.samples_ms, after.samples_ms, _DRIFT * limit
         note = f"A report of format 1 has no yardstick, so a slowdown counts only beyond {limit:.2g}x."
     if raw <= limit or latency.interval(new)[0] <= limit * latency.interval(old)[1]:
-        return Finding(f"{raw:.2f}x the time" + ", within the noise" * (raw > 1 + max_slowdown), note=note)
+        return SpeedChange(f"{raw:.2f}x the time" + ", within the noise" * (raw > 1 + max_slowdown), note=note)
     beside = f", or {statistics.median(new) / statistics.median(old):.2f}x by the yardstick" * (
         new is not after.samples_ms
     )
     times = f"it takes {after.latency_ms:.3g} ms, and took {before.latency_ms:.3g} ms"
     fault = f"is slower: {times}. That is {raw:.2f}x{beside}, where {1 + max_slowdown:.3g}x is allowed"
-    return Finding(f"{raw:.2f}x the time", fault, note)
+    return SpeedChange(f"{raw:.2f}x the time", fault, note)
 
 
 def _obstacle(before: "Result", after: "Result", same_shapes: bool) -> str:
@@ -67,12 +67,12 @@ def _obstacle(before: "Result", after: "Result", same_shapes: bool) -> str:
     return ""
 
 
-def _in_yardsticks(samples: list[float], conditions: Conditions) -> list[float]:
+def _in_yardsticks(samples: list[float], conditions: MachineLoad) -> list[float]:
     blocks = np.array_split(samples, min(len(samples), len(conditions.yardstick_ms)))
     return [float(np.median(block)) / fixed for block, fixed in zip(blocks, conditions.yardstick_ms, strict=False)]
 
 
-def _excused(result: "Result", conditions: Conditions) -> float:
+def _excused(result: "Result", conditions: MachineLoad) -> float:
     """For sharing the cores. Threads lose more than their share, since one that is held up holds unfinished work."""
     if conditions.waiting <= BUSY or (result.threads == 1 and (result.latency_ms or 0) < _UNINTERRUPTED_MS):
         return 1.0

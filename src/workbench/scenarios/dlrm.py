@@ -11,12 +11,12 @@ import plotly.graph_objects as go
 import torch
 from torch import nn
 
-from workbench.backends.building import build
+from workbench.comparison import timing
+from workbench.comparison.build import build
 from workbench.core import files, progress
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.torch_compat import jit_script
 from workbench.inputs import bags, random_bags
-from workbench.trials import timing
 from workbench.views import style
 
 __all__ = [

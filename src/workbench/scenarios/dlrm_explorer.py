@@ -6,24 +6,23 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.backends.building import build_engine
+from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.scenarios import dlrm
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.rebuild import trial_of
-from workbench.trials.workload import Trial, Workload
 from workbench.views import panel
 from workbench.views.explorer import Explorer
 from workbench.workers import supervisor
+from workbench.workloads.base import Workload
+from workbench.workloads.trial import Trial
 
 __all__ = ["ThroughputExplorer"]
 
 
 def _rates(model: Model, workload: Workload, trial: Trial, batches: Sequence[dlrm.Batch]) -> dict[int, float]:
-    return dlrm.rates(build_engine(trial.backend, workload.plan(model, trial)), batches)
+    return dlrm.rates(workload.build(model, trial), batches)
 
 
 class ThroughputExplorer(Explorer):
@@ -45,11 +44,10 @@ class ThroughputExplorer(Explorer):
             for result in report:
                 self._measure(comparison, result)
 
-    def _measure(self, comparison: BaseComparison, result: Result) -> None:
+    def _measure(self, comparison: Comparison, result: Result) -> None:
         if result.ran_as:
-            trial = trial_of(comparison, result)
-            arguments = comparison.frozen[0], comparison.frozen_workload, trial, self._batches
-            if (outcome := supervisor.run(comparison.task(result.name, _rates, *arguments))).status:
+            task = comparison.task_on(comparison.trial_of(result), result.name, _rates, self._batches)
+            if (outcome := supervisor.run(task)).failure:
                 raise WorkbenchError(f"The throughput of {result.name} could not be measured: {outcome.reason}")
             self._curves.append((result, outcome.value))
 

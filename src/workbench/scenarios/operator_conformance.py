@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.trials.suite import Check
+from workbench.comparison.suite import Check
 
 __all__ = ["original_checks", "stronger_checks"]
 

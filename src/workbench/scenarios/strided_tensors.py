@@ -10,10 +10,10 @@ import plotly.graph_objects as go
 import torch
 from torch import nn
 
-from workbench.backends.building import build
+from workbench.comparison import timing
+from workbench.comparison.build import build
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.inputs import columns
-from workbench.trials import timing
 from workbench.views import style
 
 __all__ = [

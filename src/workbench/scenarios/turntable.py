@@ -9,13 +9,13 @@ from scipy.spatial.transform import Rotation
 from torch import nn
 
 from workbench.backends import registry
-from workbench.backends.building import build
+from workbench.comparison.build import build
+from workbench.comparison.compare import compare
 from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.precisions import PRECISIONS
 from workbench.inputs import radius_graph
 from workbench.scenarios.tetris_pieces import LABELS, RADIUS, graph, logits_figure, pieces
-from workbench.trials.compare import compare
 from workbench.views import panel, style
 
 _VIEW = torch.from_numpy(Rotation.from_euler("zx", [-25, 20], degrees=True).as_matrix()).float()

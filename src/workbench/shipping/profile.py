@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from workbench.backends import registry
+from workbench.backends.engines.profiling import KernelTime
+from workbench.comparison import timing
+from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import precision_name
-from workbench.engines.profilers import KernelTime
 from workbench.loaders.model import Model
 from workbench.reports.profile import BETWEEN, LayerTime, Profile
-from workbench.trials import timing
-from workbench.trials.compare import comparison_for
-from workbench.trials.settings import Settings
-from workbench.trials.workload import Trial, Workload
-from workbench.workers import supervisor
+from workbench.workloads.base import Workload
+from workbench.workloads.settings import Settings
+from workbench.workloads.trial import Trial
 
 _ROUNDS, _ROUND_S, _MOST_CALLS = 5, 0.25, 30
 _CLOSE = 1.15
@@ -35,11 +35,13 @@ def profile(
     """Where does a call's time go? For prompts, that of one decoding step. It takes `compare`'s other arguments."""
     chosen, checked = registry.find(backend), Settings.of(settings)
     with progress.bar():
-        comparison = comparison_for(model, inputs, checked)
+        comparison = Comparison.of(model, inputs, checked)
         trial = comparison.trial(chosen, precision_name(precision or comparison.model.first_precision))
+        if not comparison.refusal(trial):
+            comparison.run_reference()
         if refusal := comparison.refusal(trial):
             refusal.raise_any_error()
-        outcome = supervisor.run(comparison.task_on(trial, "profiling", _measure), comparison.executor)
+        outcome = comparison.setup.run(comparison.task_on(trial, "profiling", _measure))
     outcome.raise_any_error()
     return outcome.value
 
@@ -57,7 +59,7 @@ def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:
         calls = min(_MOST_CALLS, max(3, len(samples)))
         timing.wait_for_idle_threads()
         with progress.native_stderr():
-            kernels = watched._kernel_times(lambda: workload.timed_call(watched), calls)
+            kernels = watched.kernel_times(lambda: workload.timed_call(watched), calls)
         rounds.append(_for_one_call(kernels, calls))
         for x in kernels:
             spent = operators.setdefault(x.layers, {})

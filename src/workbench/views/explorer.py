@@ -14,6 +14,9 @@ from IPython import get_ipython
 
 from workbench.backends import registry
 from workbench.backends.building import device_for
+from workbench.comparison.choices import backend_list, precision_list
+from workbench.comparison.compare import Comparison
+from workbench.comparison.saving import save_engine, write_engine
 from workbench.core import files
 from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.precisions import OFFERED, precision_name
@@ -25,9 +28,6 @@ from workbench.reports.diff import as_report
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.shipping import bundle
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.compare import backend_list, precision_list
-from workbench.trials.rebuild import save_engine, write_engine
 from workbench.views import panel
 from workbench.views.explorer_view import ExplorerView
 from workbench.views.save_row import SaveRow
@@ -230,7 +230,7 @@ class Explorer(panel.Panel):
             self._measure(comparison, result)
             self._redraw()
 
-    def _measure(self, comparison: BaseComparison, result: Result) -> None:
+    def _measure(self, comparison: Comparison, result: Result) -> None:
         """For a scenario that has more to measure."""
 
     def _ipython_display_(self) -> None:

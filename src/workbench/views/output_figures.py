@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 import torch
 
 from workbench.core import trees
-from workbench.judging import verdict
+from workbench.judging import numeric
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import pairs
 from workbench.reports.result import Result
@@ -44,14 +44,14 @@ def _worst_pair(result: Result) -> tuple[str, torch.Tensor | None, torch.Tensor 
     if not result.all_outputs:
         return "output", None, None
     got = result.all_outputs[result.worst_input]
-    pairing: dict[str, Any] = {"pair_in_order": True, "focus": result._focus or Focus()}
+    pairing: dict[str, Any] = {"pair_in_order": True, "focus": result.focus or Focus()}
     matched = result.references and pairs(got, result.references[result.worst_input], **pairing)
     matched = matched or {path: (leaf, None) for path, leaf in trees.leaves(got, "output").items()}
-    numeric = [path for path, pair in matched.items() if verdict.as_numbers(pair[0]) is not None]
-    if not numeric:
+    numbers = [path for path, pair in matched.items() if numeric.as_numbers(pair[0]) is not None]
+    if not numbers:
         return "output", None, None
-    path = result.worst_output if result.worst_output in numeric else numeric[0]
-    return path, verdict.as_numbers(matched[path][0]), verdict.as_numbers(matched[path][1])
+    path = result.worst_output if result.worst_output in numbers else numbers[0]
+    return path, numeric.as_numbers(matched[path][0]), numeric.as_numbers(matched[path][1])
 
 
 def _errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:

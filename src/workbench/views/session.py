@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from workbench.backends.base import Backend
+from workbench.comparison.compare import Comparison
 from workbench.core import files
 from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
@@ -27,10 +28,7 @@ from workbench.reports.result import Result
 from workbench.reports.tuning import Tuning
 from workbench.shipping.profile import profile
 from workbench.shipping.tuning import tune
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.compare import comparison_for, trials_for
-from workbench.trials.leaders import retime_leaders
-from workbench.trials.settings import Settings
+from workbench.workloads.settings import Settings
 
 Key = tuple[str, str, str]  # backend, precision, device
 _PLAIN = (
@@ -77,10 +75,10 @@ class Session:
 
     def adopt(self, report: Report) -> None:
         """Start from a report of this very model and data, with the settings that it was given."""
-        inputs, theirs = report._asked or (None, {name: report.request.settings.get(name) for name in _PLAIN})
+        inputs, theirs = report.arguments or (None, {name: report.request.settings.get(name) for name in _PLAIN})
         settings = {name: theirs[name] for name in _DECIDING if theirs.get(name) is not None} | self.settings
         settings = _with_reference_loaded(settings)
-        same_dataset = report._asked and inputs is self.inputs and as_dataset(inputs) is not None
+        same_dataset = report.arguments and inputs is self.inputs and as_dataset(inputs) is not None
         if other := self._difference(report, Settings(device=report.device, **settings), bool(same_dataset)):
             raise WorkbenchError(f"The report that was passed is about {other}, so it is not shown: press Run.")
         self.settings, self.reports = settings, {report.device: replace(report, results=list(report))}
@@ -93,7 +91,7 @@ class Session:
         if same_dataset:  # which would take long to read again
             ours = theirs.fingerprints | {"model": known_fingerprint(self.model)}
         else:
-            request = comparison_for(self.model, self.inputs, settings).request
+            request = Comparison.of(self.model, self.inputs, settings).request
             ours = request.fingerprints
         if not theirs.fingerprints.get("model"):  # format 1, or a model that cannot be read
             if report.model != self.model.name:
@@ -126,13 +124,13 @@ class Session:
         self.reports, self.explanations, self.repairs, self.tunings, self.profiles = {}, {}, {}, {}, {}
         return had_results
 
-    def comparison(self, device: str) -> BaseComparison:
+    def comparison(self, device: str) -> Comparison:
         self.forget_if_edited()
-        return comparison_for(self.model, self.inputs, Settings(device=device, **self.settings))
+        return Comparison.of(self.model, self.inputs, Settings(device=device, **self.settings))
 
-    def check(self, comparison: BaseComparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
+    def check(self, comparison: Comparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
         device = comparison.device
-        for result in comparison.run(trials_for(comparison, backends, precisions)):
+        for result in comparison.run(comparison.trials(backends, precisions)):
             if self._content[0] is None:
                 self._doubt_earlier(device, result)
             earlier = [x for x in self.reports.get(device, ()) if x.name != result.name]
@@ -140,8 +138,7 @@ class Session:
             self.reports[device].notes += [_UNSEEN] * bool(earlier and self._content[0] is None)
             self.explanations.pop((result.backend.lower(), result.precision, device), None)
             yield result
-        retime_leaders(comparison, self.reports[device])
-        comparison.get_ready_for_the_next()
+        comparison.retime_leaders(self.reports[device])
         self.reports[device] = replace(self.reports[device])
 
     def _doubt_earlier(self, device: str, result: Result) -> None:

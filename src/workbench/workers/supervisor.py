@@ -20,7 +20,7 @@ from filelock import FileLock
 from workbench.core import cache, disk_space, memory, progress
 from workbench.core.codes import Code
 from workbench.core.environment import gigabytes
-from workbench.core.errors import one_line
+from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.fingerprint import is_user_module
 from workbench.core.patches import library_patches
 from workbench.core.snapshot import Snapshot
@@ -83,7 +83,7 @@ class _Ending:
         try:
             written = self.snapshot.open(mapped=False)
         except Exception as error:
-            written = Outcome("failed", f"the worker's answer cannot be read here: {one_line(error)}", Code.ERROR)
+            written = Outcome(WorkbenchError, f"the worker's answer cannot be read here: {one_line(error)}", Code.ERROR)
         return replace(written, log=self.outcome.log, call=self.outcome.call)
 
 
@@ -110,7 +110,7 @@ def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator
                 ending = future.result()
             except Exception as error:
                 reason = f"the executor lost this trial: {one_line(error)}"
-                ending = _Ending(Outcome("failed", reason, Code.CRASHED, crashed=True))
+                ending = _Ending(Outcome(WorkbenchError, reason, Code.CRASHED, crashed=True))
             yield ending.opened()
     finally:
         for future in futures:
@@ -150,7 +150,7 @@ def _supervise(task: Task) -> _Ending:
         said = last_words(job.log)
         reason = one_line(": ".join([f"the worker {how}" + f" while {step}" * bool(step), *said]))
         code = code or code_in("".join(said)) or Code.CRASHED
-        return _Ending(Outcome("failed", reason, code, log=job.log, crashed=True, call=call))
+        return _Ending(Outcome(WorkbenchError, reason, code, log=job.log, crashed=True, call=call))
 
 
 def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:

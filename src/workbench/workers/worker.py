@@ -27,7 +27,7 @@ NO_ROOM = errno.ENOSPC  # the exit code of a worker that has no room to write do
 
 @dataclass
 class Outcome:
-    status: str = ""  # empty if the function returned
+    failure: type[WorkbenchError] | None = None  # `Unavailable`, `Unsupported` or their base; None if it returned
     reason: str = ""
     code: str = ""
     value: Any = None
@@ -39,17 +39,20 @@ class Outcome:
     def of(cls, error: BaseException) -> "Outcome":
         reason, code = one_line(error), error_code(error)
         if isinstance(error, Unavailable):
-            return cls("unavailable", reason, Code.UNAVAILABLE)
+            return cls(Unavailable, reason, Code.UNAVAILABLE)
         if code == Code.OUT_OF_MEMORY:
-            return cls("failed", f"ran out of memory: {reason}", code)
+            return cls(WorkbenchError, f"ran out of memory: {reason}", code)
         if isinstance(error, Unsupported) or (code == Code.NO_KERNEL and not isinstance(error, WorkbenchError)):
-            return cls("unsupported", reason, code or Code.UNSUPPORTED)
-        return cls("failed", reason, code or Code.ERROR)
+            return cls(Unsupported, reason, code or Code.UNSUPPORTED)
+        return cls(WorkbenchError, reason, code or Code.ERROR)
+
+    @property
+    def error(self) -> WorkbenchError | None:
+        return self.failure(self.reason, code=self.code) if self.failure else None
 
     def raise_any_error(self) -> None:
-        if self.status:
-            kind = {"unavailable": Unavailable, "unsupported": Unsupported}.get(self.status, WorkbenchError)
-            raise kind(self.reason, code=self.code)
+        if error := self.error:
+            raise error
 
 
 def work_out_shared_facts() -> None:

@@ -3,22 +3,21 @@
 from dataclasses import replace
 
 from workbench.backends import registry
+from workbench.comparison.compare import Comparison
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.diagnosis import causes
 from workbench.diagnosis.decoding import simulation
 from workbench.diagnosis.explanation import Explanation
 from workbench.reports.result import Result
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.workload import Trial
-from workbench.workers import supervisor
+from workbench.workloads.trial import Trial
 
 _FAULTS = {Code.CACHE_FAULT: "cache fault", Code.PADDING_FAULT: "padding fault"}
 _SECONDS_TO_MEASURE = 15
 _FORWARD = "Give explain one forward pass, such as wb.inputs.text(texts, model), to search operator by operator."
 
 
-def explain_decoding(comparison: BaseComparison, trial: Trial, result: Result) -> Explanation:
+def explain_decoding(comparison: Comparison, trial: Trial, result: Result) -> Explanation:
     unknown = Explanation(result, cause="unknown", remedy=causes.NO_REMEDY, notes=[_FORWARD])
     if result.code in _FAULTS:
         return Explanation(result, "(cache)", _FAULTS[Code(result.code)], _cache_remedy(comparison, trial))
@@ -26,9 +25,8 @@ def explain_decoding(comparison: BaseComparison, trial: Trial, result: Result) -
         return replace(unknown, notes=[])
     if not result.metrics or not trial.target.repairable or comparison.model.kind != "torch":
         return unknown
-    arguments = comparison.frozen[0], comparison.frozen_workload, trial, _SECONDS_TO_MEASURE
-    outcome = supervisor.run(comparison.task("explaining", simulation.rank, *arguments), comparison.executor)
-    if outcome.status:
+    outcome = comparison.setup.run(comparison.task_on(trial, "explaining", simulation.rank, _SECONDS_TO_MEASURE))
+    if outcome.failure:
         raise WorkbenchError(f"{result!r}. The search itself failed: {outcome.reason}") from RuntimeError(outcome.log)
     layers, measured, together, without_worst = outcome.value
     observed = result.metrics["kl"]
@@ -50,7 +48,7 @@ def explain_decoding(comparison: BaseComparison, trial: Trial, result: Result) -
     return why
 
 
-def _cache_remedy(comparison: BaseComparison, trial: Trial) -> str:
+def _cache_remedy(comparison: Comparison, trial: Trial) -> str:
     """Whether the model has the fault by itself tells where to look."""
     plain = Trial(registry.native(comparison.model), comparison.settings.reference_precision, trial.device)
     [own] = comparison.run([plain])

@@ -2,36 +2,33 @@
 
 from dataclasses import replace
 
+from workbench.comparison.compare import Comparison
 from workbench.core.codes import Code
 from workbench.diagnosis.decoding import simulation
 from workbench.diagnosis.repaired import Repair
 from workbench.reports.result import Result
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.leaders import time_in_turns
-from workbench.trials.workload import Trial
-from workbench.workers import supervisor
+from workbench.workloads.trial import Trial
 
 _MOST_BUILDS = 4
 _MARGIN = 0.95  # the backend rounds a little otherwise than the simulation
 
 
-def repair_decoding(comparison: BaseComparison, trial: Trial, first: Result, time_limit: float) -> Repair:
+def repair_decoding(comparison: Comparison, trial: Trial, first: Result, time_limit: float) -> Repair:
     if first.status == "agrees":
         return Repair(first, summary="It agrees as it is.", _comparison=comparison)
     mendable = first.code in (Code.DIVERGENCE, Code.METRIC_DROP, Code.NOT_FINITE) and trial.asked in trial.backend.mixed
     if not mendable or comparison.model.kind != "torch":
         return Repair(first, summary=f"No repair was found: keeping layers {trial.target.kept_as} cannot mend this.")
     share = _MARGIN * _within(first)
-    arguments = comparison.frozen[0], comparison.frozen_workload, trial, share, time_limit
-    outcome = supervisor.run(comparison.task("repairing", simulation.fewest, *arguments), comparison.executor)
-    if outcome.status:
+    outcome = comparison.setup.run(comparison.task_on(trial, "repairing", simulation.fewest, share, time_limit))
+    if outcome.failure:
         return Repair(first, summary=f"No repair was found: {outcome.reason}.")
     (order, left), count, result = outcome.value, 0, first
     for _ in range(_MOST_BUILDS):
         if result.status != "differs" or count == len(order):
             break
         count = next((n for n in range(count + 1, len(order)) if left[n] <= share), len(order))
-        repaired = replace(trial, keep=tuple(order[:count]), timing=comparison.timing)
+        repaired = replace(trial, keep=tuple(order[:count]), timing=comparison.settings.timing)
         [result] = comparison.run([repaired])
         share = left[count] * _MARGIN * _within(result)
     raised = f"{count} of {len(order)} layers {trial.target.kept_as}"
@@ -44,8 +41,8 @@ def repair_decoding(comparison: BaseComparison, trial: Trial, first: Result, tim
     )
     if result.size_mb and first.size_mb:
         fix.summary += f" Its weights take {result.size_mb:,.4g} MB against {first.size_mb:,.4g} MB."
-    if comparison.timing:
-        time_in_turns(comparison, [(repaired, result), (trial, first)])
+    if comparison.settings.timing:
+        comparison.time_in_turns([result, first])
         fix.summary += f" It gives {result.speed} against {first.speed}." * bool(first.samples_ms)
     return replace(fix, _comparison=comparison)
 

@@ -14,16 +14,18 @@ import torch
 from torch import nn
 
 from workbench.backends import registry
-from workbench.convert import torch_weights
-from workbench.convert.torch_int8 import linear_layers
-from workbench.convert.weight_formats import Format
+from workbench.backends.decoding.decoder import ModuleDecoder
+from workbench.backends.decoding.generator import Generator
+from workbench.backends.torch_conversion import torch_weights
+from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core import progress
 from workbench.diagnosis.steps import Layer
-from workbench.engines.decoder import ModuleDecoder
 from workbench.judging.divergence import kl
 from workbench.loaders.model import Model
-from workbench.trials.decoding.workload import DecodingWorkload
-from workbench.trials.workload import Trial
+from workbench.recipes.weight_formats import Format
+from workbench.workloads.prompts.steps import search_of
+from workbench.workloads.prompts.workload import PromptWorkload
+from workbench.workloads.trial import Trial
 
 _MOST_PROMPTS, _DRAWS, _MOST_KEPT = 8, 2, 4e9
 
@@ -38,18 +40,18 @@ def _rounded(x: torch.Tensor, to: Format) -> torch.Tensor:
     return (((groups - low) / scale).round() * scale + low).flatten(-2)
 
 
-class Simulation:
-    def __init__(self, model: Model, workload: DecodingWorkload, trial: Trial) -> None:
+class RoundingSimulation:
+    def __init__(self, model: Model, workload: PromptWorkload, trial: Trial) -> None:
         self._workload, self._target = workload, trial.target
         self._engine = workload.build(model, Trial(registry.native(model), "fp32", trial.device))
-        assert isinstance(self._engine._decoder, ModuleDecoder)
-        self._decoder = self._engine._decoder
-        module = torch_weights.with_plain_linears(self._decoder._step.get_submodule("model"))
+        assert isinstance(self._engine, Generator) and isinstance(self._engine.decoder, ModuleDecoder)
+        self.decoder = self._engine.decoder
+        module = torch_weights.with_plain_linears(self.decoder._step.get_submodule("model"))
         self.layers = linear_layers(module)
         self._formats: list[dict[str, Any]] = [{}, {}]  # as asked, and when kept
         if self._target.quantised:
             plans = (
-                replace(self._engine._plan, precision=trial.precision, keep=keep) for keep in ((), tuple(self.layers))
+                replace(self._engine.plan, precision=trial.precision, keep=keep) for keep in ((), tuple(self.layers))
             )
             self._formats = [{path: x[1] for path, x in torch_weights.formats(module, plan).items()} for plan in plans]
             self.layers = {path: x for path, x in self.layers.items() if path in self._formats[0]}
@@ -87,8 +89,8 @@ class Simulation:
     def _passes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Our logits, and the reference's."""
         for number in self._prompts:
-            want = self._workload.expected[number]
-            logits = self._workload.search(self._engine, [number]).uncached(torch.tensor([want.tokens]))[0]
+            want = self._workload.wanted.expected[number]
+            logits = search_of(self._engine, self._workload.prompts, [number]).uncached(torch.tensor([want.tokens]))[0]
             yield logits, want.logits.to(logits.device)
 
     def kl(self, layers: Collection[str], kept: Collection[str] = ()) -> float:
@@ -99,7 +101,7 @@ class Simulation:
     def estimates(self) -> dict[str, float]:
         """Each layer's own KL, largest first, to second order: from a few backward passes for all layers at once."""
         found, tokens, self._seen = dict.fromkeys(self.layers, 0.0), 0, []
-        self._decoder.with_gradients = True
+        self.decoder.with_gradients = True
         for logits, _ in self._passes():
             progress.step(f"ranking the layers, after {tokens:,} tokens")
             seen, self._seen, tokens = self._seen, [], tokens + len(logits)
@@ -111,15 +113,13 @@ class Simulation:
                 slopes = torch.autograd.grad(logits, [y for *_, y in seen], direction, True, materialize_grads=True)
                 for (path, *_), error, slope in zip(seen, errors, slopes, strict=True):
                     found[path] += float((error * slope).sum(-1).square().sum().nan_to_num(1e30, 1e30)) / (2 * _DRAWS)
-        self._seen, self._decoder.with_gradients = None, False
+        self._seen, self.decoder.with_gradients = None, False
         return {path: found[path] / tokens for path in sorted(found, key=lambda path: -found[path])}
 
 
-def rank(
-    model: Model, workload: DecodingWorkload, trial: Trial, seconds: float
-) -> tuple[list[Layer], int, float, float]:
+def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -> tuple[list[Layer], int, float, float]:
     """The layers by their KL; how many were measured alone; the KL of all together; and that with the worst kept."""
-    simulation = Simulation(model, workload, trial)
+    simulation = RoundingSimulation(model, workload, trial)
     caused, deadline, measured = simulation.estimates(), time.monotonic() + seconds, 0
     for path in caused:
         if measured >= 3 and time.monotonic() > deadline:
@@ -131,13 +131,13 @@ def rank(
 
 
 def fewest(
-    model: Model, workload: DecodingWorkload, trial: Trial, share: float, seconds: float
+    model: Model, workload: PromptWorkload, trial: Trial, share: float, seconds: float
 ) -> tuple[list[str], list[float]]:
     """The layers that can be raised, worst first, and the share of the KL that is left when the first n are.
 
     The shares are measured on the way to `share`, and interpolated elsewhere.
     """
-    simulation, deadline = Simulation(model, workload, trial), time.monotonic() + seconds
+    simulation, deadline = RoundingSimulation(model, workload, trial), time.monotonic() + seconds
     order = [path for path in simulation.estimates() if path in simulation.raisable]
     left = {count: simulation.kl(simulation.layers, order[:count]) for count in (0, len(order))}
     low, high = 0, len(order)

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.backends.onnxruntime import failing_node
-from workbench.convert.plan import ROOT
+from workbench.backends.onnxruntime.backend import failing_node
 from workbench.core import trees
 from workbench.core.torch_compat import jit_trace
 from workbench.diagnosis.causes import NoDropout
@@ -23,6 +22,7 @@ from workbench.diagnosis.steps import Step, users_line
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
+from workbench.recipes.plan import ROOT
 
 _FROZEN = "frozen by tracing"
 _MOST_BRANCHES, _MOST_SIZES = 16, 12

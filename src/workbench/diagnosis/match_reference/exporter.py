@@ -5,13 +5,13 @@ from dataclasses import replace
 from workbench.backends import registry
 from workbench.backends.base import EXPORT_OPTIMISER
 from workbench.backends.building import build_engine
-from workbench.convert.plan import Plan
 from workbench.core import progress
 from workbench.core.errors import one_line
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import layers
 from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
-from workbench.trials.trial import outputs_of
+from workbench.recipes.plan import Plan
+from workbench.workloads.tensors.calls import outputs_of
 
 # The causes that a lost or merged operator passes for. An export takes seconds, so no other one is doubted.
 _LOOK_ALIKES = ("postprocessing", "different operator", "lost precision", "overflow")

@@ -13,7 +13,7 @@ from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing, stretches
 from workbench.diagnosis.match_reference.matching import is_telling
 from workbench.diagnosis.match_reference.pair import Fault, Pair
-from workbench.diagnosis.steps import Graph, Layer, Piece, Recording, Step, Steps, Values
+from workbench.diagnosis.steps import Activations, Graph, Layer, Piece, Step, Steps, Values
 
 _MOST_FAULTS, _MOST_EXPERIMENTS = 6, 64  # experiments for each fault
 _RELATED = 0.8  # a gap below this is no coincidence
@@ -69,7 +69,7 @@ def _piece(graph: Graph, stretch: stretches.Stretch) -> Piece | None:
     return replace(piece, want=[piece.want[0] | {stretch.ours[-1].keys[0]: stretch.want}])
 
 
-def _doubtful(side: Recording, values: Values, matched: set[str]) -> list[Step]:
+def _doubtful(side: Activations, values: Values, matched: set[str]) -> list[Step]:
     """The steps that have no match, and do not lead to one that has."""
     cleared, doubtful = set[str](), list[Step]()
     for step in reversed(side.steps):
@@ -81,7 +81,7 @@ def _doubtful(side: Recording, values: Values, matched: set[str]) -> list[Step]:
     return doubtful[::-1]
 
 
-def _leading_to(side: Recording, key: str, matched: set[str]) -> list[Step]:
+def _leading_to(side: Activations, key: str, matched: set[str]) -> list[Step]:
     """The steps between the last tensors that match and this one."""
     needed, steps = {key}, []
     for step in reversed(side.steps):
@@ -91,7 +91,9 @@ def _leading_to(side: Recording, key: str, matched: set[str]) -> list[Step]:
     return steps[::-1]
 
 
-def _next_fault(pair: Pair, graph: Graph, theirs: Recording, state: _State) -> tuple[stretches.Stretch, _State] | None:
+def _next_fault(
+    pair: Pair, graph: Graph, theirs: Activations, state: _State
+) -> tuple[stretches.Stretch, _State] | None:
     reached = {key for found in state.matches.values() for key in found}
     ours_open = _doubtful(graph, state.values, set(state.matches))
     theirs_open = _doubtful(theirs, theirs.values[0], reached)

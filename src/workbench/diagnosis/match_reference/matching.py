@@ -9,10 +9,10 @@ import torch
 
 from workbench.core.precisions import Precision
 from workbench.diagnosis.steps import Values, size_of
-from workbench.judging import verdict
+from workbench.judging import numeric
 
 _SAME_IN_FP32, _SAME_IN_INT8 = 2e-5, 0.15  # of a tensor's largest value, and of its norm
-_FIGURES_ONLY = verdict.Limits(tolerance=1e30)
+_FIGURES_ONLY = numeric.Limits(tolerance=1e30)
 
 
 @functools.cache
@@ -53,7 +53,7 @@ class Matcher:
             return 0.0
         if not ours.is_floating_point():
             return math.inf
-        found = verdict.judge(ours, theirs, "fp32", _FIGURES_ONLY)
+        found = numeric.judge(ours, theirs, "fp32", _FIGURES_ONLY)
         return 10 ** min(30, -(found.sqnr_db or 0) / 20) if self.precision.quantised else size_of(found)
 
     def gaps(self, ours: Any) -> dict[str, float]:

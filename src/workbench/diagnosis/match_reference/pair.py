@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from workbench.convert.plan import ROOT
+from workbench.backends.engines.engine import Engine
 from workbench.core import trees
 from workbench.core.errors import one_line
 from workbench.core.precisions import precision_of
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.match_reference import recording
 from workbench.diagnosis.match_reference.matching import Matcher
-from workbench.diagnosis.steps import Graph, Layer, Piece, Recording, Step
-from workbench.engines.engine import Engine
+from workbench.diagnosis.steps import Activations, Graph, Layer, Piece, Step
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Verdict, worst
+from workbench.judging.numeric import Deviation, worst
 from workbench.loaders.model import Model
-from workbench.trials.reference import reference_engine
-from workbench.trials.trial import outputs_of
+from workbench.recipes.plan import ROOT
+from workbench.workloads.tensors.calls import outputs_of
+from workbench.workloads.tensors.reference import reference_engine
 
 Outputs = dict[int, Any]  # by the index of the call
 
@@ -100,15 +100,17 @@ class Pair:
             self._outputs[key] = got if isinstance(got, Failure) else dict(enumerate(got))
         return self._outputs[key]
 
-    def verdict(self, outputs: Outputs | Failure | None = None, faults: Sequence[Fault] = (), at: str = "") -> Verdict:
+    def verdict(
+        self, outputs: Outputs | Failure | None = None, faults: Sequence[Fault] = (), at: str = ""
+    ) -> Deviation:
         """On these outputs, once the `after` lines of `faults` have run. By default, at the file's own limits."""
         outputs = self.outputs() if outputs is None else outputs
         if isinstance(outputs, Failure):
-            return Verdict(outputs.reason, math.inf)
+            return Deviation(outputs.reason, math.inf)
         lines = "\n".join(line for fault in faults for line in fault.after)
         return worst([self._judge_call(index, got, lines, at or self.holds.name) for index, got in outputs.items()])
 
-    def _judge_call(self, index: int, got: Any, lines: str, precision: str) -> Verdict:
+    def _judge_call(self, index: int, got: Any, lines: str, precision: str) -> Deviation:
         want = self.judge.reference.outputs[index]
         ours, theirs = (list(trees.tensors(side).values()) for side in (got, want))
         inputs = trees.tensors(self.judge.samples[index].inputs)
@@ -124,7 +126,7 @@ class Pair:
             return None
 
     @functools.cached_property
-    def theirs(self) -> Recording | None:
+    def theirs(self) -> Activations | None:
         if self.other is None:
             self.notes.append("Expected outputs say nothing about the layers: pass reference= to have them compared.")
             return None

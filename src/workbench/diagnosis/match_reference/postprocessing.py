@@ -10,7 +10,7 @@ import torch
 from workbench.core import trees
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
-from workbench.judging import pairing, verdict
+from workbench.judging import numeric, pairing
 
 # What each step is called, and its code.
 _POOLING = {
@@ -104,7 +104,7 @@ def _agrees(pair: Pair, index: int, match: _Match, got: torch.Tensor, want: torc
     ours, theirs = (focus.without_padding("", side) for side in sides)
     # Over an axis of one element, a softmax or an argmax makes any two tensors equal.
     constant = bool(match.steps) and theirs.unique().numel() < 2 and theirs.is_floating_point() and theirs.numel() > 1
-    return not constant and not verdict.judge(ours, theirs, pair.holds.name, pair.numeric_limits).reason
+    return not constant and not numeric.judge(ours, theirs, pair.holds.name, pair.numeric_limits).reason
 
 
 def _spoils(before: torch.Tensor, after: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing
 from workbench.diagnosis.match_reference.matching import by_channel, fit_rows, is_float, is_telling
 from workbench.diagnosis.match_reference.pair import Fault, Pair, with_inputs_mended
-from workbench.diagnosis.steps import Recording, Step
+from workbench.diagnosis.steps import Activations, Step
 
 _LAYERS = re.compile(r"conv(?!ert)|mm$|matmul|gemm|linear$|norm|mvn|einsum|quantize", re.IGNORECASE)
 _LAYOUTS = {"0, 2, 3, 1": "last (NHWC), and these inputs are NCHW", "0, 3, 1, 2": "first (NCHW), and these are NHWC"}
@@ -86,7 +86,7 @@ def _first_layer_matches(pair: Pair, path: str, faults: list[Fault]) -> bool | N
     return any(is_telling(value := got[step.keys[0]]) and pair.matcher.find(value) for step in first)
 
 
-def _prologue(side: Recording, key: str) -> list[Step]:
+def _prologue(side: Activations, key: str) -> list[Step]:
     """The steps before the first layer, which take nothing but this input and constants that were not learnt."""
     values, reached, steps = side.values[0], {key}, []
     for step in side.steps:
@@ -99,7 +99,7 @@ def _prologue(side: Recording, key: str) -> list[Step]:
     return steps
 
 
-def _seen_map(side: Recording | None, path: str, position: int, channels: int) -> _Map:
+def _seen_map(side: Activations | None, path: str, position: int, channels: int) -> _Map:
     """Fitted to the last tensor before the first layer that is still the input, scaled and shifted."""
     keys = side.inputs if side else {}
     if not side or not (key := keys.get(path) or next(itertools.islice(keys.values(), position, None), None)):

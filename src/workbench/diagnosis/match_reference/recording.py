@@ -11,32 +11,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.convert.plan import ROOT
 from workbench.core import trees
 from workbench.core.torch_compat import TorchDispatchMode
 from workbench.diagnosis.modules import hooks
 from workbench.diagnosis.nodes import NodeSteps
 from workbench.diagnosis.openvino_nodes import OpenVinoGraph
 from workbench.diagnosis.operators import OperatorSteps
-from workbench.diagnosis.steps import Graph, Recording, Step, users_line
+from workbench.diagnosis.steps import Activations, Graph, Step, users_line
 from workbench.inputs.arguments import Sample
-from workbench.judging.verdict import Verdict
+from workbench.judging.numeric import Deviation
 from workbench.loaders.compiled import OpenVinoModel
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.trials.reference import seed
+from workbench.recipes.plan import ROOT
+from workbench.workloads.tensors.calls import seed
 
 
-def graph_of(model: Model, sample: Sample, judge: Callable[[Any], Verdict]) -> Graph:
+def graph_of(model: Model, sample: Sample, judge: Callable[[Any], Deviation]) -> Graph:
     if isinstance(model, OpenVinoModel):
         return OpenVinoGraph(model, sample)
     return NodeSteps(model, sample, judge) if isinstance(model, OnnxModel) else OperatorSteps(model, sample, judge)
 
 
-def record(model: Model, sample: Sample) -> Recording:
+def record(model: Model, sample: Sample) -> Activations:
     """A torch model just runs, since the original of a file need not suit `torch.export`."""
     if isinstance(model, OnnxModel | OpenVinoModel):
-        return graph_of(model, sample, lambda _: Verdict())
+        return graph_of(model, sample, lambda _: Deviation())
     module, inputs = model.module().cpu().float(), trees.to_host(sample.inputs)
     seed(0)
     with following(module) as place, _Recorder(module, trees.tensors(inputs), place) as recorder:
@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, root: nn.Module, inputs: dict[str, torch.Tensor], place: Callable[[], tuple[str, str]]) -> None:
         super().__init__()
-        self.recording, self._place = Recording(), place
+        self.recording, self._place = Activations(), place
         self.recording.steps, self.recording.inputs = [], {path: f"#{path}" for path in inputs}
         self.recording.values = [{f"#{path}": x.clone() for path, x in inputs.items()}]
         # By address. Each tensor is held on to, so that its address is not used again.

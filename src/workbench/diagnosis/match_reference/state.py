@@ -9,7 +9,6 @@ from torch import nn
 
 from workbench.backends import registry
 from workbench.backends.building import build_engine
-from workbench.convert.plan import ROOT, Plan
 from workbench.core import trees
 from workbench.core.fingerprint import known_fingerprint
 from workbench.diagnosis.experiments import Failure
@@ -17,8 +16,9 @@ from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
 from workbench.diagnosis.steps import Step
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
-from workbench.trials.reference import reference_engine
-from workbench.trials.trial import outputs_of
+from workbench.recipes.plan import ROOT, Plan
+from workbench.workloads.tensors.calls import outputs_of
+from workbench.workloads.tensors.reference import reference_engine
 
 
 def mend(pair: Pair) -> bool:

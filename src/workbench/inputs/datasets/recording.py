@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from workbench.core import progress, trees
+from workbench.core.disk_list import DiskList
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import fingerprint
 from workbench.core.signature import Inputs
-from workbench.core.spool import Spool
 from workbench.inputs.arguments import Sample, sample
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.identity import ItemsFingerprint
@@ -31,7 +31,7 @@ _MOST_TO_CALIBRATE = 128  # items
 
 @dataclass
 class Recording:
-    batches: Spool = field(default_factory=Spool)  # with named inputs, and without their sources
+    batches: DiskList = field(default_factory=DiskList)  # with named inputs, and without their sources
     counts: list[int] = field(default_factory=list)  # of the items in each batch
     sources: list[str] = field(default_factory=list)  # each item's text or path
     examples: list[Sample] = field(default_factory=list)  # what a build sees

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from workbench.core.codes import Code, Note
+from workbench.core.disk_list import DiskList
 from workbench.core.errors import InputError
 from workbench.core.fingerprint import fingerprint
-from workbench.core.spool import Spool
 from workbench.inputs.datasets import identity
 from workbench.inputs.datasets.items import Item
-from workbench.inputs.prompting.reader import Reader
+from workbench.inputs.prompting.reader import PromptReader
 from workbench.inputs.prompting.sources import is_path, items_of, source_of
 from workbench.loaders import load
 from workbench.loaders.language import rules_of
@@ -23,10 +23,10 @@ from workbench.loaders.model import Model
 @dataclass(repr=False)
 class Prompts:
     name: str
-    reader: Reader
+    reader: PromptReader
     new_tokens: int
     batch_size: int
-    encoded: Spool = field(default_factory=Spool)
+    encoded: DiskList = field(default_factory=DiskList)
     sources: list[str] = field(default_factory=list)
     transcripts: list[str] | None = None  # the right ones, if they are known
     notes: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ def prompts(
     for name, value in (("new_tokens", new_tokens), ("batch_size", batch_size)):
         if not (isinstance(value, int) and value > 0):
             raise InputError(f"{name} is a whole number above 0, not {value!r}.")
-    reader = Reader.of(load(model), tokenizer, chat)
+    reader = PromptReader.of(load(model), tokenizer, chat)
     items, lengths = items_of(texts_or_path, reader.takes_sound), []
     if is_path(texts_or_path, reader.takes_sound):
         name = Path(texts_or_path).name
@@ -104,7 +104,7 @@ def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
     return prompts(given, model, new_tokens=room, batch_size=getattr(given, "batch_size", None) or 1)
 
 
-def _template_note(reader: Reader, items: list[Item]) -> str:
+def _template_note(reader: PromptReader, items: list[Item]) -> str:
     if count := sum(reader.is_templated(item.content) for item in items):
         return f"The chat template was applied to {count:,} of the {len(items):,} prompts."
     offer = " This tokenizer has one: pass chat=True to use it." * bool(getattr(reader.tokenizer, "chat_template", ""))

@@ -20,14 +20,14 @@ _MOST_NEW_TOKENS = 2**17  # the cache is made whole at the start, and some model
 
 
 @dataclass
-class Reader:
+class PromptReader:
     rules: GenerationSettings
     tokenizer: Any
     feature_extractor: Any
     chat: bool = False  # a plain text is a user's message
 
     @classmethod
-    def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "Reader":
+    def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "PromptReader":
         rules = rules_of(model)
         extractor = part_of(model, "feature_extractor") if rules.has_encoder else None
         tokenizer = part_of(model, "tokenizer") if tokenizer is None else tokenizer

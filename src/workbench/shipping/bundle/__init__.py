@@ -10,54 +10,56 @@ from pathlib import Path
 from typing import Any
 
 from workbench.backends import registry
+from workbench.backends.engines.engine import Engine
+from workbench.comparison.compare import Comparison
+from workbench.comparison.saving import on_this_machine
 from workbench.core import files, privacy, progress
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import known_fingerprint
-from workbench.engines.engine import Engine
+from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.reports.sharing import shareable
-from workbench.shipping.bundle import decoding, forward, script
+from workbench.shipping.bundle import script
 from workbench.shipping.bundle.folder import FORMAT, VERSION, draft_in, move_in, seal, to_replace
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.compare import comparison_for
-from workbench.trials.comparison import Comparison
-from workbench.trials.rebuild import trial_of
-from workbench.trials.settings import Settings
+from workbench.workloads.base import Checks, Workload
+from workbench.workloads.settings import Settings
+from workbench.workloads.trial import Trial
 
 _LONGEST_WAIT = 1e6  # seconds; the system's own timers overflow not far above it
 
 
 def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **settings: Any) -> Path:
     """The check runs in a worker, on the same build."""
-    plan = engine._plan
-    if engine._asked is None:
+    plan = engine.plan
+    if engine.built_for is None:
         if inputs is None:
             raise InputError("A loaded engine has no test inputs: pass inputs=, and its original as reference=.")
         precision, asked = "as_is", {"device": engine.device, "threads": plan.threads}
     elif known_fingerprint(plan.model) not in (None, plan.identity):
         raise WorkbenchError("The model has changed since this engine was built, so it cannot be checked. Build again.")
     else:
-        precision, own, asked = engine._asked
+        precision, own, asked = engine.built_for
         if inputs is not None:
             raise InputError("This engine is checked on the inputs that it was built for, so leave inputs= out.")
         inputs = own
     with progress.bar():
-        comparison = comparison_for(plan.model, inputs, Settings.of(asked | settings | {"timing": False}))
+        comparison = Comparison.of(plan.model, inputs, Settings.of(asked | settings | {"timing": False}))
         [result] = comparison.run([comparison.trial(registry.find(engine.backend), precision)])
         return save(comparison, result, folder)
 
 
-def save(comparison: BaseComparison, result: Result, folder: files.PathLike) -> Path:
+def save(comparison: Comparison, result: Result, folder: files.PathLike) -> Path:
     if result.status != "agrees":
         raise WorkbenchError(
             f"Only an engine that agrees is bundled, and {result.name} {result.label}: {result.reason}"
         )
-    if isinstance(comparison, Comparison) and not result.all_outputs:  # from a saved report, which keeps no tensors
-        return save(comparison, next(comparison.run([replace(trial_of(comparison, result), timing=False)])), folder)
+    trial = comparison.trial_of(result)
+    if not result.is_fresh:  # A saved report keeps no tensors.
+        return save(comparison, next(comparison.run([replace(trial, timing=False)])), folder)
     target = Path(folder).expanduser().absolute()
     with draft_in(target) as draft:
-        kind = forward if isinstance(comparison, Comparison) else decoding
-        contents = kind.write(comparison, result, draft)  # type: ignore[attr-defined]
+        path = draft / f"model{trial.backend.suffix(comparison.model)}"
+        contents = on_this_machine(comparison, result, "bundling", _save_with_checks, result, path)
         settings = {"format": FORMAT, "version": VERSION, "model": shareable(comparison.model.name, "model")}
         settings |= {"backend": result.backend, "precision": result.variant}
         settings |= {"verdict": shareable(repr(result), "reason"), "verified_on": result.hardware}
@@ -65,9 +67,13 @@ def save(comparison: BaseComparison, result: Result, folder: files.PathLike) -> 
         requirements = _requirements(["numpy", *contents.serving.packages])
         seal(draft, settings, {"check.py": script.source(contents), "requirements.txt": requirements})
         names = [file.name for file in draft.iterdir()]
-        _try(draft, min(comparison.timeout, _LONGEST_WAIT))
-        move_in(draft, target, to_replace(target, names, comparison.source_files()))
+        _try(draft, min(comparison.settings.timeout, _LONGEST_WAIT))
+        move_in(draft, target, to_replace(target, names, comparison.setup.source_files()))
     return target
+
+
+def _save_with_checks(model: Model, workload: Workload, trial: Trial, result: Result, path: Path) -> Checks:
+    return workload.save_with_checks(model, trial, result, path)
 
 
 def _requirements(packages: list[str]) -> str:
@@ -81,9 +87,9 @@ def _installed(package: str) -> str:
     return next(iter(x for x in (name, f"{name}-gpu") if any(importlib.metadata.distributions(name=x))), name)
 
 
-def _preprocessing(comparison: BaseComparison, folder: Path) -> dict[str, Any]:
+def _preprocessing(comparison: Comparison, folder: Path) -> dict[str, Any]:
     """Writes what transformers can read back, and returns the rest."""
-    model = comparison.preparer
+    model = comparison.workload.preparer(comparison.setup)
     for part in (model.tokenizer, model.feature_extractor, model.processor):
         if hasattr(part, "save_pretrained"):
             with progress.captured():

@@ -1,18 +1,6 @@
 """The source of a bundle's check.py."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from workbench.engines.serving import Serving
-
-
-@dataclass
-class Contents:
-    serving: Serving
-    settings: dict[str, Any]
-    check: str  # defines `faults(tests)`, which yields sentences
-    arguments: str = "*x"  # of a torch model, given its tensors as the list `x`
-
+from workbench.workloads.base import Checks
 
 _HEAD = '''"""Does this machine give the answers that were verified? It exits with 1 if not.
 
@@ -47,6 +35,6 @@ if __name__ == "__main__":
 """
 
 
-def source(contents: Contents) -> str:
+def source(contents: Checks) -> str:
     runner = contents.serving.code.replace("ARGUMENTS", contents.arguments)
-    return f"{_HEAD}{runner}\n\n{contents.check}{_MAIN}"
+    return f"{_HEAD}{runner}\n\n{contents.code}{_MAIN}"

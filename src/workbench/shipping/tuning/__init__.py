@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from workbench.comparison.choices import backend_list, precision_list
 from workbench.core import progress
 from workbench.core.devices import thread_count
 from workbench.core.errors import WorkbenchError
 from workbench.reports.tuning import Tuning
 from workbench.shipping.tuning.batches import comparisons_by_size
-from workbench.shipping.tuning.search import Search
-from workbench.trials.compare import backend_list, precision_list
-from workbench.trials.settings import Settings
+from workbench.shipping.tuning.search import TuningSearch
+from workbench.workloads.settings import Settings
 
 _MOST_CHOICES = 64  # of threads or batch sizes, each of which costs a build of every backend
 
@@ -50,7 +50,7 @@ def tune(
         thread_count(count)
     with progress.bar():
         comparisons, notes = comparisons_by_size(model, inputs, checked, sizes)
-        return Search(comparisons, chosen, named, counts, p99_ms and float(p99_ms), notes).run()
+        return TuningSearch(comparisons, chosen, named, counts, p99_ms and float(p99_ms), notes).run()
 
 
 def _counts(given: Any, name: str) -> list[int]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from workbench.comparison import timing
 from workbench.core import progress
 from workbench.core.devices import hardware
 from workbench.loaders.model import Model
-from workbench.trials import timing
-from workbench.trials.workload import Trial, Workload
+from workbench.workloads.base import Workload
+from workbench.workloads.trial import Trial
 
 _TURN_S, _SHARED_TURNS, _FIRST_TURNS = 0.1, 10, 3
 _BEHIND = 1.1  # in each of its first turns

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from workbench.backends.base import Backend
+from workbench.comparison.compare import Comparison
+from workbench.comparison.trial import time_briefly
 from workbench.core import progress
+from workbench.judging.verdict import Evidence, verdict_of
 from workbench.reports.result import Result
 from workbench.reports.tuning import Setting, Tuning, not_tried
 from workbench.shipping.tuning.race import race
-from workbench.trials.base_comparison import BaseComparison
-from workbench.trials.compare import trials_for
-from workbench.trials.trial import time_briefly
-from workbench.trials.workload import Trial
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
+from workbench.workloads.trial import Trial
 
 _DRIFT = 1.35  # how far a brief timing may be from a long one
 _LATER_DRIFT = 1.1  # likewise, to earn another race
@@ -27,7 +27,7 @@ _MOST_RIVALS = 4
 class _Entry:
     setting: Setting
     trial: Trial
-    comparison: BaseComparison
+    comparison: Comparison
     checked: bool = False
     raced: bool = False
 
@@ -36,10 +36,10 @@ class _Entry:
         return self.setting.items_per_s or 0.0
 
 
-class Search:
+class TuningSearch:
     def __init__(
         self,
-        comparisons: dict[int, BaseComparison],
+        comparisons: dict[int, Comparison],
         backends: list[Backend],
         precisions: list[str],
         threads: list[int],
@@ -52,11 +52,11 @@ class Search:
             _Entry(Setting(x.backend.name, x.asked, count, size), replace(x, threads=count, briefly=True), comparison)
             for size, comparison in comparisons.items()
             for count in reversed(threads or usual)
-            for x in trials_for(comparison, backends, precisions)
+            for x in comparison.trials(backends, precisions)
         ]
         tried = {x.setting.backend for x in self._entries}
-        notes = notes + first.notes + [not_tried(first.device, tried, decoding=first.decoding)] * (not backends)
-        settings, unit = [x.setting for x in self._entries], "tokens" if first.decoding else "items"
+        notes = notes + first.notes + [not_tried(first.device, tried, decoding=first.workload.decodes)] * (not backends)
+        settings, unit = [x.setting for x in self._entries], "tokens" if first.workload.decodes else "items"
         notes = list(dict.fromkeys(str(note) for note in notes if note))
         self._tuning = Tuning(first.model.name, first.device, budget, settings, notes, unit)
 
@@ -108,20 +108,16 @@ class Search:
         if not entries:
             return
         comparison = entries[0].comparison
-        if not comparison.streams:
+        if not comparison.workload.streams:
             for entry, result in zip(entries, comparison.run([x.trial for x in entries]), strict=True):
                 _take_verdict(entry, result)
                 _take_timing(entry.setting, result.samples_ms, result.hardware)
             return
         refusals = {entry: comparison.refusal(entry.trial) for entry in entries}
-        tasks = [
-            replace(comparison.task_on(x.trial, x.trial.label, time_briefly), threads=x.trial.threads)
-            for x in entries
-            if not refusals[x]
-        ]
-        outcomes = supervisor.run_all(tasks, comparison.executor)
+        tasks = [comparison.task_on(x.trial, x.trial.label, time_briefly) for x in entries if not refusals[x]]
+        outcomes = supervisor.run_all(tasks, comparison.settings.executor)
         for entry in entries:
-            if (outcome := refusals[entry] or next(outcomes)).status:
+            if (outcome := refusals[entry] or next(outcomes)).failure:
                 _take_failure(entry, outcome)
             else:
                 _take_timing(entry.setting, *outcome.value)
@@ -144,16 +140,21 @@ class Search:
         return [x for x in sorted(open_, key=lambda x: -x.rate)[:1] if not x.setting.settled and not best]
 
     def _race(self, rivals: list[_Entry]) -> None:
-        comparison, workloads = rivals[0].comparison, [x.comparison.frozen_workload for x in rivals]
-        arguments = comparison.frozen[0], [(x.trial, x.setting.batch_size) for x in rivals], self._budget, *workloads
-        outcome = supervisor.run(replace(comparison.task("", race, *arguments), per_step=True), comparison.executor)
-        if outcome.status and len(rivals) > 1:  # they may not fit in memory together
+        comparison, workloads = rivals[0].comparison, [x.comparison.run_reference() for x in rivals]
+        arguments = (
+            comparison.setup.frozen.snapshot,
+            [(x.trial, x.setting.batch_size) for x in rivals],
+            self._budget,
+            *workloads,
+        )
+        outcome = comparison.setup.run(comparison.setup.task("", race, *arguments, per_step=True))
+        if outcome.failure and len(rivals) > 1:  # they may not fit in memory together
             for entry in (x for x in rivals if not x.setting.settled):
                 self._race([entry])
             return
         for index, entry in enumerate(rivals):
             entry.raced = True
-            if outcome.status:
+            if outcome.failure:
                 _take_failure(entry, outcome)
                 continue
             lap = outcome.value[1][index]
@@ -167,7 +168,8 @@ def _take_verdict(entry: _Entry, result: Result) -> None:
 
 
 def _take_failure(entry: _Entry, outcome: Outcome) -> None:
-    entry.checked, entry.setting.status, entry.setting.reason = True, outcome.status, outcome.reason
+    verdict = verdict_of(Evidence(outcome.error))
+    entry.checked, entry.setting.status, entry.setting.reason = True, verdict.status, verdict.reason
 
 
 def _take_timing(setting: Setting, samples: list[float], hardware: str) -> None:

@@ -1,0 +1,1 @@
+"""Greedy decoding with a key-value cache, on any runtime."""

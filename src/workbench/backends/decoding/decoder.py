@@ -1,0 +1,153 @@
+"""A runtime's two moves in decoding: start a batch with an empty cache, and take a step that writes into it."""
+
+import abc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.backends.decoding.decoding_step import DecodingStep, Encoder, Tensors, cache_shapes
+from workbench.backends.engines import torch_trace
+from workbench.backends.engines.engine import Engine
+from workbench.backends.engines.probe import watch
+from workbench.backends.engines.profiling import KernelTime, MakeCall
+from workbench.backends.engines.weights import count_weights, module_bytes
+from workbench.backends.torch_conversion.export import module_path
+from workbench.core.arithmetic import arithmetic
+from workbench.core.signature import Inputs
+from workbench.loaders.language import encoder_path
+from workbench.recipes.plan import ROOT, Plan
+from workbench.reports.ran_as import RanAs
+
+BuildParts = Callable[[], list[Engine]]  # the step and any encoder, as engines of their own
+
+
+class Decoder(abc.ABC):
+    """The cache has a fixed capacity and is written in place. What `step` returns lasts until the next step."""
+
+    def __init__(self, plan: Plan, shapes: list[tuple[int, int]], dtype: torch.dtype) -> None:
+        self.plan, self.device, self._shapes, self.dtype = plan, plan.device, shapes, dtype
+        self.cache: Tensors = []
+        self.memory: Tensors = []
+        self.mask = torch.empty(0)
+
+    def capacity(self, positions: int) -> int:
+        return positions
+
+    def start(self, mask: torch.Tensor, memory: Tensors) -> None:
+        self.mask, self.memory = mask.to(self.device), memory
+        place: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        self.cache = [torch.zeros(len(mask), heads, mask.shape[1], width, **place) for heads, width in self._shapes]
+
+    def _arguments(self, ids: torch.Tensor, offset: int, keep: int) -> Inputs:
+        places = torch.arange(ids.shape[1] - keep, ids.shape[1], device=self.device)
+        inputs: Inputs = {"input_ids": ids.to(self.device).contiguous(), "attention_mask": self.mask}
+        inputs |= {"offset": torch.tensor([offset], device=self.device), "keep": places, "cache": self.cache}
+        return inputs | ({"memory": self.memory} if self.memory else {})
+
+    @abc.abstractmethod
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        """The logits for the last `keep` of `ids`, which follow `offset` places of the cache."""
+
+    def uncached(self, ids: torch.Tensor, memory: Tensors, keep: int) -> torch.Tensor:
+        """One pass over unpadded rows, which reads nothing that an earlier step wrote."""
+        self.start(torch.ones_like(ids), memory)
+        return self.step(ids, 0, keep)
+
+    @abc.abstractmethod
+    def encode(self, inputs: Inputs) -> Tensors: ...
+
+    @abc.abstractmethod
+    def parts(self) -> list[Engine]: ...
+
+    def observe(self) -> RanAs:
+        return self.parts()[0].ran_as
+
+    def size(self) -> int | None:
+        return sum(part._bytes() or 0 for part in self.parts())
+
+    def save(self, path: Path) -> None:
+        for part, place in zip(self.parts(), (path, encoder_path(path)), strict=False):
+            part.write(place)
+
+    def unsaved(self) -> list[str]:
+        return self.parts()[0]._unsaved()
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        """The step wraps the model, whose layers are meant."""
+        found = self.parts()[0].kernel_times(make_call, calls)
+        return [x._replace(layers=tuple(module_path(name) or ROOT for name in x.layers)) for x in found]
+
+
+class ModuleDecoder(Decoder):
+    """Around anything that takes a transformers model's own arguments."""
+
+    with_gradients = False  # for a search that needs them
+
+    def __init__(self, plan: Plan, function: Callable[..., Any], provider: str, parts: BuildParts) -> None:
+        original = plan.model.source  # type: ignore[attr-defined]
+        self._step, self._encoder = DecodingStep(function, original), Encoder(function, original)
+        self._provider, self._parts, self.fused = provider, parts, False
+        super().__init__(plan, cache_shapes(self._step, plan.placed(plan.example)), plan.dtype)
+
+    def _call(self, function: Callable[..., Any], inputs: Inputs) -> Any:
+        with (
+            torch.set_grad_enabled(self.with_gradients),
+            arithmetic(self.device, self.plan.precision, self.plan.threads),
+        ):
+            return function(**inputs)
+
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        return self._call(self._step, self._arguments(ids, offset, keep))["logits"]
+
+    def uncached(self, ids: torch.Tensor, memory: Tensors, keep: int) -> torch.Tensor:
+        given = {"attention_mask": torch.ones_like(ids, device=self.device), "cache": [], "memory": memory}
+        return self._call(self._step, self._arguments(ids, 0, keep) | given)["logits"]
+
+    def encode(self, inputs: Inputs) -> Tensors:
+        return self._call(self._encoder, self.plan.placed(inputs))
+
+    def parts(self) -> list[Engine]:
+        return self._parts()
+
+    def observe(self) -> RanAs:
+        _, kernels = watch(lambda: self._step.first_call(self.plan.placed(self.plan.example)))
+        kernels.fused, kernels.weights = self.fused, count_weights(self._step)
+        if not kernels.products:
+            return RanAs(self._provider, self.device, "unknown", caveat="precision not observed")
+        return kernels.summary(self._provider, self.device, self.plan.precision)
+
+    def size(self) -> int | None:
+        return module_bytes(self._step) or None
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        torch_trace.label_layers(None if self.fused else self._step.model)
+        return torch_trace.kernel_times(make_call, calls, self.device, script=False, flat=False)
+
+
+class ExportedDecoder(Decoder):
+    """Around an exported step, which returns the cache anew. A subclass has its runtime write it in place."""
+
+    def __init__(self, plan: Plan, parts: list[Engine]) -> None:
+        self._parts, signature = parts, getattr(parts[0], "signature", None) or parts[0].plan.model.signature
+        assert signature
+        specs: list[Any] = [spec for path, spec in signature.specs.items() if path.startswith("cache")]
+        super().__init__(plan, [(spec.shape[1], spec.shape[3]) for spec in specs], specs[0].dtype)
+
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        outputs = self._parts[0](**self._arguments(ids, offset, keep))
+        self.cache = outputs["present"]
+        return outputs["logits"]
+
+    def encode(self, inputs: Inputs) -> Tensors:
+        return [x.contiguous() for x in self._parts[1](**inputs)]
+
+    def parts(self) -> list[Engine]:
+        return self._parts
+
+    def observe(self) -> RanAs:
+        step = self._parts[0]
+        if not step.plan.inputs and self.cache:  # a loaded file has no example of its own
+            step._last = (), self._arguments(torch.zeros(len(self.mask), 1, dtype=torch.long), 0, 1)
+        return step.ran_as

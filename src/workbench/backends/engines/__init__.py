@@ -1,0 +1,1 @@
+"""What all engines share: how they are called, observed and saved."""

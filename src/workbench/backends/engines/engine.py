@@ -1,0 +1,278 @@
+"""A built model, called like the model itself."""
+
+import abc
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.backends.engines import torch_trace
+from workbench.backends.engines.file_formats import TORCHSCRIPT, FileFormat
+from workbench.backends.engines.profiling import KernelTime, MakeCall
+from workbench.backends.engines.serving import Serving
+from workbench.core import files, progress, trees
+from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
+from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.core.precisions import precision_of
+from workbench.core.signature import Inputs, Signature, Spec, bind
+from workbench.recipes.plan import Plan
+from workbench.reports.ran_as import RanAs
+
+
+class Engine(abc.ABC):
+    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device.
+
+    Underscored methods are internal; the rest are public.
+    """
+
+    optimises_itself = False  # the runtime rewrites itself during the first few calls
+    on_torch_threads = True  # rather than on a pool of the runtime's own
+    _format: FileFormat | None = None  # that it is saved in
+    always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.backend = ""
+        self.precision, self.device, self.notes = plan.runs_at, plan.device, plan.notes
+        self.copied: list[str] = []  # the arguments that the last call had to copy
+        self.log = ""
+        self._place = torch.empty(0, device=plan.device).device
+        self._last: Any = None  # the arguments of the last call
+        self._threads = torch.get_num_threads()
+        self.built_for: tuple[str, Any, dict[str, Any]] | None = None  # of `build`: the precision, inputs and settings
+
+    def __repr__(self) -> str:
+        return f"<Engine: {self.plan.model.name} on {self.backend}, {self.precision}, {self.device}>"
+
+    @abc.abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _observe(self, inputs: Inputs) -> RanAs: ...
+
+    def _bytes(self) -> int | None:
+        """Of its weights, as the runtime holds them."""
+        return None
+
+    @property
+    def size_mb(self) -> float | None:
+        """Of its weights, if that is known."""
+        return None if (size := self._bytes()) is None else size / 1e6
+
+    def unload(self) -> None:
+        """Free the runtime's copy of the model, where `_observe` makes one of its own. It cannot be called again."""
+        return
+
+    def _float_type(self, path: str) -> torch.dtype | None:
+        return self.plan.float_type(path)
+
+    def input_type(self, path: str, given: torch.Tensor) -> torch.dtype:
+        return given.dtype in FLOAT_FORMATS and self._float_type(path) or given.dtype
+
+    def prepared_inputs(self, inputs: Inputs) -> Inputs:
+        """A copy in the engine's float type and on its device, with the strides that the user gave."""
+
+        def place(path: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            return trees.clone(leaf, self._place).to(self.input_type(path, leaf))
+
+        return trees.map_leaves(place, inputs)
+
+    def _save(self, path: Path) -> None:
+        raise Unsupported(f"A {self.backend} engine cannot be saved.")
+
+    def serving(self) -> Serving:
+        raise Unsupported(f"A {self.backend} engine cannot be bundled.")
+
+    def _unsaved(self) -> list[str]:
+        """The settings that the verdict depends on, and that its file cannot hold. These are torch's."""
+        target = precision_of(self.precision)
+        tf32 = f"set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to {target.tf32}"
+        return [tf32] * (self.device != "cpu" and self.plan.dtype == torch.float32)
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        """Of every kernel in so many calls. The engine may be slower afterwards."""
+        script, flat = self._format is TORCHSCRIPT, self.plan.model.flat or isinstance(self, FlatEngine)
+        torch_trace.label_layers(getattr(self, "_function", None), flat=flat)
+        return torch_trace.kernel_times(make_call, calls, self.device, script=script, flat=flat)
+
+    @functools.cached_property
+    def ran_as(self) -> RanAs:
+        """The provider, device and number format, as observed in a run of their own."""
+        if self.plan.inputs:
+            inputs = min(self.plan.inputs, key=_size)
+        elif self._last:
+            args, kwargs = self._last
+            inputs = bind(self.plan.model.positional_names(len(args)), args, kwargs)
+        else:
+            raise WorkbenchError("A loaded engine has no example inputs: call it once before asking what it ran as.")
+        with progress.captured() as log, plain_torch(self.device):
+            seen = self._observe(inputs)
+        self.log += log.getvalue()
+        return seen
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write the runtime's own format; `wb.load_engine` reads it back. It warns of settings that are not in it."""
+        if warning := self.write(path):
+            warnings.warn(warning, stacklevel=2)
+        return files.existing(path)
+
+    def write(self, path: files.PathLike, made_from: Sequence[str] = ()) -> str:
+        """Returns any warning. It replaces neither the model's own files nor those in `made_from`."""
+        if self._format:
+            self._format.check_name(Path(path))
+        made_from = [*made_from, *self.plan.model.source_files()]
+        with files.writing(path, made_from) as draft, progress.captured(), plain_torch(self.device):
+            self._save(draft)
+        advice = " and ".join(self._unsaved())
+        return advice and (
+            f"{Path(path).name} cannot make its runtime use {self.precision} as the workbench does. "
+            f"Where you serve it, {advice}. save_bundle writes these settings, and a script that checks them."
+        )
+
+    def save_bundle(self, folder: files.PathLike, **settings: Any) -> Path:
+        """Check the engine, and write it with its settings, preprocessing, test vectors and a `check.py`.
+
+        It takes `compare`'s arguments, such as `tolerance` or `task`. A loaded engine also needs `inputs`.
+        """
+        from workbench.shipping import bundle
+
+        return bundle.of_engine(self, folder, **settings)
+
+    def run_into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Write the outputs into `out`: tensors or arrays of any strides, nested like the outputs."""
+        results = trees.tensors(self(*args, **kwargs), "out")
+        targets = [leaf for leaf in trees.leaves(out).values() if leaf is not None]
+        if len(targets) != len(results):
+            raise InputError(f"out holds {len(targets)} buffers, but the model has {len(results)} outputs.")
+        if trees.leaves(out, "out").keys() == results.keys():
+            targets = [trees.leaves(out, "out")[path] for path in results]
+        pairs = [
+            (_writable(target, path, results[path]), results[path])
+            for target, path in zip(targets, results, strict=True)
+        ]
+        written = {target.untyped_storage().data_ptr() for target, _ in pairs}
+        pairs = [(target, x.clone() if x.untyped_storage().data_ptr() in written else x) for target, x in pairs]
+        with torch.no_grad():
+            for target, result in pairs:
+                target.copy_(result)
+        self.copied += results
+        return out
+
+
+def still_cached(path: Path) -> Path:
+    if not path.exists():
+        raise WorkbenchError(f"This engine's file, {path}, is gone. If the cache was cleared, build it again.")
+    return path
+
+
+def _size(inputs: Inputs) -> float:
+    sizes = [tensor.numel() for tensor in trees.tensors(inputs).values()]
+    return sum(sizes) if all(sizes) else float("inf")
+
+
+def _writable(target: Any, path: str, result: torch.Tensor) -> torch.Tensor:
+    tensor = trees.as_tensor(target) if isinstance(target, np.ndarray) else target
+    copied = isinstance(target, np.ndarray) and target.size and tensor.data_ptr() != target.ctypes.data
+    if copied or not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{path} must be a tensor, or a writable array with positive strides.")
+    if tensor.shape != result.shape or not torch.can_cast(result.dtype, tensor.dtype):
+        raise InputError(f"{path} is {Spec.of(tensor)}, but the output is {Spec.of(result)}.")
+    reach = 0
+    for stride, size in sorted(
+        (stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    ):
+        if stride <= reach and tensor.numel():
+            raise InputError(
+                f"{path} has strides {tensor.stride()}, so its elements overlap and cannot all be written."
+            )
+        reach += stride * (size - 1)
+    return tensor
+
+
+class FlatEngine(Engine):
+    """An engine whose runtime takes and returns a list of contiguous tensors, and may not check them."""
+
+    _strided = False  # the runtime reads any layout
+
+    def __init__(self, plan: Plan, signature: Signature) -> None:
+        super().__init__(plan)
+        self.signature = signature
+        self._specs = signature.specs
+        # The form of a call that passed its checks; and each input's path, its place, and whether it fits as it is.
+        self._known: tuple[Any, list[tuple[str, int, bool]]] = None, []
+
+    @abc.abstractmethod
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._last = args, kwargs
+        tensors = self._ready(args, kwargs)
+        try:
+            outputs = self._run(tensors)
+        except Exception as error:
+            self._raise_clearer(error, tensors)
+            raise
+        return self.signature.unflatten(outputs)
+
+    def _float_type(self, path: str) -> torch.dtype | None:
+        dtype = self._specs.get(path, Spec()).dtype
+        return dtype if dtype in FLOAT_FORMATS else None
+
+    def _raise_clearer(self, error: Exception, tensors: list[torch.Tensor]) -> None:
+        """Raise a clearer error than the runtime's."""
+        if not isinstance(error, WorkbenchError):
+            raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
+
+    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        self.copied, found = [*self.always_copied], list[torch.Tensor]()
+        form, (known, route) = form_of(args, kwargs, found), self._known
+        if form == known:  # a call can be shorter than the checks below, so they are not repeated
+            return [found[index] if as_is else self._converted(path, found[index]) for path, index, as_is in route]
+        given = self.signature.flatten(bind(self.signature.names, args, kwargs))
+        ready = {path: self._converted(path, value) for path, value in given.items()}
+        self.signature.check(ready)
+        places = {id(tensor): index for index, tensor in enumerate(found)}
+        if len(places) == len(found) and all(id(value) in places for value in given.values()):
+            self._known = form, [(path, places[id(value)], value is ready[path]) for path, value in given.items()]
+        return list(ready.values())
+
+    def _converted(self, path: str, value: Any) -> Any:
+        dtype = self._specs[path].dtype
+        if isinstance(value, np.ndarray | np.generic):
+            value = trees.as_tensor(value)
+            convertible = value.dtype in (torch.float32, torch.float64) and dtype in FLOAT_FORMATS
+        elif isinstance(value, torch.Tensor):
+            convertible = value.dtype == torch.float32 and dtype in (torch.float16, torch.bfloat16)
+        else:
+            return value
+        tensor = value.to(self._place, dtype if convertible else None)
+        tensor = tensor if self._strided else tensor.contiguous()
+        if tensor is not value and not self.always_copied:
+            self.copied.append(path)
+        return tensor.detach() if tensor.requires_grad else tensor
+
+
+def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Tensor]) -> Any:
+    """All that the checks on a call look at. Its tensors are added to `found`."""
+    return _form(args, found), _form(kwargs, found) if kwargs else None
+
+
+def _form(value: Any, found: list[torch.Tensor]) -> Any:
+    kind = type(value)
+    if kind is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+        found.append(value)
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if kind in (tuple, list):
+        return [_form(item, found) for item in value]
+    if kind is dict:
+        return tuple(value), [_form(item, found) for item in value.values()]
+    return (kind, value) if kind in (type(None), bool, int, float, str) else object()
+
+
+Runner = Callable[[list[torch.Tensor]], list[torch.Tensor]]

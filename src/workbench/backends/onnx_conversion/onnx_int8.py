@@ -1,0 +1,243 @@
+"""int8 for ONNX graphs, with onnxruntime.quantization.
+
+Its defaults are not usable, so: weights are per channel and activations uint8; only layers with weights are
+quantised, plus the steps that join convolutions (never attention or its mask); and dynamic int8 leaves
+convolutions alone, because they run several times slower that way.
+"""
+
+import gc
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+from workbench.backends.onnx_conversion import onnx_export, onnx_graph, onnx_types
+from workbench.backends.onnx_conversion.onnx_graph import weight
+from workbench.backends.torch_conversion import export
+from workbench.core import cache, trees
+from workbench.loaders.onnx_file import OnnxModel
+from workbench.recipes import calibration
+from workbench.recipes.plan import Plan
+
+TABLE = "onnx"
+PORTABLE = "portable_int8"  # the name of its option
+_OPSET = 13  # the first with per-channel scales
+_WEIGHTED = ("Conv", "Gemm", "MatMul")
+_JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
+MakeQuantiser = Callable[[onnx.ModelProto], Any]  # it holds only names, so that the graph can be freed
+
+
+def _selection(graph: ir.Graph, keep: Collection[str] = (), *, static: bool) -> list[ir.Node]:
+    chosen, from_convolutions = [], set()
+    for node in graph if static else graph.all_nodes():  # a calibration cannot look into subgraphs
+        if not _takes_floats(node) or _is_kept(node, keep):
+            continue
+        weighted = node.op_type in _WEIGHTED and not weight(node.inputs[0]) and _has_plain_weight(node)
+        operands = node.inputs[:1] if node.op_type == "Clip" else node.inputs
+        joining = node.op_type in _JOINING and all(value in from_convolutions for value in operands)
+        if (weighted or joining) and (static or node.op_type in ("Gemm", "MatMul")):
+            chosen.append(node)
+            if joining or node.op_type == "Conv":
+                from_convolutions.add(node.outputs[0])
+    return chosen
+
+
+def _takes_floats(node: ir.Node) -> bool:
+    return any(value and value.dtype == ir.DataType.FLOAT for value in node.inputs[:1])
+
+
+def _has_plain_weight(node: ir.Node) -> bool:
+    """Per-channel products need one matrix, not a vector or a stack, and the quantiser drops a Gemm's beta."""
+    tensor, unscaled = weight(node.inputs[1]), all(node.attributes.get_float(x, 1) == 1 for x in ("alpha", "beta"))
+    return tensor is not None and (node.op_type == "Conv" or (len(tensor.shape) == 2 and unscaled))
+
+
+def _is_kept(node: ir.Node, keep: Collection[str]) -> bool:
+    # A convolution that absorbed its batch norm is filed under the norm, and its weight still under the convolution.
+    paths = [f"{onnx_graph.owner(node)}."]
+    paths += [str(x.name).removeprefix("model.") for x in node.inputs[1:2] if x and node.op_type == "Conv"]
+    return node.name in keep or any(path.startswith(f"{kept}.") for path in paths for kept in keep)
+
+
+def _activations(graph: ir.Graph, nodes: list[ir.Node]) -> dict[ir.Value, list[str]]:
+    """Those that these nodes read or write, each with its names in a calibration, which no shape affects."""
+    places: dict[ir.Value, list[str]] = {}
+    seen: Counter[str] = Counter()
+    for node in (node for node in graph if node.op_type in _WEIGHTED + _JOINING and _takes_floats(node)):
+        owner = onnx_graph.owner(node)
+        kind = f"{node.name if owner is None else owner}/{'MatMul' if node.op_type == 'Gemm' else node.op_type}"
+        slots = {f"input {index}": value for index, value in enumerate(node.inputs)} | {"output": node.outputs[0]}
+        for slot, value in slots.items():
+            if value and not value.is_initializer():
+                places.setdefault(value, []).append(f"{kind} {seen[kind]}/{slot}")
+        seen[kind] += 1
+    return {value: places[value] for node in nodes for value in (*node.inputs, node.outputs[0]) if value in places}
+
+
+def _read(plan: Plan) -> ir.Model:
+    model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=_OPSET)
+    return LiftConstantsToInitializersPass(size_limit=0)(model).model  # the quantiser takes only those for weights
+
+
+def measure(plan: Plan, method: str) -> calibration.Ranges:
+    import onnxruntime
+
+    model = _read(plan)
+    places = _activations(model.graph, _selection(model.graph, static=True))
+    if not places:
+        return {}
+    model.graph.outputs[:] = list(places)
+    names = [str(value.name) for value in places]
+    with cache.Scratch() as folder:
+        path = onnx_graph.write(model, folder / "exposed.onnx")
+        with export.as_unsupported("ONNX Runtime"):
+            session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
+        signature, wanted = OnnxModel(path).signature, [value.name for value in session.get_inputs()]
+
+        def run(report: Callable[..., None]) -> None:
+            for batch in plan.inputs:
+                given = trees.tensors(batch if plan.model.kind == "onnx" else plan.placed(batch))
+                signature.check({name: given[name] for name in wanted})
+                feeds = {name: trees.as_array(given[name].contiguous()) for name in wanted}
+                for name, values in zip(names, session.run(names, feeds), strict=True):
+                    report(name, values)
+
+        ranges = calibration.collect(run, method)
+    return {place: ranges[str(value.name)] for value in places for place in places[value]}
+
+
+def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None:
+    """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
+    model = _read(plan)
+    if nodes := _selection(model.graph, plan.keep, static=plan.target.calibrated):
+        narrow = portable and not symmetric
+        _copy_tied_weights(nodes)
+        make = (
+            _static(plan, model.graph, nodes, narrow, symmetric) if plan.target.calibrated else _dynamic(nodes, narrow)
+        )
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        del model, nodes
+        gc.collect()  # the graph has cycles, and the quantiser needs the memory
+        with export.as_unsupported("ONNX Runtime's quantiser"):
+            quantiser = make(proto)
+            quantiser.quantize_model()
+            quantiser.model.topological_sort()
+        model = ir.serde.deserialize_model(quantiser.model.model)
+    onnx_graph.write(model, path)
+
+
+def _static(plan: Plan, graph: ir.Graph, nodes: list[ir.Node], narrow: bool, symmetric: bool) -> MakeQuantiser:
+    from onnxruntime import quantization as q
+    from onnxruntime.quantization.calibrate import TensorsData
+
+    ranges, data = calibration.ranges_for(plan, TABLE, measure), {}
+    for value, places in _activations(graph, nodes).items():
+        found = next((ranges[place] for place in places if place in ranges), None)
+        if found is None:
+            raise calibration.missing(places[0])
+        data[value.name] = tuple(np.array(end, dtype=np.float32) for end in found)
+    for kernel in {node.inputs[1] for node in nodes if node.op_type == "Conv"}:
+        if kernel and kernel.const_value:
+            kernel.const_value = ir.tensor(_balanced(kernel.const_value.numpy(), 64 if narrow else 127))
+    extra = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ActivationSymmetric": symmetric}
+    extra["QuantizeBias"] = not symmetric
+    types = q.QuantType.QInt8, q.QuantType.QInt8 if symmetric else q.QuantType.QUInt8
+    names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
+    biases = [] if symmetric else _matmul_biases(graph, nodes)
+
+    def make(proto: onnx.ModelProto) -> Any:
+        q.quant_utils.add_infer_metadata(proto)  # or it would copy the whole model twice, to infer the shapes again
+        tensors = TensorsData(q.CalibrationMethod.MinMax, data)
+        quantiser = q.QDQQuantizer(proto, True, narrow, *types, tensors, names, [], kinds, extra)
+        for bias in biases:
+            quantiser.quantize_bias_tensor(*bias)
+        return quantiser
+
+    return make
+
+
+def _dynamic(nodes: list[ir.Node], narrow: bool) -> MakeQuantiser:
+    from onnxruntime import quantization as q
+    from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
+
+    names = [f"{node.name}{end}" for node in nodes for end in ("", "_MatMul")]  # it rewrites each Gemm as a MatMul
+    # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
+    # With a zero point, signed ones have the same levels, so where they do not saturate the error is the same.
+    types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8
+    mode, extra = q.QuantizationMode.IntegerOps, {"WeightSymmetric": False, "EnableSubgraph": True}
+
+    def make(proto: onnx.ModelProto) -> Any:
+        q.quant_utils.add_infer_metadata(proto)
+        return ONNXQuantizer(proto, True, False, mode, False, *types, None, names, [], ["MatMul"], extra)
+
+    return make
+
+
+def _copy_tied_weights(nodes: list[ir.Node]) -> None:
+    """A tied weight would otherwise be rounded for every reader, along the first one's channels."""
+    readers = defaultdict(list)
+    for node in (node for node in nodes if node.op_type in _WEIGHTED):
+        readers[node.inputs[1], node.graph, bool(node.attributes.get_int("transB"))].append(node)
+    for (value, graph, _), alike in readers.items():
+        # In a subgraph, the quantiser finds the weight of a Gemm only among that graph's own.
+        if value and value.const_value and (len(value.consumers()) > len(alike) or value.graph is not graph):
+            assert graph is not None
+            own = onnx_graph.add_weight(graph, value.const_value, f"{alike[0].outputs[0].name}_weight")
+            for node in alike:
+                node.replace_input_with(1, own)
+
+
+def _matmul_biases(graph: ir.Graph, nodes: list[ir.Node]) -> list[list[str | None]]:
+    """The names of each MatMul, the bias added to it, and its operands. A shared bias is copied, to take its scale.
+
+    ONNX Runtime fuses the two into a Gemm. With a float bias, that is several times slower than fp32.
+    """
+    found = []
+    for product in (node for node in nodes if node.op_type == "MatMul"):
+        matrix = weight(product.inputs[1])
+        for add, slot in (use for use in product.outputs[0].uses() if use.node.op_type == "Add"):
+            value = add.inputs[1 - slot]
+            if not (matrix and value and (bias := weight(value))) or tuple(bias.shape) != tuple(matrix.shape)[1:]:
+                continue
+            if not np.isfinite(bias.numpy()).all():  # a mask, which no integer can hold
+                continue
+            if len(value.consumers()) > 1:
+                value = onnx_graph.add_weight(graph, bias, f"{add.outputs[0].name}_bias")
+                add.replace_input_with(1 - slot, value)
+            found.append([x.name for x in (product, value, *product.inputs) if x])
+    return found
+
+
+def _balanced(kernel: np.ndarray, levels: int) -> np.ndarray:
+    """A convolution's weight on its int8 grid, rounded so that the errors of each kernel and channel cancel.
+
+    Neighbouring activations are alike and mostly positive, so it is the sum of the errors that reaches the output.
+    """
+    shaped = kernel.reshape(*kernel.shape[:2], -1)
+    scale = np.maximum(np.abs(shaped).max((1, 2), keepdims=True), 1e-30) / levels
+    exact = shaped / scale
+    rounded = exact.round()
+    for group in (shaped.shape[2], shaped[0].size):
+        error = (exact - rounded).reshape(-1, group)
+        excess = error.sum(1, keepdims=True).round()
+        nearest_to_halfway = np.argsort(error * -np.sign(excess), axis=1)
+        rows, ranks = np.nonzero(np.arange(group) < np.abs(excess))
+        rounded.reshape(-1, group)[rows, nearest_to_halfway[rows, ranks]] += np.sign(excess[rows, 0])
+    return (rounded.clip(-levels, levels) * scale).reshape(kernel.shape)
+
+
+def is_portable(plan: Plan) -> bool:
+    """Without VNNI, x86 adds pairs of products in 16 bits, which overflow unless signed weights keep to 7 bits."""
+    return plan.options.get(PORTABLE, True)
+
+
+def needs(plan: Plan) -> list[str]:
+    """What the machine that serves this build must have."""
+    saturates = plan.target.activations and not is_portable(plan)
+    return ["use a CPU with VNNI, since its int8 sums overflow on other x86 CPUs"] if saturates else []

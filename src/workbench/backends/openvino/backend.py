@@ -1,0 +1,259 @@
+"""OpenVINO on the CPU, from the same ONNX file that ONNX Runtime gets."""
+
+import importlib
+import os
+import re
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
+from workbench.backends.decoding.decoder import Decoder, ExportedDecoder
+from workbench.backends.decoding.decoding_step import Tensors
+from workbench.backends.engines import file_formats
+from workbench.backends.engines.engine import Engine, FlatEngine
+from workbench.backends.engines.kernels import Kernels
+from workbench.backends.engines.profiling import KernelTime, MakeCall
+from workbench.backends.engines.serving import Serving
+from workbench.backends.onnx_conversion import onnx_int8, onnx_source
+from workbench.backends.openvino import openvino_trace, openvino_weights
+from workbench.core import progress, trees
+from workbench.core.errors import Unsupported, one_line, require_extra
+from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.loaders.compiled import OpenVinoModel
+from workbench.loaders.model import Model
+from workbench.loaders.onnx_file import OnnxModel
+from workbench.recipes.plan import Plan
+from workbench.reports.ran_as import RanAs
+
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+_FORMATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
+_NOT_IN_NUMPY = {
+    "bf16": torch.bfloat16,
+    "f8e4m3": torch.float8_e4m3fn,
+    "f8e5m2": torch.float8_e5m2,
+    "f8e8m0": torch.float8_e8m0fnu,
+}
+_HEAVY = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNSeq", "RNNCell", "ScaledDotProductAttention")
+_MOVES = ("Input", "Output", "Const", "Reorder", "Convert", "Reshape", "Transpose", "Gather", "Concatenation")
+_SERVING = """sys.modules["openvino_telemetry"] = None
+import openvino
+
+
+def load(path, settings):
+    compiled = openvino.Core().compile_model(path, "CPU", settings["config"])
+    return lambda arrays: list(compiled([arrays[index] for index in settings["inputs"]]).to_tuple())
+"""
+
+
+def runtime() -> Any:
+    """Import OpenVINO without its telemetry, which would report the import."""
+    if "openvino" not in sys.modules and "openvino_telemetry" not in sys.modules:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("openvino")
+        finally:
+            del sys.modules["openvino_telemetry"]
+    return importlib.import_module("openvino")
+
+
+def _types(kind: Any) -> tuple[np.dtype, torch.dtype]:
+    """The NumPy type that holds an element of this type, and torch's own for it."""
+    held = np.dtype(kind.to_dtype().str)
+    return held, _NOT_IN_NUMPY.get(kind.get_type_name()) or trees.as_tensor(np.empty(0, held)).dtype
+
+
+def _formats(ports: list[Any]) -> list[str | None]:
+    return [_FORMATS.get(port.get_element_type().get_type_name()) for port in ports]
+
+
+class OpenVinoEngine(FlatEngine):
+    _format = file_formats.OPENVINO
+    on_torch_threads = False
+
+    def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
+        self._ov = runtime()
+        progress.step("compiling with OpenVINO")
+        self._core = self._ov.Core()
+        try:
+            self._file = file.without_links()
+            self._model = self._core.read_model(os.fspath(self._file.path))
+            super().__init__(plan, file.signature or self._own_signature())
+            # Left to itself, it picks bf16 wherever the CPU has it.
+            self._config = {
+                "INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"),
+                "PERFORMANCE_HINT": "LATENCY",
+            }
+            self._config["INFERENCE_NUM_THREADS"] = str(self._threads)
+            self._compiled = self._compile({})
+            if self._granted not in (self.precision, "fp32"):  # a CPU without fp16 would take the coarser bf16
+                self._config["INFERENCE_PRECISION_HINT"] = "f32"
+                self._compiled = self._compile({})
+        except RuntimeError as error:
+            message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
+            operators = re.search(
+                r"(?:Conversion is failed for|No conversion rule found for operations): (.*)", message
+            )
+            reason = f"it cannot convert {operators[1]}" if operators else one_line(message)
+            raise Unsupported(f"OpenVINO cannot take this model: {reason}") from error
+        self._request, self._turn = self._compiled.create_infer_request(), threading.Lock()
+        paths, ports = list(self._specs), self._compiled.inputs
+        order = list(range(len(paths)))
+        if len(ports) != len(paths):  # it drops inputs that nothing reads
+            order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
+        self._feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
+        self._outputs = [(port, *_types(port.get_element_type())) for port in self._compiled.outputs]
+
+    @property
+    def _granted(self) -> str:
+        return _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
+
+    def _compile(self, more: dict[str, Any]) -> Any:
+        return self._core.compile_model(self._model, "CPU", self._config | more)
+
+    def _own_signature(self) -> Signature:
+        inputs = {f"input_{index}": Spec() for index in range(len(self._model.inputs))}
+        return Signature(
+            list(inputs), inputs, Spec() if len(self._model.outputs) == 1 else (Spec(),) * len(self._model.outputs)
+        )
+
+    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Each line counts here: a model's weights push Python out of the processor's caches on every call."""
+        feeds = {}
+        for port, (index, kind) in enumerate(self._feeds):
+            x = tensors[index]
+            if x.dtype in _NOT_IN_NUMPY.values():
+                feeds[port] = self._ov.Tensor(x.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(x.shape), kind)
+            else:
+                feeds[port] = x.numpy()
+        with self._turn:  # a request serves one call at a time
+            results = self._request.infer(feeds, share_inputs=True).to_dict()
+        return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
+
+    def _observe(self, inputs: Inputs) -> RanAs:
+        kernels, granted = Kernels(weights=openvino_weights.count_weights(self._model)), self._granted
+        heavy = [node for node in self._model.get_ops() if node.get_type_name() in _HEAVY]
+        products = {node.get_friendly_name() for node in heavy}
+        quantised = {node.get_friendly_name() for node in heavy if openvino_weights.has_integer_operand(node)}
+        for node in self._compiled.get_runtime_model().get_ops():
+            info = node.get_rt_info()
+            kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
+            inside = products.intersection(info["originalLayersNames"].astype(str).split(","))
+            if kind == "Subgraph" and inside:
+                # Attention and small layers are fused into one kernel, which reports only the types at its edge.
+                # A boolean mask is a byte there too.
+                integers = [name for name in _formats(node.inputs()) if name == "int8"][: len(inside & quantised)]
+                kernels.products += (integers + [granted] * len(inside))[: len(inside)]
+            elif name and kind in _HEAVY:
+                kernels.products.append(name)
+            elif name and name != "int8" and kind not in _MOVES:
+                kernels.others.append(granted if granted in _HINTS and granted in _formats(node.outputs()) else name)
+            elif name:
+                kernels.copied.append(name)
+        return kernels.summary("openvino", "cpu", self.precision)
+
+    def _computes_in_its_types(self) -> bool:
+        """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
+        if self.plan.runs_at in _HINTS:
+            return self._granted == self.plan.runs_at
+        if isinstance(self._file, OnnxModel):
+            return not self._file.has_halves
+        return not openvino_weights.has_half_activations(self._model)
+
+    def _bytes(self) -> int:
+        return self._file.size()
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        return openvino_trace.kernel_times(self, make_call, calls)
+
+    def serving(self) -> Serving:
+        return Serving(["openvino"], {"config": self._config, "inputs": [index for index, _ in self._feeds]}, _SERVING)
+
+    def _unsaved(self) -> list[str]:
+        """The CPU plugin reads no precision from a file, and loses the mark for exact nodes on those that it fuses."""
+        hint = self._config["INFERENCE_PRECISION_HINT"]
+        advice = f'pass {{"INFERENCE_PRECISION_HINT": "{hint}"}} to compile_model, or OpenVINO chooses by the CPU'
+        return [advice, *onnx_int8.needs(self.plan)]
+
+    def _save(self, path: Path) -> None:
+        if path.suffix != ".xml":
+            raise Unsupported("OpenVINO saves an .xml file with a .bin beside it: give a name that ends in .xml.")
+        self._model.set_rt_info(replace(self.signature, precision=self.precision).to_json(), METADATA_KEY)
+        self._ov.save_model(self._model, os.fspath(path), compress_to_fp16=False)
+
+
+class OpenVinoDecoder(ExportedDecoder):
+    """Each cache tensor is both an input and an output of the request."""
+
+    def start(self, mask: torch.Tensor, memory: Tensors) -> None:
+        super().start(mask, memory)
+        self._bound: tuple[Any, int] | None = None  # the shape of the ids, and `keep`
+
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        engine: Any = self._parts[0]
+        if self._bound != (ids.shape, keep):
+            self._inputs, self._bound = self._arguments(ids.clone(), offset, keep), (ids.shape, keep)
+            tensors = list(trees.tensors(self._inputs).values())
+            for port, (index, _) in enumerate(engine._feeds):
+                engine._request.set_input_tensor(port, engine._ov.Tensor(tensors[index].numpy(), shared_memory=True))
+            for port, held in enumerate(self.cache, 1):
+                engine._request.set_output_tensor(port, engine._ov.Tensor(held.numpy(), shared_memory=True))
+        self._inputs["input_ids"].copy_(ids)
+        self._inputs["offset"].fill_(offset)
+        engine._request.start_async()  # `infer` would wrap every output on each call
+        engine._request.wait()
+        return torch.from_numpy(engine._request.get_output_tensor(0).data)
+
+
+class OpenVino(Backend):
+    name = "openvino"
+    quick = True
+    precisions = ("fp32", "fp16", "bf16", "int8_calib", *WEIGHTS_ONLY, "as_is")  # it would only simulate dynamic int8
+    mixed = ("int8_calib", *WEIGHTS_ONLY)
+    devices = ("cpu",)
+    formats = (*Backend.formats, "onnx", "openvino")
+    requires = ("openvino",)
+    switches = (EXPORT_OPTIMISER,)
+    choices = (onnx_int8.PORTABLE,)
+    script = (
+        "piece.xml",
+        """sys.modules["openvino_telemetry"] = None
+import openvino
+
+hint = {"fp16": "f16", "bf16": "bf16"}.get(PRECISION, "f32")
+compiled = openvino.Core().compile_model(FILE, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+
+
+def run(*tensors):
+    return compiled([x.numpy() for x in tensors]).to_tuple()""",
+    )
+
+    def check(self, model: Model, precision: str, device: str) -> None:
+        super().check(model, precision, device)
+        if precision in WEIGHTS_ONLY:
+            require_extra("nncf", "nncf")
+
+    def decoder(self, plan: Plan) -> Decoder:
+        return OpenVinoDecoder(plan, self.decoding_parts(plan))
+
+    def build(self, plan: Plan) -> Engine:
+        if isinstance(plan.model, OpenVinoModel):
+            return OpenVinoEngine(plan, plan.model)
+        if plan.target.by_layer:
+            folder = plan.cached(
+                "compressing with NNCF", lambda x: openvino_weights.quantise(plan, x / "model.xml", runtime())
+            )
+            return OpenVinoEngine(plan, OpenVinoModel(folder / "model.xml"))
+        if not plan.target.half:
+            return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
+        if plan.keep:
+            raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
+        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # it converts the weights itself
+
+    def imports(self, model: Model, precision: str) -> tuple[str, ...]:
+        return (f"{__name__}:runtime", *onnx_source.imports(model, precision))

@@ -1,0 +1,1 @@
+"""PyTorch's own runtimes: eager, TorchScript, `torch.compile` and AOTInductor."""

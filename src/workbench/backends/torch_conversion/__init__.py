@@ -1,0 +1,1 @@
+"""A torch model becomes a module or an exported program at a precision."""

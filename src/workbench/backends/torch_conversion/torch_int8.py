@@ -1,0 +1,85 @@
+"""int8 for torch backends: torchao on each nn.Linear, with per-channel weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.recipes import calibration
+from workbench.recipes.plan import Plan
+
+TABLE = "torch"
+
+
+class _Int8Linear(nn.Linear):
+    """`weight` stays in fp32 for code that reads it directly. It is no parameter, so an export drops it if unread."""
+
+    quantised: nn.Parameter
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """torchao cannot quantise an empty tensor, nor use a calibrated scale on one of another rank than 2."""
+        rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
+        if isinstance(rows.shape[0], int) and rows.shape[0] == 0:  # an exporter cannot branch on a symbolic size
+            return input.new_zeros(shape)
+        return nn.functional.linear(rows, self.quantised, self.bias).reshape(shape)
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    # Attention and the encoder layer's fast path read their weights directly, so quantised ones would go unused.
+    direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+    inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
+    linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
+    # Pruning remakes the weight on each call, and torchao cannot scale rows of one element.
+    return {path: x for path, x in linear.items() if isinstance(x.weight, nn.Parameter) and x.in_features > 1}
+
+
+def measure(plan: Plan, method: str) -> calibration.Ranges:
+    def run(report: Callable[..., None]) -> None:
+        def hook(path: str, _: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, torch.Tensor]) -> None:
+            report(path, (args[0] if args else kwargs["input"]).detach().numpy())
+
+        module = plan.model.module().float()
+        for path, layer in linear_layers(module).items():
+            report(path, torch.zeros(0).numpy())
+            layer.register_forward_pre_hook(functools.partial(hook, path), with_kwargs=True)
+        with torch.no_grad():
+            for batch in plan.inputs:
+                plan.model.call(module, plan.placed(batch))
+
+    return calibration.collect(run, method)
+
+
+def quantise(module: nn.Module, plan: Plan) -> None:
+    from torchao import quantization as ao
+
+    ranges = calibration.ranges_for(plan, TABLE, measure) if plan.target.calibrated else None
+    for path, layer in linear_layers(module).items():
+        if any(f"{path}.".startswith(f"{kept}.") for kept in plan.keep):
+            continue
+        config: Any = ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+        if ranges is not None:
+            if path not in ranges:
+                raise calibration.missing(path)
+            config = _calibrated(ranges[path], plan.device)
+        original = layer.weight.detach()
+        ao.quantize_(layer, config)
+        layer.__class__, layer.quantised = _Int8Linear, layer.weight
+        del layer.weight
+        vars(layer)["weight"] = original
+
+
+def _calibrated(span: list[float], device: str) -> Any:
+    """With a zero point, since the range after a ReLU or GELU would leave half of the levels unused."""
+    from torchao import quantization as ao
+
+    low, high = min(*span, 0.0), max(*span, 0.0)
+    scale = (high - low or 1.0) / 255
+    return ao.Int8StaticActivationInt8WeightConfig(
+        torch.full((1, 1), scale, device=device),
+        torch.full((1, 1), round(-low / scale) - 128, dtype=torch.int8, device=device),
+        granularity=[ao.PerTensor(), ao.PerRow()],
+        act_mapping_type=ao.MappingType.ASYMMETRIC,
+        set_inductor_config=False,
+    )

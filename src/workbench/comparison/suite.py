@@ -1,0 +1,166 @@
+"""Many small checks on several backends, at about the cost of one build for each backend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from workbench.backends import registry
+from workbench.comparison.choices import backend_list
+from workbench.comparison.merged_models import MergedModels, in_halves
+from workbench.comparison.results import result_of
+from workbench.comparison.trial import Run, run_trial
+from workbench.core import progress
+from workbench.core.codes import Code, Note
+from workbench.core.devices import device_name
+from workbench.core.errors import InputError, Unavailable, Unsupported, WorkbenchError
+from workbench.core.precisions import precision_name, precision_of
+from workbench.inputs.arguments import Sample, samples
+from workbench.judging.numeric import Limits
+from workbench.loaders import load
+from workbench.loaders.model import Model
+from workbench.reports.result import Result
+from workbench.workers import supervisor
+from workbench.workers.worker import Outcome
+from workbench.workloads.tensors.judge import Judge, Outputs
+from workbench.workloads.tensors.reference import Reference, run_reference
+from workbench.workloads.tensors.workload import TensorWorkload
+from workbench.workloads.trial import Trial
+
+
+@dataclass
+class Check:
+    """A model with its inputs. `tolerance` and `atol` hold at fp32; other precisions have their usual limits."""
+
+    name: str
+    model: Any
+    inputs: Any = None
+    more_inputs: Sequence[Any] = ()
+    tolerance: float | None = None
+    atol: float | None = None
+
+
+@dataclass(repr=False)
+class SuiteReport:
+    checks: dict[str, Check]
+    backends: list[str]
+    precision: str
+    device: str
+    results: dict[tuple[str, str], Result]  # by check and backend
+
+    def __getitem__(self, key: tuple[str, str]) -> Result:
+        return self.results[key]
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results.values())
+
+    def disagreements(self, backend: str) -> dict[str, Result]:
+        """The checks that do not agree on a backend, whatever the reason."""
+        return {name: self[name, backend] for name in self.checks if self[name, backend].status != "agrees"}
+
+    def __repr__(self) -> str:
+        total = len(self.checks)
+        return "\n".join(
+            f"{x} {self.precision}: {total - len(self.disagreements(x))} of {total} agree" for x in self.backends
+        )
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({x: {name: self[name, x].label for name in self.checks} for x in self.backends})
+
+    def plot(self) -> Any:
+        from workbench.views import suite_figures
+
+        return suite_figures.matrix_figure(self)
+
+
+@dataclass
+class _Case:
+    name: str
+    model: Model
+    samples: list[Sample]
+
+
+def compare_suite(
+    checks: Sequence[Check],
+    *,
+    backends: Sequence[str] | str = ("onnxruntime",),
+    precision: str | torch.dtype = "fp32",
+    device: str | torch.device | None = None,
+    timeout: float = 600,
+) -> SuiteReport:
+    """Judge each check on each backend. One that cannot be built, or crashes, costs only its own result."""
+    chosen, precision, device = backend_list(backends), precision_name(precision), device_name(device)
+    named = {check.name: check for check in checks}
+    if len(named) != len(checks) or not checks:
+        raise WorkbenchError("A suite needs at least one check, and a different name for each.")
+    cases = [
+        _Case(check.name, model := load(check.model), samples(model, check.inputs, check.more_inputs)[0])
+        for check in checks
+    ]
+
+    def each(label: str, function: Any, group: list[_Case], *more: Any, imports: Sequence[str] = ()) -> Iterator[Any]:
+        """`function` gives an answer for each case of a group; yields (case, outcome with that answer)."""
+
+        def attempt(part: list[_Case]) -> Outcome:
+            settings = {"label": f"{label}, {len(part)} of {len(cases)} checks", "device": device, "timeout": timeout}
+            return supervisor.run(supervisor.Task.of(function, part, *more, imports=imports, **settings))
+
+        for part, outcome in in_halves(attempt, group, lambda outcome: outcome.failure in (None, Unavailable)):
+            for index, case in enumerate(part):
+                yield case, replace(outcome, value=outcome.value and outcome.value[index])
+
+    results, workloads = {}, {}
+    with progress.bar():
+        for case, outcome in each("the reference", _references, cases, device):
+            if outcome.failure is WorkbenchError and not outcome.crashed:
+                raise InputError(f"{case.name}: {outcome.reason}")
+            reference = outcome.value or Reference.that_failed(outcome.reason)
+            reference.weigh_evidence()
+            check = named[case.name]
+            limits = Limits() if precision_of(precision).reduced else Limits(check.tolerance, check.atol)
+            case.samples = [sample for sample in case.samples if sample.label not in reference.rejected]
+            workloads[case.name] = TensorWorkload(case.samples, numeric=Judge(case.samples, reference, limits))
+        for backend in chosen:
+            trial, imports = Trial(backend, precision, device), backend.imports(cases[0].model, precision)
+            obstacles = [(case, registry.obstacle(backend, case.model, precision, device)) for case in cases]
+            refused = [(case, Outcome.of(error)) for case, error in obstacles if error]
+            possible = [case for case, error in obstacles if not error]
+            for case, outcome in [*refused, *each(trial.label, _runs, possible, trial, imports=imports)]:
+                result = result_of(workloads[case.name], trial, outcome)
+                result.is_reference = trial.is_reference(case.model)
+                results[case.name, backend.name] = result
+    return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)
+
+
+def _references(cases: list[_Case], device: str) -> list[Reference]:
+    return [run_reference(case.model, case.samples, device) for case in cases]
+
+
+def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
+    models = [case.model for case in cases]
+    if len(cases) == 1 or any(x.kind == "onnx" or x.fixed_types or trial.backend.is_reference(x) for x in models):
+        return [run_trial(case.model, TensorWorkload(case.samples), trial) for case in cases]
+    calls = [
+        Sample(
+            f"call {index}",
+            {f"part_{n}": case.samples[min(index, len(case.samples) - 1)].inputs for n, case in enumerate(cases)},
+        )
+        for index in range(max(len(case.samples) for case in cases))
+    ]
+    run = run_trial(MergedModels(models), TensorWorkload(calls), trial)
+    if run.not_simulated:
+        raise Unsupported(run.not_simulated)  # so that the checks are split, until the one at fault stands alone
+    shared = f"Built together with {len(cases) - 1} other checks; what ran was observed for them all."
+    notes: list[str] = [Note(shared, Code.BUILT_TOGETHER)]
+
+    def outputs_of(whole: Outputs, number: int) -> Outputs:
+        return Outputs([call[number] for call in whole.first[: len(cases[number].samples)]], [], None)
+
+    def run_of(number: int) -> Run:
+        simulated = run.simulated and replace(run.simulated, observed=outputs_of(run.simulated.observed, number))
+        return replace(run, observed=outputs_of(run.observed, number), notes=notes, simulated=simulated, is_shared=True)
+
+    return [run_of(number) for number in range(len(cases))]

@@ -1,1 +1,0 @@
-"""A model becomes a graph at a precision."""

@@ -1,1 +1,0 @@
-"""A built model that can be called, observed and saved."""

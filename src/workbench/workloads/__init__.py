@@ -1,0 +1,24 @@
+"""What a model is run on, and how its outputs are judged there: tensors, a dataset or prompts."""
+
+from typing import Any
+
+from workbench.inputs.datasets import as_dataset
+from workbench.inputs.prompting import as_prompts
+from workbench.workloads.base import Workload
+from workbench.workloads.dataset.workload import DatasetWorkload
+from workbench.workloads.prompts.workload import PromptWorkload
+from workbench.workloads.setup import Setup
+from workbench.workloads.tensors.workload import TensorWorkload
+
+
+def workload_for(setup: Setup, inputs: Any) -> Workload:
+    """Read and check the inputs. Nothing is run yet."""
+    task = setup.settings.task
+    if prompts := as_prompts(inputs, setup.model, task):
+        return PromptWorkload.of(setup, prompts)
+    if not setup.model.obstacle:
+        if (dataset := as_dataset(inputs, for_a_task=task is not None)) is not None:
+            return DatasetWorkload.of_dataset(setup, dataset)
+        if task is not None:
+            return DatasetWorkload.of(setup, inputs)
+    return TensorWorkload.of(setup, inputs)

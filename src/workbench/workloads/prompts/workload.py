@@ -1,0 +1,143 @@
+"""Prompts, with the reference's continuations of them."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from workbench.backends.base import Backend
+from workbench.backends.building import build_generator, decoding_plan
+from workbench.backends.decoding.generator import Generator
+from workbench.backends.engines.engine import Engine
+from workbench.core.codes import Code, Note
+from workbench.core.errors import InputError, WorkbenchError
+from workbench.inputs.prompting import Prompts
+from workbench.judging.verdict import Evidence
+from workbench.loaders.language import rules_of
+from workbench.loaders.model import Model
+from workbench.recipes.plan import Plan
+from workbench.reports.result import Result
+from workbench.workloads.base import AsPublished, Checks, Description, Workload
+from workbench.workloads.prompts import checks, steps
+from workbench.workloads.prompts.judge import PromptJudge
+from workbench.workloads.prompts.reference import Continuations, run_reference
+from workbench.workloads.prompts.steps import Decoded
+from workbench.workloads.settings import Settings
+from workbench.workloads.setup import Setup, check_reference
+from workbench.workloads.tensors.calls import seed
+from workbench.workloads.tensors.reference import reference_name
+from workbench.workloads.trial import Trial
+
+_FOR_A_FORWARD_PASS = (
+    "more_inputs",
+    "calibration",
+    "expected",
+    "tolerance",
+    "atol",
+    "min_sqnr_db",
+    "accept",
+    "outputs",
+)
+_IMPORTS = ("transformers.cache_utils", "transformers.masking_utils", "transformers.generation.utils")
+
+
+@dataclass
+class PromptWorkload(Workload):
+    prompts: Prompts
+    prompt_judge: PromptJudge
+    wanted: Continuations = field(default_factory=Continuations)  # once the reference has run
+
+    @classmethod
+    def of(cls, setup: Setup, prompts: Prompts) -> Self:
+        settings = setup.settings
+        _refuse_unused(settings, is_speech_model=prompts.reader.takes_sound)
+        for side in filter(None, (setup.model, setup.other)):
+            if rules_of(side).vocabulary != prompts.reader.rules.vocabulary:
+                raise WorkbenchError(
+                    f"{side.name} has another vocabulary than the model that the prompts were made for."
+                )
+        judge = PromptJudge.of(prompts, settings)
+        return cls(prompts, judge, notes=list(prompts.notes), streams=True, decodes=True, imports=_IMPORTS)
+
+    @property
+    def batch_size(self) -> int:
+        return min(self.prompts.batch_size, len(self.prompts))
+
+    def describe(self) -> Description:
+        prompts, task = self.prompts, "transcription" if self.prompt_judge.words_decide else None
+        words = f"{len(prompts):,} in batches of {prompts.batch_size}, each with up to {prompts.new_tokens} new tokens"
+        return Description(
+            {"inputs": {"prompts": words}}, {"data": prompts.fingerprint}, prompts.items_fingerprint, task
+        )
+
+    def preparer(self, setup: Setup) -> Model:
+        model, reader = copy.copy(setup.model), self.prompts.reader
+        model.tokenizer, model.feature_extractor = reader.tokenizer, reader.feature_extractor
+        return model
+
+    def in_batches_of(self, size: int) -> tuple[Any, list[Any], list[str]]:
+        if len(self.prompts) < size:
+            raise InputError(f"there are only {len(self.prompts)} prompts.")
+        resized = copy.copy(self.prompts)
+        resized.batch_size = size
+        return resized, [], []
+
+    def reference(self, setup: Setup) -> None:
+        precision = setup.settings.reference_precision
+        build = replace(self, identity=setup.frozen_original.identity).build
+        arguments = build, self.prompts, setup.device, precision
+        outcome = setup.run_original(run_reference, *arguments, imports=self.imports, per_step=True)
+        check_reference(outcome)
+        failed = Continuations(unusable=Note(f"the reference could not run: {outcome.reason}", Code.NO_REFERENCE))
+        self.identity, self.wanted = setup.frozen.identity, outcome.value or failed
+        name = reference_name(setup.original, setup.device, precision)
+        self.reference_name = f"{setup.other.name} ({name})" if setup.other else name
+        if self.prompts.batch_size == 1 and not self.prompts.reader.takes_sound:
+            self.notes.append(Note("Padding was not checked: that takes a batch_size above 1.", Code.PROMPTS))
+
+    def plan(self, model: Model, trial: Trial) -> Plan:
+        layers = {"keep": trial.keep, "fp32_output_layers": trial.fp32_output_layers}
+        return decoding_plan(
+            model, trial.asked, trial.device, options={**trial.options}, identity=self.identity, **layers
+        )
+
+    def engine(self, backend: Backend, plan: Plan) -> Generator:
+        return build_generator(backend, plan, self.prompts.reader, self.prompts.batch_size)
+
+    def run(self, engine: Engine, trial: Trial, built: Callable[[], None] = lambda: None) -> Decoded:
+        seed(0)
+        self.timed_call(engine)()  # This compiles the step.
+        built()
+        return self._follow_reference(engine)
+
+    def _follow_reference(self, engine: Engine) -> Decoded:
+        return Decoded() if self.wanted.unusable else steps.follow(engine, self.prompts, self.wanted.expected)
+
+    def timed_call(self, engine: Engine) -> Callable[[], object]:
+        return steps.first_search(engine, self.prompts).step_for_timing()
+
+    def run_warm(self, engine: Engine, trial: Trial, observed: Decoded) -> Decoded:
+        if not trial.timing:
+            return observed
+        return replace(observed, first_token_ms=steps.first_token_ms(steps.first_search(engine, self.prompts)))
+
+    def run_simulated(self, simulation: Engine, trial: Trial, real: Decoded) -> Decoded:
+        return replace(self._follow_reference(simulation), first_token_ms=real.first_token_ms)
+
+    def judge(self, trial: Trial, observed: Decoded, as_published: AsPublished | None = None) -> Evidence:
+        return self.prompt_judge.evidence(self.prompts, self.wanted, trial, observed, as_published)
+
+    def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
+        engine = self.engine(trial.backend, self.plan(model, trial))
+        return checks.save(engine, self.prompts, self.wanted.expected, trial, result, path)
+
+
+def _refuse_unused(settings: Settings, *, is_speech_model: bool) -> None:
+    unused = [name for name in _FOR_A_FORWARD_PASS if getattr(settings, name) not in (None, [])]
+    if settings.task is not None and not (is_speech_model and settings.task == "transcription"):
+        unused.append("task")
+    if settings.max_drop is not None and not is_speech_model:
+        unused.append("max_drop")
+    if unused:
+        raise WorkbenchError(f"{unused[0]} does not apply to these prompts. Their limit is max_kl.")

@@ -1,0 +1,1 @@
+"""Calls on tensors that the user gives, judged by the numeric test."""
