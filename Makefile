@@ -2,15 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 LATEST := build/latest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: lab test test-latest lint gallery chromium
+.PHONY: lab test test-slow test-latest lint gallery bytecode chromium
 
 lab: .venv/.lab
 	$(BIN)/workbench lab .
 
-test: .venv/.dev chromium
-	$(BIN)/python -m compileall -q src  # once, and not in each kernel where PYTHONDONTWRITEBYTECODE is set
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+test: .venv/.dev chromium bytecode
+	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
+
+# The tests that `make test` leaves out, such as a notebook's runs with other parameters.
+test-slow: .venv/.dev chromium bytecode
+	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 # What `pip install` gives a user today: the wheel, with the newest libraries that it allows.
 test-latest: .venv/.dev
@@ -19,7 +23,7 @@ test-latest: .venv/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl hypothesis nncf pytest pytest-xdist
 	$(LATEST)/bin/python -c "import torch; print('torch', torch.__version__)"
-	$(LATEST)/bin/pytest --numprocesses 2 --dist worksteal -o pythonpath="tests scripts" -m latest $(ARGS)
+	$(LATEST)/bin/$(PYTEST) -o pythonpath="tests scripts" -m latest $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,6 +33,10 @@ lint: .venv/.dev
 
 gallery: .venv/.lab
 	$(BIN)/python scripts/gallery.py gallery notebooks/*.ipynb
+
+# Where PYTHONDONTWRITEBYTECODE is set, each kernel and each fork server would compile the source again.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q src
 
 # For the browser test, which is skipped where there is no Chromium and it cannot be installed.
 chromium:

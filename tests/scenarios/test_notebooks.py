@@ -12,19 +12,31 @@ import workbench as wb
 
 PROVIDERS = {"eager": "eager", "torchscript": "torchscript", "aoti": "aotinductor", "openvino": "openvino"}
 PROVIDERS["onnxruntime"] = "CPUExecutionProvider"
-# Each notebook's default choice, and another one.
-CHOICES = {
-    "01_onnx_precision": ("onnxruntime fp32", "openvino int8_calib"),
-    "02_strided_tensors": ("onnxruntime fp32", "eager bf16"),
-    "03_dlrm": ("onnxruntime fp32", "eager bf16"),
-    "04_tetris_aoti": ("aoti fp32", "torchscript fp16"),
-    "05_operator_conformance": ("onnxruntime fp32", "eager fp16"),
-    "06_your_model": ("onnxruntime fp32",),
-    "07_find_the_fault": ("eager fp16",),
-    "08_task_accuracy": ("onnxruntime int8",),
-    "09_someone_elses_file": ("onnxruntime as_is",),
-    "10_language_model": (),  # too slow on its own model; a test below gives it a tiny one
-    "11_ready_to_ship": (),  # which precision wins depends on timings, so it has a test of its own
+# `make test` runs each notebook once. Every further run of a notebook is marked `slow`.
+DEFAULTS = {
+    "01_onnx_precision": "onnxruntime fp32",
+    "02_strided_tensors": "onnxruntime fp32",
+    "03_dlrm": "onnxruntime fp32",
+    "04_tetris_aoti": "aoti fp32",
+    "05_operator_conformance": "onnxruntime fp32",
+    "06_your_model": "onnxruntime fp32",
+    "07_find_the_fault": "eager fp16",
+    "08_task_accuracy": "onnxruntime int8",
+    "09_someone_elses_file": "onnxruntime as_is",
+    "10_language_model": "onnxruntime int8_weights",
+}
+MARKS = {
+    "03_dlrm": [pytest.mark.latest],
+    "05_operator_conformance": [pytest.mark.latest],
+    "10_language_model": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
+}
+SHIPPING = "11_ready_to_ship"  # which precision wins depends on timings, so it has a test of its own
+OTHER_CHOICES = {
+    "01_onnx_precision": "openvino int8_calib",
+    "02_strided_tensors": "eager bf16",
+    "03_dlrm": "eager bf16",
+    "04_tetris_aoti": "torchscript fp16",
+    "05_operator_conformance": "eager fp16",
 }
 
 
@@ -44,8 +56,8 @@ def run(name, tmp_path, edit=None, without=None, **parameters):
 
 
 def test_every_notebook_is_listed_and_has_the_same_form():
-    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == list(CHOICES)
-    for name in CHOICES:
+    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == [*DEFAULTS, SHIPPING]
+    for name in (*DEFAULTS, SHIPPING):
         path = ROOT / f"notebooks/{name}.ipynb"
         assert {"backend", "precision", "device"} <= papermill.inspect_notebook(path).keys()
         cells = nbformat.read(path, 4).cells
@@ -53,21 +65,25 @@ def test_every_notebook_is_listed_and_has_the_same_form():
         assert "parameters" in cells[1].metadata.tags and "\ncheck_parameters()" in cells[2].source
 
 
-@pytest.mark.parametrize(
-    ("name", "choice"),
-    [
-        pytest.param(name, choice, marks=[pytest.mark.latest] * (name[:2] in ("03", "05") and not index))
-        for name in CHOICES
-        for index, choice in enumerate(CHOICES[name])
-    ],
-)
-def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path):
-    backend, precision = choice.split()
-    printed = run(name, tmp_path, **{} if choice == CHOICES[name][0] else {"backend": backend, "precision": precision})
-    assert f"Ran: {choice} RanAs(provider='{PROVIDERS[backend]}', device='cpu'" in printed
+def assert_runs_on(choice, name, tmp_path, **parameters):
+    printed = run(name, tmp_path, **parameters)
+    assert f"Ran: {choice} RanAs(provider='{PROVIDERS[choice.split()[0]]}', device='cpu'" in printed
     assert (tmp_path / "out.ipynb").stat().st_size < 2e6
 
 
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in DEFAULTS])
+def test_a_notebook_runs_with_its_defaults(name, tmp_path):
+    assert_runs_on(DEFAULTS[name], name, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "choice"), OTHER_CHOICES.items())
+def test_a_notebook_runs_on_the_backend_that_it_was_given(name, choice, tmp_path):
+    backend, precision = choice.split()
+    assert_runs_on(choice, name, tmp_path, backend=backend, precision=precision)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "edit"),
     [
@@ -83,6 +99,7 @@ def test_a_wrong_expected_value_fails_the_notebook(name, edit, tmp_path):
         run(name, tmp_path, edit, without=r"wb\.repair|meter, frames|spiky|why\.plot", backend="eager")
 
 
+@pytest.mark.slow
 def test_the_first_notebook_says_so_when_there_is_no_network(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
@@ -90,6 +107,7 @@ def test_the_first_notebook_says_so_when_there_is_no_network(tmp_path, monkeypat
     assert "ResNet-18 part is skipped" in printed and "nothing ran in int8" in printed
 
 
+@pytest.mark.slow
 def test_your_model_is_a_ci_check(tmp_path):
     torch.save(torch.randn(2, 32), tmp_path / "x.pt")
     files = {
@@ -106,11 +124,13 @@ def test_your_model_is_a_ci_check(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_does_not_let_the_check_pass_on_the_example(tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="Unknown parameter 'modle'. Choose from: model,"):
         run("06_your_model", tmp_path, modle=str(onnx_chain(tmp_path / "mine.onnx")))
 
 
+@pytest.mark.slow
 def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
     (tmp_path / "model.py").write_text("import torch\nnet = torch.nn.Identity()\n")
     for number, scores in enumerate([[1, 1.001], [1, 0]]):  # bf16 cannot tell the first two apart
@@ -131,7 +151,7 @@ def test_the_language_model_notebook_takes_your_own_model_and_prompts(tmp_path):
 
 
 def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
-    printed = run("11_ready_to_ship", tmp_path, folder=str(tmp_path / "out"), batch_sizes=[32], p99_ms=1000)
+    printed = run(SHIPPING, tmp_path, folder=str(tmp_path / "out"), batch_sizes=[32], p99_ms=1000)
     [result] = wb.load_report(tmp_path / "out/baseline.json")
     assert f"Ran: {result.name}" in printed and "OK: this machine gives the verified answers" in printed
     assert (tmp_path / "out/bundle/model.onnx").exists()
@@ -147,6 +167,7 @@ def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):
     assert done.cells[1].outputs[-1].text == "return (x * x).sqrt()  (cell In[1], line 4)\n"
 
 
+@pytest.mark.slow
 def test_someone_elses_file_is_explained_and_fails_the_notebook(tmp_path):
     files = {"file": onnx_chain(tmp_path / "changed.onnx", scaled=1), "original": onnx_chain(tmp_path / "intact.onnx")}
     with pytest.raises(papermill.PapermillExecutionError, match="onnxruntime as_is differs"):
@@ -155,6 +176,7 @@ def test_someone_elses_file_is_explained_and_fails_the_notebook(tmp_path):
     assert "different weights" in str(cell.outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision"), [("02_strided_tensors", "int8"), ("03_dlrm", "fp32")])
 def test_an_unsupported_choice_runs_to_the_last_cell_and_fails_there(name, precision, tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match="was asked for, but never checked") as caught:
