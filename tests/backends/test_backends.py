@@ -179,8 +179,8 @@ def test_every_runtime_gets_as_many_threads_as_torch(threads):
         ort, ov = (wb.build(mlp(), torch.randn(2, 16), name, device="cpu") for name in ("onnxruntime", "openvino"))
     finally:
         torch.set_num_threads(before)
-    assert ort._session.get_session_options().intra_op_num_threads == threads
-    assert ov._compiled.get_property("INFERENCE_NUM_THREADS") == min(threads, psutil.cpu_count(logical=False))
+    assert ort.session.get_session_options().intra_op_num_threads == threads
+    assert ov.compiled.get_property("INFERENCE_NUM_THREADS") == min(threads, psutil.cpu_count(logical=False))
 
 
 def test_a_users_backend_gets_a_saved_engine_at_fp32_and_unconverted(tmp_path):

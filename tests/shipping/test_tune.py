@@ -103,11 +103,11 @@ def test_an_engine_keeps_its_own_threads_and_leaves_torchs_alone(backend):
     model = mlp()
     engine = wb.build(model, x := torch.randn(2, 16), backend, device="cpu", threads=before + 1)
     if backend == "eager":
-        engine._function.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+        engine.function.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
     elif backend == "onnxruntime":
-        seen.append(engine._session.get_session_options().intra_op_num_threads)
+        seen.append(engine.session.get_session_options().intra_op_num_threads)
     else:
-        seen.append(int(engine._config["INFERENCE_NUM_THREADS"]))
+        seen.append(int(engine.config["INFERENCE_NUM_THREADS"]))
     torch.testing.assert_close(engine(x), model(x))
     assert seen == [before + 1] and torch.get_num_threads() == before
 

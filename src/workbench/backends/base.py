@@ -64,14 +64,14 @@ class Backend:
 
     def decoder(self, plan: Plan) -> Decoder:
         """For prompts. By default, what `build` returns is called with a transformers model's cache arguments."""
-        if plan.model.kind != "torch":
+        if not plan.model.is_python:
             return ExportedDecoder(plan, self.decoding_parts(plan))
         built = self.build(plan)
-        return ModuleDecoder(plan, getattr(built, "_function", built), self.name, lambda: self.decoding_parts(plan))
+        return ModuleDecoder(plan, getattr(built, "function", built), self.name, lambda: self.decoding_parts(plan))
 
     def decoding_parts(self, plan: Plan) -> list[Engine]:
         """The decoding step, and the encoder if there is one, each built like any other model."""
-        if plan.model.kind == "torch":
+        if plan.model.is_python:
             plans = step_plans(plan)
         else:
             encoder = encoder_path(Path(plan.model.read_from[0] if plan.model.read_from else "-"))
@@ -129,7 +129,7 @@ class TorchBackend(Backend):
         super().check(model, precision, device)
         if precision_of(precision).quantised:
             require("torchao")
-            if model.kind != "torch":
+            if not model.is_python:
                 raise Unsupported(f"torchao quantises the nn.Linear layers of a Python model, not {model.description}")
 
 

@@ -39,9 +39,10 @@ def load_engine(
     """Run a saved engine, or any ONNX, TorchScript, exported, AOTInductor or OpenVINO file, as it is."""
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
-    plan = Plan(model, [], "fp32", device, identity="not cached", threads=thread_count(threads))
-    if saved := saved_settings(model):
-        reader, plan.decoding = PromptReader.of(model, chat=saved["chat"]), True
+    saved = saved_settings(model)
+    plan = Plan(model, [], "fp32", device, identity="not cached", decoding=bool(saved), threads=thread_count(threads))
+    if saved:
+        reader = PromptReader.of(model, chat=saved["chat"])
         return build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
     return build_here(plan, functools.partial(build_engine, backend, plan))
 
@@ -54,7 +55,7 @@ def calibrate(model: Any, batches: Any, *, method: str = "minmax") -> Calibratio
         raise InputError("calibrate needs a dataset, or a list of batches, each like the model's inputs.")
     plan, tables = Plan(model, named), {}
     with _preserving_user_state(plan):
-        if model.kind == "torch":
+        if model.is_python:
             tables[torch_int8.TABLE] = torch_int8.measure(plan, method)
         try:
             tables[onnx_int8.TABLE] = onnx_int8.measure(plan, method)
@@ -76,29 +77,29 @@ def decoding_plan(model: Model, precision: str, device: str, **settings: Any) ->
     return Plan(model, inputs, precision, device, decoding=True, **settings)
 
 
-def _settle(backend: Backend, plan: Plan) -> None:
-    """Leave in the plan only what this backend will do."""
+def _plan_for(backend: Backend, plan: Plan) -> Plan:
+    """Return the plan with the precision and the options that this backend will really use."""
     registry.require(backend, plan.model, plan.precision, plan.device, plan.decoding)
-    if not (plan.keep and plan.target.half and plan.model.kind == "onnx"):  # a half file's nodes can still be widened
-        plan.precision = registry.conversion(backend, plan.model, plan.precision)
-    plan.options = {name: on for name, on in plan.options.items() if name in backend.option_names and not on}
+    plan = replace(plan, options={x: on for x, on in plan.options.items() if x in backend.option_names and not on})
+    if plan.keep and plan.target.half and plan.model.has_editable_graph:  # A half file's nodes can still be widened.
+        return plan
+    return replace(plan, precision=registry.conversion(backend, plan.model, plan.precision))
 
 
 def build_generator(backend: Backend, plan: Plan, reader: PromptReader, batch_size: int) -> Generator:
-    _settle(backend, plan)
-    engine = Generator(plan, backend.decoder(plan), reader, batch_size)
+    engine = Generator(backend.decoder(_plan_for(backend, plan)), reader, batch_size)
     engine.backend = backend.name
     return engine
 
 
 def build_engine(backend: Backend, plan: Plan) -> Engine:
     """Build with no care for this process's state; workers call this."""
-    _settle(backend, plan)
+    plan = _plan_for(backend, plan)
     declared = plan.target.converts or plan.precision in backend.precisions
     built = backend.build(plan if declared else replace(plan, precision=registry.as_declared(backend, plan.precision)))
     engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
     engine.backend = backend.name
-    if isinstance(engine, FlatEngine) and engine.signature.generic_classes and plan.model.kind == "torch":
+    if isinstance(engine, FlatEngine) and engine.signature.generic_classes and plan.model.is_python:
         engine.signature.adopt_classes(probe(plan.unconverted()).outputs)
     return engine
 

@@ -18,6 +18,7 @@ from workbench.core import progress
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import precision_of
 from workbench.loaders.onnx_file import ONNX_TYPES, OnnxModel
+from workbench.recipes.plan import BuildLog
 from workbench.reports.ran_as import RanAs
 
 _BF16_CASTS = 13  # the first opset that has them
@@ -31,7 +32,7 @@ class Simulation(OrtEngine):
         self._real, self._kernels = real, _kernels(model.graph, types)
         file = onnx_rounding.rounded_file(model, types)
         file.signature = real.signature
-        plan = replace(real.plan, options={"runtime_optimiser": False}, notes=[])
+        plan = replace(real.plan, options={"runtime_optimiser": False}, log=BuildLog())
         super().__init__(plan, file, onnx_profile.CPU, {})
         self.backend = real.backend
 
@@ -52,9 +53,9 @@ def simulation_of(engine: Engine) -> Engine | None:
         return _of_generator(engine)
     if not isinstance(engine, OrtEngine | OpenVinoEngine) or engine.device != "cpu":
         return None
-    file, refused = engine._file, None
+    file, refused = engine.file, None
     if isinstance(engine, OpenVinoEngine):
-        if engine._computes_in_its_types():
+        if engine.computes_in_its_types():
             return None
         hinted = precision_of(engine.plan.runs_at)
         refused = hinted if hinted.half else None

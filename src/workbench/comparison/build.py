@@ -10,6 +10,7 @@ from workbench.backends import registry
 from workbench.backends.building import build_here
 from workbench.backends.engines.engine import Engine
 from workbench.core.precisions import precision_name
+from workbench.recipes.plan import BuildLog
 from workbench.workloads import workload_for
 from workbench.workloads.settings import Settings
 from workbench.workloads.setup import Setup
@@ -37,7 +38,7 @@ def build(
     registry.require(chosen, setup.model, precision, setup.device)
     workload = workload_for(setup, inputs)
     plan = workload.plan(setup.model, Trial(chosen, precision, setup.device, options))
-    plan = replace(plan, threads=settings.threads, notes=[*setup.notes, *workload.notes])
+    plan = replace(plan, threads=settings.threads, log=BuildLog([*setup.notes, *workload.notes]))
     engine = build_here(plan, lambda: workload.engine(chosen, plan))
     engine.built_for = precision, inputs, vars(settings) | {"device": setup.device, "calibration": workload.calibration}
     return engine

@@ -63,7 +63,7 @@ def _export(model: Model, workload: Workload, trial: Trial) -> None:
 
 def _traces(model: Model, trials: Sequence[Trial]) -> list[Trial]:
     """Pick the trials that can be built side by side on the GPU, before anything is timed."""
-    wanted = [x for x in trials if x.backend.traces and model.kind == "torch" and not model.is_large]
+    wanted = [x for x in trials if x.backend.traces and model.is_python and not model.is_large]
     return wanted if _FEWEST_TRACES <= len(wanted) <= cores() // 4 else []
 
 

@@ -141,7 +141,7 @@ def _references(cases: list[_Case], device: str) -> list[Reference]:
 
 def _runs(cases: list[_Case], trial: Trial) -> list[Run]:
     models = [case.model for case in cases]
-    if len(cases) == 1 or any(x.kind == "onnx" or x.fixed_types or trial.backend.is_reference(x) for x in models):
+    if len(cases) == 1 or any(x.has_editable_graph or x.fixed_types or trial.backend.is_reference(x) for x in models):
         return [run_trial(case.model, TensorWorkload(case.samples), trial) for case in cases]
     calls = [
         Sample(

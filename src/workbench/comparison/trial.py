@@ -70,13 +70,13 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
         [timed] = _timed([engine], [workload.timed_call(engine)], briefly=trial.briefly)
     observed = workload.run_warm(engine, trial, observed)
     size_mb, peak = engine.size_mb, _memory_in_use(trial.device, peak=True) - memory_before
-    ran_as, fetched = _observe(engine, trial), engine.plan.fetched
+    ran_as = _observe(engine, trial)
     run = Run(
         observed=observed,
         ran_as=ran_as,
         timing=timed,
         build_s=times[1] - times[0],
-        from_cache=bool(fetched) and all(fetched),
+        from_cache=engine.plan.log.from_cache,
         peak_memory_mb=max(0, peak) / 1e6,
         size_mb=size_mb,
         notes=list(dict.fromkeys(engine.notes)),

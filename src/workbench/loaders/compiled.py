@@ -23,6 +23,7 @@ TRAILER = b"\0" + METADATA_KEY.encode() + b"\0"  # precedes the signature at the
 class AotiModel(FileModel):
     kind = "aoti"
     description = "an AOTInductor package"
+    shows_layers = converts_float64 = False
 
     def __init__(self, path: Path, *, bare: bool) -> None:
         super().__init__(path)
@@ -44,6 +45,10 @@ class AotiModel(FileModel):
             raise WorkbenchError(
                 f"{path.name} was compiled for another processor ({machine} {needs}). Compile it here."
             )
+
+    @property
+    def takes_nested_arguments(self) -> bool:
+        return self.signature is None
 
     def _read_package(self) -> dict[str, str]:
         with zipfile.ZipFile(self.path) as package:
@@ -124,6 +129,7 @@ def _number_types(graph: ElementTree.Element) -> set[str]:
 class OpenVinoModel(FileModel):
     kind = "openvino"
     description = "an OpenVINO IR file"
+    is_converted = True
 
     def __init__(self, path: Path) -> None:
         path = path if path.with_suffix(".bin").exists() else path.resolve()  # a link's weights lie with its target

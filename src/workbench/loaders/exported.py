@@ -15,6 +15,7 @@ from workbench.loaders.model import Model
 class ExportedModel(Model):
     kind = "exported"
     description = "an exported program"
+    has_torch_module = True
     signature: Signature
 
     def __init__(self, data: bytes, name: str) -> None:

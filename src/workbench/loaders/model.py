@@ -18,11 +18,18 @@ from workbench.core.signature import Inputs, Signature, Spec
 
 
 class Model:
-    """A model in any format. Backends ask it for a torch module or, by its `kind`, use its file directly."""
+    """A model in any format. Only backends look at its `kind`; other code asks what it can do."""
 
     kind: ClassVar[str]
     description: ClassVar[str]
-    stateless = False  # its format rules state out
+    is_python = False  # It is the user's own module or function, whose layers can be hooked, replaced and trained.
+    has_torch_module = False  # `module()` works, so torch's backends and exporters can take it.
+    has_editable_graph = False  # Its nodes can be cut out or widened to fp32 in the file itself, with no export.
+    is_scripted = False  # It runs in TorchScript's interpreter, and is saved with its nested inputs.
+    is_converted = False  # It is a graph in another library's operators, which an exporter has made.
+    shows_layers = True  # The values between its layers can be read.
+    converts_float64 = True  # A float64 tensor is converted to the type that it declares, and not refused.
+    stateless = False  # Its format rules out any state between calls.
     declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
     checkpoint_precision = FP32.name  # that a transformers model's weights were published at
@@ -97,8 +104,18 @@ class Model:
         return self.flat or isinstance(self, FileModel)
 
     @property
+    def can_keep_layers(self) -> bool:
+        """Whether chosen layers can stay in fp32 while the rest is converted."""
+        return self.is_python or self.has_editable_graph
+
+    @property
+    def takes_nested_arguments(self) -> bool:
+        """Whether its runtime takes the model's own arguments, rather than a flat list of tensors."""
+        return self.has_torch_module and not self.flat
+
+    @property
     def is_large(self) -> bool:
-        """Another copy of it would cost seconds."""
+        """Whether another copy of it would cost seconds."""
         return self.size() > 500e6
 
     def notes(self) -> list[str]:

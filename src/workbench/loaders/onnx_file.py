@@ -37,7 +37,7 @@ ONNX_TYPES = {dtype: number for number, dtype in TORCH_TYPES.items()}
 class OnnxModel(FileModel):
     kind = "onnx"
     description = "an ONNX file"
-    stateless = True
+    stateless = has_editable_graph = is_converted = True
     signature: Signature
 
     def __init__(self, path: Path, fetch: Callable[[str], object] | None = None) -> None:

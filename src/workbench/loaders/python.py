@@ -28,6 +28,7 @@ class TorchModel(Model):
 
     kind = "torch"
     description = "a torch model"
+    is_python = has_torch_module = True
 
     def __init__(self, source: Callable[..., Any], name: str | None = None) -> None:
         if type(source).__name__ == "OptimizedModule":

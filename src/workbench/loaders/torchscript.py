@@ -20,6 +20,7 @@ from workbench.loaders.model import Model
 class ScriptModel(Model):
     kind = "torchscript"
     description = "a TorchScript model"
+    is_scripted = has_torch_module = True
 
     def __init__(self, data: bytes, name: str) -> None:
         super().__init__(name)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,23 +22,37 @@ _LOG = "build.log"
 
 
 @dataclass
+class BuildLog:
+    """What happened during a build. The plans for its intermediate steps share one log."""
+
+    notes: list[str] = field(default_factory=list)
+    cache_hits: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
+
+    @property
+    def from_cache(self) -> bool:
+        return bool(self.cache_hits) and all(self.cache_hits)
+
+
+@dataclass(frozen=True)
 class Plan:
+    """A plan never changes: a variant is made with `dataclasses.replace`. What a build finds out goes in its `log`."""
+
     model: Model
     inputs: list[Inputs]  # as given, not cast; dimensions that vary among them are built dynamic
     precision: str = "fp32"
     device: str = "cpu"
     calibration: Any = None  # a Calibration, or batches
-    options: dict[str, Any] = field(default_factory=dict)  # the backend's switches
+    options: Mapping[str, Any] = field(default_factory=dict)  # the backend's switches
     keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
     fp32_output_layers: tuple[str, ...] = ()  # those of them whose outputs stay in fp32 too
-    identity: str = ""  # the model's fingerprint
-    notes: list[str] = field(default_factory=list)
-    fetched: list[bool] = field(default_factory=list)  # for each file asked of the cache, whether it was there
-    decoding: bool = False  # it is to generate, with a key-value cache
-    threads: int | None = None  # on the CPU, where they are not to follow torch's
+    identity: str = ""  # the model's fingerprint, which is computed if it is not given
+    decoding: bool = False  # whether the engine is to generate text with a key-value cache
+    threads: int | None = None  # the number of CPU threads; None follows torch's setting
+    log: BuildLog = field(default_factory=BuildLog, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.identity = self.identity or fingerprint(self.model)
+        if not self.identity:
+            object.__setattr__(self, "identity", fingerprint(self.model))
 
     @property
     def target(self) -> Precision:
@@ -51,7 +65,7 @@ class Plan:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights that are not quantised. On a GPU, a quantised language model is served in bf16."""
+        """The type of the unquantised weights. On a GPU, a quantised language model is served in bf16."""
         in_bf16 = self.decoding and self.target.by_layer and self.device != "cpu"
         return (BF16 if in_bf16 else precision_of(self.runs_at)).dtype
 
@@ -60,7 +74,7 @@ class Plan:
         return self.at(AS_IS.name if self.model.is_engine else FP32.name, **changes)
 
     def at(self, precision: str, **changes: Any) -> "Plan":
-        """A plan for an intermediate step, which shares this one's notes."""
+        """A plan for an intermediate step, which shares this one's log."""
         return replace(self, precision=precision, calibration=None, keep=(), fp32_output_layers=(), **changes)
 
     def placed(self, inputs: Inputs) -> Inputs:
@@ -76,7 +90,7 @@ class Plan:
         return trees.map_leaves(place, inputs)
 
     def float_type(self, path: str) -> torch.dtype:
-        """That a float input is cast to."""
+        """Return the dtype for this float input."""
         return self.model.fixed_types.get(path) or self.dtype
 
     @functools.cached_property
@@ -155,5 +169,5 @@ class Plan:
         folder = cache.fetch(key, build)
         if found:
             sys.stderr.write((folder / _LOG).read_bytes().decode())
-        self.fetched.append(found)
+        self.log.cache_hits.append(found)
         return folder

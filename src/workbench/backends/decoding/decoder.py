@@ -27,7 +27,7 @@ class Decoder(abc.ABC):
     """The cache has a fixed capacity and is written in place. What `step` returns lasts until the next step."""
 
     def __init__(self, plan: Plan, shapes: list[tuple[int, int]], dtype: torch.dtype) -> None:
-        self.plan, self.device, self._shapes, self.dtype = plan, plan.device, shapes, dtype
+        self.plan, self.device, self.cache_shapes, self.dtype = plan, plan.device, shapes, dtype
         self.cache: Tensors = []
         self.memory: Tensors = []
         self.mask = torch.empty(0)
@@ -38,7 +38,9 @@ class Decoder(abc.ABC):
     def start(self, mask: torch.Tensor, memory: Tensors) -> None:
         self.mask, self.memory = mask.to(self.device), memory
         place: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
-        self.cache = [torch.zeros(len(mask), heads, mask.shape[1], width, **place) for heads, width in self._shapes]
+        self.cache = [
+            torch.zeros(len(mask), heads, mask.shape[1], width, **place) for heads, width in self.cache_shapes
+        ]
 
     def _arguments(self, ids: torch.Tensor, offset: int, keep: int) -> Inputs:
         places = torch.arange(ids.shape[1] - keep, ids.shape[1], device=self.device)
@@ -64,15 +66,15 @@ class Decoder(abc.ABC):
     def observe(self) -> RanAs:
         return self.parts()[0].ran_as
 
-    def size(self) -> int | None:
-        return sum(part._bytes() or 0 for part in self.parts())
+    def weight_bytes(self) -> int | None:
+        return sum(part.weight_bytes() or 0 for part in self.parts())
 
     def save(self, path: Path) -> None:
         for part, place in zip(self.parts(), (path, encoder_path(path)), strict=False):
             part.write(place)
 
-    def unsaved(self) -> list[str]:
-        return self.parts()[0]._unsaved()
+    def unsaved_settings(self) -> list[str]:
+        return self.parts()[0].unsaved_settings()
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         """The step wraps the model, whose layers are meant."""
@@ -87,9 +89,9 @@ class ModuleDecoder(Decoder):
 
     def __init__(self, plan: Plan, function: Callable[..., Any], provider: str, parts: BuildParts) -> None:
         original = plan.model.source  # type: ignore[attr-defined]
-        self._step, self._encoder = DecodingStep(function, original), Encoder(function, original)
+        self.step_module, self._encoder = DecodingStep(function, original), Encoder(function, original)
         self._provider, self._parts, self.fused = provider, parts, False
-        super().__init__(plan, cache_shapes(self._step, plan.placed(plan.example)), plan.dtype)
+        super().__init__(plan, cache_shapes(self.step_module, plan.placed(plan.example)), plan.dtype)
 
     def _call(self, function: Callable[..., Any], inputs: Inputs) -> Any:
         with (
@@ -99,11 +101,11 @@ class ModuleDecoder(Decoder):
             return function(**inputs)
 
     def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
-        return self._call(self._step, self._arguments(ids, offset, keep))["logits"]
+        return self._call(self.step_module, self._arguments(ids, offset, keep))["logits"]
 
     def uncached(self, ids: torch.Tensor, memory: Tensors, keep: int) -> torch.Tensor:
         given = {"attention_mask": torch.ones_like(ids, device=self.device), "cache": [], "memory": memory}
-        return self._call(self._step, self._arguments(ids, 0, keep) | given)["logits"]
+        return self._call(self.step_module, self._arguments(ids, 0, keep) | given)["logits"]
 
     def encode(self, inputs: Inputs) -> Tensors:
         return self._call(self._encoder, self.plan.placed(inputs))
@@ -112,17 +114,17 @@ class ModuleDecoder(Decoder):
         return self._parts()
 
     def observe(self) -> RanAs:
-        _, kernels = watch(lambda: self._step.first_call(self.plan.placed(self.plan.example)))
-        kernels.fused, kernels.weights = self.fused, count_weights(self._step)
+        _, kernels = watch(lambda: self.step_module.first_call(self.plan.placed(self.plan.example)))
+        kernels.fused, kernels.weights = self.fused, count_weights(self.step_module)
         if not kernels.products:
             return RanAs(self._provider, self.device, "unknown", caveat="precision not observed")
         return kernels.summary(self._provider, self.device, self.plan.precision)
 
-    def size(self) -> int | None:
-        return module_bytes(self._step) or None
+    def weight_bytes(self) -> int | None:
+        return module_bytes(self.step_module) or None
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
-        torch_trace.label_layers(None if self.fused else self._step.model)
+        torch_trace.label_layers(None if self.fused else self.step_module.model)
         return torch_trace.kernel_times(make_call, calls, self.device, script=False, flat=False)
 
 
@@ -149,5 +151,5 @@ class ExportedDecoder(Decoder):
     def observe(self) -> RanAs:
         step = self._parts[0]
         if not step.plan.inputs and self.cache:  # a loaded file has no example of its own
-            step._last = (), self._arguments(torch.zeros(len(self.mask), 1, dtype=torch.long), 0, 1)
+            step.last_call = (), self._arguments(torch.zeros(len(self.mask), 1, dtype=torch.long), 0, 1)
         return step.ran_as

@@ -17,13 +17,12 @@ from workbench.core.signature import Inputs
 from workbench.inputs.prompting.reader import PromptReader
 from workbench.inputs.prompting.sources import items_of
 from workbench.loaders.language import save_settings
-from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
 
 class Generator(Engine):
-    def __init__(self, plan: Plan, decoder: Decoder, reader: PromptReader, batch_size: int) -> None:
-        super().__init__(plan)
+    def __init__(self, decoder: Decoder, reader: PromptReader, batch_size: int) -> None:
+        super().__init__(decoder.plan)
         self.decoder, self._reader, self._batch_size, self._turn = decoder, reader, batch_size, threading.Lock()
         self.on_torch_threads = not isinstance(decoder, ExportedDecoder) or decoder.parts()[0].on_torch_threads
 
@@ -43,7 +42,7 @@ class Generator(Engine):
     def search(self, encoded: Sequence[torch.Tensor], new_tokens: int) -> GreedySearch:
         return GreedySearch(self.decoder, self._reader, encoded, new_tokens)
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         return self.decoder.observe()
 
     @property
@@ -51,16 +50,18 @@ class Generator(Engine):
         with self._turn:
             return super().ran_as if self.plan.inputs else self.decoder.observe()
 
-    def _bytes(self) -> int | None:
-        return self.decoder.size()
+    def weight_bytes(self) -> int | None:
+        return self.decoder.weight_bytes()
 
-    def _unsaved(self) -> list[str]:
-        return self.decoder.unsaved() if isinstance(self.decoder, ExportedDecoder) else super()._unsaved()
+    def unsaved_settings(self) -> list[str]:
+        return (
+            self.decoder.unsaved_settings() if isinstance(self.decoder, ExportedDecoder) else super().unsaved_settings()
+        )
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         return self.decoder.kernel_times(make_call, calls)
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         reader = self._reader
         self.decoder.save(path)
         parts = {"tokenizer": reader.tokenizer, "feature_extractor": reader.feature_extractor}

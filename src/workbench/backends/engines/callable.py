@@ -22,17 +22,17 @@ class CallableEngine(Engine):
 
     def __init__(self, plan: Plan, function: Callable[..., Any], provider: str) -> None:
         super().__init__(plan)
-        self._function, self._provider = function, provider
+        self.function, self._provider = function, provider
         self._direct = not plan.model.flat  # `_run` adds nothing to the function, once it has seen such a call
         self._known: Any = None  # the form of a call that the function took as it was, and left as it was
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._last, self.copied = (args, kwargs), []
+        self.last_call, self.copied = (args, kwargs), []
         given: list[torch.Tensor] = []
         form = form_of(args, kwargs, given)
         with torch.set_grad_enabled(False), arithmetic(self.device, self.precision, self.plan.threads):
             if form == self._known:  # a call can be shorter than its checks, so they are not repeated
-                return self._function(*args, **kwargs)
+                return self.function(*args, **kwargs)
             inputs = self._checked(args, kwargs)
             outputs = self._run(inputs)
         if self._direct:
@@ -53,7 +53,7 @@ class CallableEngine(Engine):
         return inputs
 
     def _run(self, inputs: Inputs) -> Any:
-        return self.plan.model.call(self._function, inputs)
+        return self.plan.model.call(self.function, inputs)
 
     def _ready(self, path: str, value: Any) -> Any:
         value = trees.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
@@ -64,15 +64,15 @@ class CallableEngine(Engine):
             self.copied.append(path)
         return tensor
 
-    def _bytes(self) -> int | None:
-        return weights.module_bytes(self._function) if isinstance(self._function, torch.nn.Module) else None
+    def weight_bytes(self) -> int | None:
+        return weights.module_bytes(self.function) if isinstance(self.function, torch.nn.Module) else None
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         outputs, kernels = watch(lambda: self._run(self.plan.placed(inputs)))
         if self.device != "cpu" and not any(x.is_cuda for x in trees.tensors(outputs).values()):
             return RanAs(self._provider, "unknown", "unknown", caveat="device and precision not observed")
         if not kernels.products and not kernels.others:
             return RanAs(self._provider, self.device, "unknown", caveat="precision not observed")
-        if isinstance(self._function, torch.nn.Module):
-            kernels.weights = weights.count_weights(self._function)
+        if isinstance(self.function, torch.nn.Module):
+            kernels.weights = weights.count_weights(self.function)
         return kernels.summary(self._provider, self.device, self.precision)

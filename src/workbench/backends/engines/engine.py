@@ -24,25 +24,22 @@ from workbench.reports.ran_as import RanAs
 
 
 class Engine(abc.ABC):
-    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device.
-
-    Underscored methods are internal; the rest are public.
-    """
+    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
 
     optimises_itself = False  # the runtime rewrites itself during the first few calls
     on_torch_threads = True  # rather than on a pool of the runtime's own
-    _format: FileFormat | None = None  # that it is saved in
+    file_format: FileFormat | None = None  # that it is saved in
     always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.backend = ""
-        self.precision, self.device, self.notes = plan.runs_at, plan.device, plan.notes
+        self.precision, self.device, self.notes = plan.runs_at, plan.device, plan.log.notes
         self.copied: list[str] = []  # the arguments that the last call had to copy
         self.log = ""
         self._place = torch.empty(0, device=plan.device).device
-        self._last: Any = None  # the arguments of the last call
-        self._threads = torch.get_num_threads()
+        self.last_call: Any = None  # the arguments of the last call
+        self.threads = torch.get_num_threads()
         self.built_for: tuple[str, Any, dict[str, Any]] | None = None  # of `build`: the precision, inputs and settings
 
     def __repr__(self) -> str:
@@ -52,19 +49,19 @@ class Engine(abc.ABC):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     @abc.abstractmethod
-    def _observe(self, inputs: Inputs) -> RanAs: ...
+    def observe(self, inputs: Inputs) -> RanAs: ...
 
-    def _bytes(self) -> int | None:
+    def weight_bytes(self) -> int | None:
         """Of its weights, as the runtime holds them."""
         return None
 
     @property
     def size_mb(self) -> float | None:
         """Of its weights, if that is known."""
-        return None if (size := self._bytes()) is None else size / 1e6
+        return None if (size := self.weight_bytes()) is None else size / 1e6
 
     def unload(self) -> None:
-        """Free the runtime's copy of the model, where `_observe` makes one of its own. It cannot be called again."""
+        """Free the runtime's copy of the model, where `observe` makes one of its own. It cannot be called again."""
         return
 
     def _float_type(self, path: str) -> torch.dtype | None:
@@ -83,13 +80,13 @@ class Engine(abc.ABC):
 
         return trees.map_leaves(place, inputs)
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         raise Unsupported(f"A {self.backend} engine cannot be saved.")
 
     def serving(self) -> Serving:
         raise Unsupported(f"A {self.backend} engine cannot be bundled.")
 
-    def _unsaved(self) -> list[str]:
+    def unsaved_settings(self) -> list[str]:
         """The settings that the verdict depends on, and that its file cannot hold. These are torch's."""
         target = precision_of(self.precision)
         tf32 = f"set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to {target.tf32}"
@@ -97,8 +94,8 @@ class Engine(abc.ABC):
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         """Of every kernel in so many calls. The engine may be slower afterwards."""
-        script, flat = self._format is TORCHSCRIPT, self.plan.model.flat or isinstance(self, FlatEngine)
-        torch_trace.label_layers(getattr(self, "_function", None), flat=flat)
+        script, flat = self.file_format is TORCHSCRIPT, self.plan.model.flat or isinstance(self, FlatEngine)
+        torch_trace.label_layers(getattr(self, "function", None), flat=flat)
         return torch_trace.kernel_times(make_call, calls, self.device, script=script, flat=flat)
 
     @functools.cached_property
@@ -106,13 +103,13 @@ class Engine(abc.ABC):
         """The provider, device and number format, as observed in a run of their own."""
         if self.plan.inputs:
             inputs = min(self.plan.inputs, key=_size)
-        elif self._last:
-            args, kwargs = self._last
+        elif self.last_call:
+            args, kwargs = self.last_call
             inputs = bind(self.plan.model.positional_names(len(args)), args, kwargs)
         else:
             raise WorkbenchError("A loaded engine has no example inputs: call it once before asking what it ran as.")
         with progress.captured() as log, plain_torch(self.device):
-            seen = self._observe(inputs)
+            seen = self.observe(inputs)
         self.log += log.getvalue()
         return seen
 
@@ -124,12 +121,12 @@ class Engine(abc.ABC):
 
     def write(self, path: files.PathLike, made_from: Sequence[str] = ()) -> str:
         """Returns any warning. It replaces neither the model's own files nor those in `made_from`."""
-        if self._format:
-            self._format.check_name(Path(path))
+        if self.file_format:
+            self.file_format.check_name(Path(path))
         made_from = [*made_from, *self.plan.model.source_files()]
         with files.writing(path, made_from) as draft, progress.captured(), plain_torch(self.device):
-            self._save(draft)
-        advice = " and ".join(self._unsaved())
+            self.write_file(draft)
+        advice = " and ".join(self.unsaved_settings())
         return advice and (
             f"{Path(path).name} cannot make its runtime use {self.precision} as the workbench does. "
             f"Where you serve it, {advice}. save_bundle writes these settings, and a script that checks them."
@@ -211,7 +208,7 @@ class FlatEngine(Engine):
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._last = args, kwargs
+        self.last_call = args, kwargs
         tensors = self._ready(args, kwargs)
         try:
             outputs = self._run(tensors)

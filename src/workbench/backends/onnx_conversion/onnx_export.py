@@ -31,7 +31,7 @@ _OLDEST_OPSET = 7  # that ONNX Runtime implements
 def exported(plan: Plan) -> OnnxModel:
     if _holds_a_torchvision_detector(plan.model):
         traced = "torch.export cannot take torchvision's detectors, so it was traced by the exporter with dynamo=False."
-        plan.notes += [Note(traced, Code.TRACED_EXPORT)]
+        plan.log.notes.append(Note(traced, Code.TRACED_EXPORT))
         return cached_file(plan, "tracing to ONNX", functools.partial(_export, export_with=_export_trace), plan.example)
     if not isinstance(plan.model, OnnxModel):
         return cached_file(plan, "exporting to ONNX", _export)
@@ -77,7 +77,7 @@ def _export_any(plan: Plan, path: Path) -> Signature:
     try:
         return _export_program(plan, path)
     except Exception as first:
-        if plan.model.kind != "torchscript" or plan.target.reduced:
+        if not plan.model.is_scripted or plan.target.reduced:
             raise
         try:
             return _export_script(plan, path)

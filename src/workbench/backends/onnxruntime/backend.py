@@ -60,14 +60,14 @@ def failing_node(message: str) -> tuple[str, str]:
 
 
 class OrtEngine(FlatEngine):
-    _format = file_formats.ONNX
+    file_format = file_formats.ONNX
     on_torch_threads = False
     _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take
 
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
         super().__init__(plan, file.signature)
         file = file if file.path.is_symlink() else file.without_links()  # it follows links only as the hub lays them
-        self._file, self._provider, self._settings = file, provider, settings
+        self.file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
         paths = list(self._specs)
@@ -79,8 +79,8 @@ class OrtEngine(FlatEngine):
             obstacle = self._capture()
             self.notes.append(cuda_graph.note(obstacle))
         if not self._graph:
-            self._session = self._open()
-        types = [value.type for value in (*self._session.get_inputs(), *self._session.get_outputs())]
+            self.session = self._open()
+        types = [value.type for value in (*self.session.get_inputs(), *self.session.get_outputs())]
         self._numpy = provider == CPU and not any("bfloat" in kind or "float8" in kind for kind in types)
 
     def _open(self, profile: str = "", optimised: Path | None = None, **extra: Any) -> Any:
@@ -88,7 +88,7 @@ class OrtEngine(FlatEngine):
 
         options = ort.SessionOptions()
         options.log_severity_level = 4  # its errors arrive as exceptions too
-        options.intra_op_num_threads = self._threads  # it would take every core, whatever torch is held to
+        options.intra_op_num_threads = self.threads  # it would take every core, whatever torch is held to
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
         if optimised:
             options.optimized_model_filepath = os.fspath(optimised)
@@ -99,7 +99,7 @@ class OrtEngine(FlatEngine):
         try:
             with progress.native_stderr():
                 session = ort.InferenceSession(
-                    os.fspath(still_cached(self._file.path)), options, providers, enable_fallback=False
+                    os.fspath(still_cached(self.file.path)), options, providers, enable_fallback=False
                 )
         except (MemoryError, WorkbenchError):
             raise
@@ -117,8 +117,8 @@ class OrtEngine(FlatEngine):
         inputs = cuda_graph.static_inputs(self.signature, self.device)
         if inputs is None:
             return "its shapes are dynamic"
-        graph = onnx.load(self._file.path, format="protobuf", load_external_data=False).graph
-        if obstacle := onnx_capture.obstacle_in_file(graph, self._file.input_names):
+        graph = onnx.load(self.file.path, format="protobuf", load_external_data=False).graph
+        if obstacle := onnx_capture.obstacle_in_file(graph, self.file.input_names):
             return obstacle
         try:
             session = self._open(enable_cuda_graph=1)
@@ -128,7 +128,7 @@ class OrtEngine(FlatEngine):
             return obstacle
         values = session.get_outputs()
         outputs = [torch.empty(value.shape, dtype=_dtype(value.type), device=self._place) for value in values]
-        binding = self._bind(session, inputs)
+        binding = self.bind_inputs(session, inputs)
         for value, tensor in zip(values, outputs, strict=True):
             binding.bind_output(value.name, *pointer(tensor))
         uncaptured = ort.RunOptions()
@@ -139,25 +139,25 @@ class OrtEngine(FlatEngine):
         except RuntimeError:
             return "it does not run on buffers of the shapes that its file declares"
         launch.capture()
-        self._session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
+        self.session, self._graph = session, cuda_graph.Replay(launch, inputs, outputs, self._place)
         self.always_copied = tuple(self._specs)
         return ""
 
-    def _bind(self, session: Any, tensors: list[torch.Tensor]) -> Any:
+    def bind_inputs(self, session: Any, tensors: list[torch.Tensor]) -> Any:
         binding = session.io_binding()
         for name, index in self._feeds.items():
             binding.bind_input(name, *pointer(tensors[index]))
         return binding
 
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return self._graph(tensors) if self._graph else self._run_on(self._session, tensors)
+        return self._graph(tensors) if self._graph else self._run_on(self.session, tensors)
 
     def _run_on(self, session: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._numpy:
             feeds = {name: tensors[index].numpy() for name, index in self._feeds.items()}
             return [torch.from_numpy(array.view(array.dtype.str)) for array in session.run(None, feeds)]
-        binding = self._bind(session, tensors)
-        for name in self._file.output_names:
+        binding = self.bind_inputs(session, tensors)
+        for name in self.file.output_names:
             binding.bind_output(name, self._place.type, self._place.index or 0)
         if self._place.type == "cuda":
             torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
@@ -179,17 +179,17 @@ class OrtEngine(FlatEngine):
         super()._raise_clearer(error, tensors)
 
     def unload(self) -> None:
-        self._graph = self._session = None
+        self._graph = self.session = None
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         profile = self._profile(inputs)
         kernels = profile.kernels()
         if precision_of(self.precision).by_layer:
-            kernels.weights = onnx_weights.count_weights(onnx_graph.read(self._file, typed=False).graph)
+            kernels.weights = onnx_weights.count_weights(onnx_graph.read(self.file, typed=False).graph)
         return profile.placed(kernels.summary(self._provider, self.device, self.precision), self._provider)
 
-    def _bytes(self) -> int:
-        return self._file.size()
+    def weight_bytes(self) -> int:
+        return self.file.size()
 
     def _profile(self, inputs: Inputs) -> SessionProfile:
         with cache.Scratch() as folder:
@@ -197,15 +197,19 @@ class OrtEngine(FlatEngine):
             self._run_on(session, self._ready((), self.prepared_inputs(inputs)))
             return SessionProfile(json.loads(Path(session.end_profiling()).read_bytes()))
 
+    def start_profiling(self, prefix: Path, optimised: Path) -> None:
+        """Replace the session with one that writes a profile, and saves its optimised graph."""
+        self._graph, self.session = None, self._open(os.fspath(prefix), optimised)
+
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         return onnx_trace.kernel_times(self, make_call, calls)
 
     def serving(self) -> Serving:
         settings = {"provider": self._provider, "provider_options": self._settings, "optimise": self._optimises}
         package = "onnxruntime" if self._provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
-        return Serving([package], settings | {"threads": self._threads}, _SERVING)
+        return Serving([package], settings | {"threads": self.threads}, _SERVING)
 
-    def _unsaved(self) -> list[str]:
+    def unsaved_settings(self) -> list[str]:
         advice = onnx_int8.needs(self.plan)
         if self._settings.get("use_tf32") == 0:
             advice.append("give the CUDA provider use_tf32=0")
@@ -213,9 +217,9 @@ class OrtEngine(FlatEngine):
             advice.append("set graph_optimization_level to ORT_DISABLE_ALL")
         return advice
 
-    def _save(self, path: Path) -> None:
-        still_cached(self._file.path)
-        model = onnx_graph.read(self._file, typed=False)
+    def write_file(self, path: Path) -> None:
+        still_cached(self.file.path)
+        model = onnx_graph.read(self.file, typed=False)
         model.metadata_props[METADATA_KEY] = replace(self.signature, precision=self.precision).to_json()
         onnx_graph.write_to_ship(model, path)
 
@@ -281,7 +285,7 @@ def run(*tensors):
         return OrtEngine(plan, file, CUDA, {"device_id": device_index(plan), "prefer_nhwc": int(nhwc)})
 
     def decoder(self, plan: Plan) -> Decoder:
-        plan.decoding = False  # its quantised products take fp32 on every device
+        plan = replace(plan, decoding=False)  # Its quantised products take fp32 on every device, and never bf16.
         return OnnxDecoder(plan, self.decoding_parts(plan))
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:

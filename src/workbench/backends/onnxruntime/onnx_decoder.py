@@ -30,12 +30,12 @@ class OnnxDecoder(ExportedDecoder):
         self._inputs["offset"].fill_(offset)
         if self.device != "cpu":
             torch.cuda.current_stream(self.device).synchronize()  # ONNX Runtime has a stream of its own
-        engine._session.run_with_iobinding(self._binding)
+        engine.session.run_with_iobinding(self._binding)
         return self._logits
 
     def _bind(self, engine: Any, inputs: dict[str, Any]) -> None:
-        self._inputs, self._binding = inputs, engine._bind(engine._session, list(trees.tensors(inputs).values()))
-        logits, *present = engine._session.get_outputs()
+        self._inputs, self._binding = inputs, engine.bind_inputs(engine.session, list(trees.tensors(inputs).values()))
+        logits, *present = engine.session.get_outputs()
         shape = len(self.mask), len(inputs["keep"]), logits.shape[-1]
         self._logits = torch.empty(shape, dtype=self.dtype, device=self.device)
         for value, tensor in zip((logits, *present), (self._logits, *self.cache), strict=True):

@@ -1,7 +1,6 @@
 """ONNX Runtime's profiler. On CUDA it sees only the launches, so torch's profiler times the kernels."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,16 +21,15 @@ Launch = tuple[float, float]  # when, and for how long its kernel ran, in micros
 
 
 def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTime]:
-    """It replaces the engine's session."""
     with cache.Scratch() as folder:
         optimised = folder / "optimised.onnx"
-        engine._graph, engine._session = None, engine._open(os.fspath(folder / "profile"), optimised)
+        engine.start_profiling(folder / "profile", optimised)
         call, launches = make_call(), []
         for _ in range(_WARM_UP + calls * (engine.device == "cpu")):
             call()
         if engine.device != "cpu":
-            launches = _launches(call, calls, engine.device, engine._session.get_profiling_start_time_ns())
-        events = json.loads(Path(engine._session.end_profiling()).read_bytes())
+            launches = _launches(call, calls, engine.device, engine.session.get_profiling_start_time_ns())
+        events = json.loads(Path(engine.session.end_profiling()).read_bytes())
         outputs = {x.name: list(x.output) for x in onnx.load(optimised, load_external_data=False).graph.node}
     runs = sorted((x for x in events if x["name"] == "model_run"), key=lambda x: x["ts"])[-calls:]
     nodes, busy_until = [], runs[0]["ts"]
@@ -42,7 +40,7 @@ def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTim
     spent = on_device(nodes, runs, launches) if launches else [x["dur"] for x in nodes]
     operators = {x["name"]: x["args"]["op_name"] for x in nodes}
     kernels = [Kernel(name, kind, [*outputs.get(name, ()), *name.split("+")]) for name, kind in operators.items()]
-    layers = layers_of(kernels, source_of(engine.plan, engine._file))
+    layers = layers_of(kernels, source_of(engine.plan, engine.file))
     return [KernelTime(layers[x["name"]], x["args"]["op_name"], us / 1e3) for x, us in zip(nodes, spent, strict=True)]
 
 

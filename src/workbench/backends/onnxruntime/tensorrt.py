@@ -41,11 +41,11 @@ class TensorRtEngine(OrtEngine):
     def serving(self) -> Serving:
         raise Unsupported("A tensorrt engine cannot be bundled, since its file is compiled where it is served.")
 
-    def _unsaved(self) -> list[str]:
+    def unsaved_settings(self) -> list[str]:
         flags = [f"{name}=True" for name in _FLAGS.values() if self._settings.get(name)]
         return [" with ".join([f"use {PROVIDER}", *flags])]
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         """The profile shows one opaque node: which provider ran it, but not in which format."""
         caveat = "precision not observed"
         if self.precision == "fp32" and not _tf32_is_off():

@@ -73,27 +73,27 @@ def _formats(ports: list[Any]) -> list[str | None]:
 
 
 class OpenVinoEngine(FlatEngine):
-    _format = file_formats.OPENVINO
+    file_format = file_formats.OPENVINO
     on_torch_threads = False
 
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
-        self._ov = runtime()
+        self.openvino = runtime()
         progress.step("compiling with OpenVINO")
-        self._core = self._ov.Core()
+        self._core = self.openvino.Core()
         try:
-            self._file = file.without_links()
-            self._model = self._core.read_model(os.fspath(self._file.path))
+            self.file = file.without_links()
+            self._model = self._core.read_model(os.fspath(self.file.path))
             super().__init__(plan, file.signature or self._own_signature())
             # Left to itself, it picks bf16 wherever the CPU has it.
-            self._config = {
+            self.config = {
                 "INFERENCE_PRECISION_HINT": _HINTS.get(self.precision, "f32"),
                 "PERFORMANCE_HINT": "LATENCY",
             }
-            self._config["INFERENCE_NUM_THREADS"] = str(self._threads)
-            self._compiled = self._compile({})
+            self.config["INFERENCE_NUM_THREADS"] = str(self.threads)
+            self.compiled = self._compile({})
             if self._granted not in (self.precision, "fp32"):  # a CPU without fp16 would take the coarser bf16
-                self._config["INFERENCE_PRECISION_HINT"] = "f32"
-                self._compiled = self._compile({})
+                self.config["INFERENCE_PRECISION_HINT"] = "f32"
+                self.compiled = self._compile({})
         except RuntimeError as error:
             message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
             operators = re.search(
@@ -101,20 +101,20 @@ class OpenVinoEngine(FlatEngine):
             )
             reason = f"it cannot convert {operators[1]}" if operators else one_line(message)
             raise Unsupported(f"OpenVINO cannot take this model: {reason}") from error
-        self._request, self._turn = self._compiled.create_infer_request(), threading.Lock()
-        paths, ports = list(self._specs), self._compiled.inputs
+        self.request, self._turn = self.compiled.create_infer_request(), threading.Lock()
+        paths, ports = list(self._specs), self.compiled.inputs
         order = list(range(len(paths)))
         if len(ports) != len(paths):  # it drops inputs that nothing reads
             order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
-        self._feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
-        self._outputs = [(port, *_types(port.get_element_type())) for port in self._compiled.outputs]
+        self.feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
+        self._outputs = [(port, *_types(port.get_element_type())) for port in self.compiled.outputs]
 
     @property
     def _granted(self) -> str:
-        return _FORMATS[self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
+        return _FORMATS[self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()]
 
     def _compile(self, more: dict[str, Any]) -> Any:
-        return self._core.compile_model(self._model, "CPU", self._config | more)
+        return self._core.compile_model(self._model, "CPU", self.config | more)
 
     def _own_signature(self) -> Signature:
         inputs = {f"input_{index}": Spec() for index in range(len(self._model.inputs))}
@@ -125,22 +125,24 @@ class OpenVinoEngine(FlatEngine):
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Each line counts here: a model's weights push Python out of the processor's caches on every call."""
         feeds = {}
-        for port, (index, kind) in enumerate(self._feeds):
+        for port, (index, kind) in enumerate(self.feeds):
             x = tensors[index]
             if x.dtype in _NOT_IN_NUMPY.values():
-                feeds[port] = self._ov.Tensor(x.reshape(-1).view(torch.uint8).numpy(), self._ov.Shape(x.shape), kind)
+                feeds[port] = self.openvino.Tensor(
+                    x.reshape(-1).view(torch.uint8).numpy(), self.openvino.Shape(x.shape), kind
+                )
             else:
                 feeds[port] = x.numpy()
         with self._turn:  # a request serves one call at a time
-            results = self._request.infer(feeds, share_inputs=True).to_dict()
+            results = self.request.infer(feeds, share_inputs=True).to_dict()
         return [torch.from_numpy(results[port].view(held)).view(dtype) for port, held, dtype in self._outputs]
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         kernels, granted = Kernels(weights=openvino_weights.count_weights(self._model)), self._granted
         heavy = [node for node in self._model.get_ops() if node.get_type_name() in _HEAVY]
         products = {node.get_friendly_name() for node in heavy}
         quantised = {node.get_friendly_name() for node in heavy if openvino_weights.has_integer_operand(node)}
-        for node in self._compiled.get_runtime_model().get_ops():
+        for node in self.compiled.get_runtime_model().get_ops():
             info = node.get_rt_info()
             kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
             inside = products.intersection(info["originalLayersNames"].astype(str).split(","))
@@ -157,34 +159,41 @@ class OpenVinoEngine(FlatEngine):
                 kernels.copied.append(name)
         return kernels.summary("openvino", "cpu", self.precision)
 
-    def _computes_in_its_types(self) -> bool:
+    def computes_in_its_types(self) -> bool:
         """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
         if self.plan.runs_at in _HINTS:
             return self._granted == self.plan.runs_at
-        if isinstance(self._file, OnnxModel):
-            return not self._file.has_halves
+        if isinstance(self.file, OnnxModel):
+            return not self.file.has_halves
         return not openvino_weights.has_half_activations(self._model)
 
-    def _bytes(self) -> int:
-        return self._file.size()
+    def weight_bytes(self) -> int:
+        return self.file.size()
+
+    def start_profiling(self) -> Any:
+        """Replace the request with one that counts each kernel's time, and return its compiled model."""
+        compiled = self._compile({"PERF_COUNT": True})
+        self.request = compiled.create_infer_request()
+        self._outputs = [(port, *_types(port.get_element_type())) for port in compiled.outputs]
+        return compiled
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         return openvino_trace.kernel_times(self, make_call, calls)
 
     def serving(self) -> Serving:
-        return Serving(["openvino"], {"config": self._config, "inputs": [index for index, _ in self._feeds]}, _SERVING)
+        return Serving(["openvino"], {"config": self.config, "inputs": [index for index, _ in self.feeds]}, _SERVING)
 
-    def _unsaved(self) -> list[str]:
+    def unsaved_settings(self) -> list[str]:
         """The CPU plugin reads no precision from a file, and loses the mark for exact nodes on those that it fuses."""
-        hint = self._config["INFERENCE_PRECISION_HINT"]
+        hint = self.config["INFERENCE_PRECISION_HINT"]
         advice = f'pass {{"INFERENCE_PRECISION_HINT": "{hint}"}} to compile_model, or OpenVINO chooses by the CPU'
         return [advice, *onnx_int8.needs(self.plan)]
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         if path.suffix != ".xml":
             raise Unsupported("OpenVINO saves an .xml file with a .bin beside it: give a name that ends in .xml.")
         self._model.set_rt_info(replace(self.signature, precision=self.precision).to_json(), METADATA_KEY)
-        self._ov.save_model(self._model, os.fspath(path), compress_to_fp16=False)
+        self.openvino.save_model(self._model, os.fspath(path), compress_to_fp16=False)
 
 
 class OpenVinoDecoder(ExportedDecoder):
@@ -199,15 +208,17 @@ class OpenVinoDecoder(ExportedDecoder):
         if self._bound != (ids.shape, keep):
             self._inputs, self._bound = self._arguments(ids.clone(), offset, keep), (ids.shape, keep)
             tensors = list(trees.tensors(self._inputs).values())
-            for port, (index, _) in enumerate(engine._feeds):
-                engine._request.set_input_tensor(port, engine._ov.Tensor(tensors[index].numpy(), shared_memory=True))
+            for port, (index, _) in enumerate(engine.feeds):
+                engine.request.set_input_tensor(
+                    port, engine.openvino.Tensor(tensors[index].numpy(), shared_memory=True)
+                )
             for port, held in enumerate(self.cache, 1):
-                engine._request.set_output_tensor(port, engine._ov.Tensor(held.numpy(), shared_memory=True))
+                engine.request.set_output_tensor(port, engine.openvino.Tensor(held.numpy(), shared_memory=True))
         self._inputs["input_ids"].copy_(ids)
         self._inputs["offset"].fill_(offset)
-        engine._request.start_async()  # `infer` would wrap every output on each call
-        engine._request.wait()
-        return torch.from_numpy(engine._request.get_output_tensor(0).data)
+        engine.request.start_async()  # `infer` would wrap every output on each call
+        engine.request.wait()
+        return torch.from_numpy(engine.request.get_output_tensor(0).data)
 
 
 class OpenVino(Backend):

@@ -11,13 +11,11 @@ from workbench.loaders.onnx_file import OnnxModel
 
 
 def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTime]:
-    """It replaces the engine's request. A counter holds the mean of every call so far, so the first is taken out."""
-    compiled = engine._compile({"PERF_COUNT": True})
-    engine._request = compiled.create_infer_request()
-    engine._outputs = [(port, *types) for port, (_, *types) in zip(compiled.outputs, engine._outputs, strict=True)]
+    """A counter holds the mean of every call so far, so the first is taken out."""
+    compiled = engine.start_profiling()
 
     def means() -> dict[str, float]:
-        counters = (x for x in engine._request.profiling_info if x.status.name == "EXECUTED")
+        counters = (x for x in engine.request.profiling_info if x.status.name == "EXECUTED")
         return {x.node_name: 1e3 * x.real_time.total_seconds() for x in counters}
 
     call = make_call()
@@ -34,7 +32,7 @@ def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTim
         if (name := node.get_friendly_name()) in spent:
             operator, fused = (node.get_rt_info()[key].astype(str) for key in ("layerType", "originalLayersNames"))
             kernels.append(Kernel(name, operator, [*fused.split(","), name]))
-    file = engine._file if isinstance(engine._file, OnnxModel) else None
+    file = engine.file if isinstance(engine.file, OnnxModel) else None
     has_source = not isinstance(engine.plan.model, OpenVinoModel)
     layers = layers_of(kernels, source_of(engine.plan, file) if has_source else ir.Graph([], [], nodes=[]))
     return [KernelTime(layers[x.name], x.operator, spent[x.name]) for x in kernels] * calls

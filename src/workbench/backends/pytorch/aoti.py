@@ -36,11 +36,11 @@ class AotiEngine(FlatEngine):
 
     def __init__(self, plan: Plan, file: AotiModel) -> None:
         # A private copy: it outlives the cache entry, and dlopen would reuse an older library of the same path.
-        self._folder, self._file = cache.Scratch(), file
+        self._folder, self.file = cache.Scratch(), file
         self._path = Path(shutil.copyfile(file.path, self._folder.path / ("model.so" if file.bare else "model.pt2")))
         self._runner = _open(self._path, file.bare, torch.empty(0, device=plan.device).device)
         self._foreign = file.signature is None
-        self._format = file_formats.AOTI_LIBRARY if file.bare else file_formats.AOTI
+        self.file_format = file_formats.AOTI_LIBRARY if file.bare else file_formats.AOTI
         super().__init__(plan, file.signature or _call_signature(self._runner))
         self._call: Runner = self._first_call
 
@@ -60,9 +60,9 @@ class AotiEngine(FlatEngine):
         self._call = self._launch
         if self.device != "cpu":
             buffers = cuda_graph.static_inputs(self.signature, self.device)
-            obstacle = self._file.metadata.get("capture_obstacle", "the workbench did not build this file")
-            if self._file.bare or buffers is None:
-                obstacle = obstacle or ("it is a bare library" if self._file.bare else "its shapes are dynamic")
+            obstacle = self.file.metadata.get("capture_obstacle", "the workbench did not build this file")
+            if self.file.bare or buffers is None:
+                obstacle = obstacle or ("it is a bare library" if self.file.bare else "its shapes are dynamic")
             if not obstacle:
                 try:
                     with torch.cuda.device(self._place), plain_torch(self.device):
@@ -81,31 +81,31 @@ class AotiEngine(FlatEngine):
             ) from None
         super()._raise_clearer(error, tensors)
 
-    def _bytes(self) -> int:
+    def weight_bytes(self) -> int:
         return self._path.stat().st_size
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         if self._foreign:
             return RanAs("aotinductor", self.device, "as compiled")
-        return Kernels(**json.loads(self._file.metadata["kernels"])).summary("aotinductor", self.device, self.precision)
+        return Kernels(**json.loads(self.file.metadata["kernels"])).summary("aotinductor", self.device, self.precision)
 
     def serving(self) -> Serving:
-        if self._file.bare:
+        if self.file.bare:
             raise Unsupported("A bare library cannot be bundled: use its .pt2 package.")
         opening, imports = "torch._inductor.aoti_load_package(str(path))", "import torch._inductor.codecache\n"
-        return with_torch(self.plan, self._threads, opening, imports)
+        return with_torch(self.plan, self.threads, opening, imports)
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         raise Unsupported("An AOTInductor library does not report its kernels. Profile compile, which has the same.")
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         """A name that ends in .so gets the bare library."""
-        if self._file.bare or path.suffix != ".so":
+        if self.file.bare or path.suffix != ".so":
             shutil.copyfile(self._path, path)
             return
         with zipfile.ZipFile(self._path) as package:
             library = next(name for name in package.namelist() if name.endswith(".so"))
-            path.write_bytes(package.read(library) + TRAILER + json.dumps(self._file.metadata).encode())
+            path.write_bytes(package.read(library) + TRAILER + json.dumps(self.file.metadata).encode())
 
 
 def _open(path: Path, bare: bool, device: torch.device) -> Any:

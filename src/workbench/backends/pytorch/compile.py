@@ -54,7 +54,7 @@ class InductorBackend(TorchBackend):
 
 
 def _by_kernel(plan: Plan, make_call: MakeCall, calls: int) -> list[KernelTime]:
-    plan.notes.append(
+    plan.log.notes.append(
         "Inductor's kernels do not know their modules, so the rows are kernels. Profile eager for layers."
     )
     found = torch_trace.kernel_times(make_call, calls, plan.device, script=False, flat=False)
@@ -68,7 +68,7 @@ class CompiledEngine(ModuleEngine):
     def __init__(self, plan: Plan) -> None:
         self._settings, self._graphs, self._shapes = inductor_settings(plan, mutates=probe(plan).mutates), 0, set[Any]()
         # Dynamo cannot see into TorchScript, so it gets the exported graph.
-        program, self._flat = export.program(plan) if plan.model.kind == "torchscript" else (None, None)
+        program, self._flat = export.program(plan) if plan.model.is_scripted else (None, None)
         compiled = torch.compile(program.module() if program else prepare(plan), backend=self._compile)
         super().__init__(plan, compiled, "inductor")
         self._direct &= self._flat is None
@@ -76,7 +76,7 @@ class CompiledEngine(ModuleEngine):
     def _call(self, inputs: Inputs) -> Any:
         if self._flat is None:
             return super()._run(inputs)
-        return self._flat.unflatten(export.as_list(self._function(*self._flat.flatten(inputs).values())))
+        return self._flat.unflatten(export.as_list(self.function(*self._flat.flatten(inputs).values())))
 
     def _compile(self, graph: torch.fx.GraphModule, example: list[Any]) -> Any:
         from torch._inductor.compile_fx import compile_fx
@@ -107,27 +107,27 @@ class CompiledEngine(ModuleEngine):
         self._shapes.add(shapes)
         return outputs
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         if not self._shapes:
-            return CompiledEngine(self.plan)._observe_first_call(inputs)
+            return CompiledEngine(self.plan).observe_first_call(inputs)
         if not self._graphs:
             raise Unsupported("torch.compile found nothing that it could compile, so the model ran in eager")
         if self._graphs > len(self._shapes):
             broken = f"The model compiled as {self._graphs} graphs, with eager Python between them."
             self.notes.append(Note(broken, Code.GRAPH_BREAKS))
-        return super()._observe(inputs)
+        return super().observe(inputs)
 
     def serving(self) -> Serving:
         opening = f"torch.compile(torch.export.load(path).module(), options={self._settings!r})"
-        return with_torch(self.plan, self._threads, opening)
+        return with_torch(self.plan, self.threads, opening)
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         self._settings |= _NAMED_KERNELS
         return _by_kernel(self.plan, make_call, calls)
 
-    def _observe_first_call(self, inputs: Inputs) -> RanAs:
+    def observe_first_call(self, inputs: Inputs) -> RanAs:
         self(**self.plan.placed(inputs))
-        return self._observe(inputs)
+        return self.observe(inputs)
 
 
 class CompiledDecoder(ModuleDecoder):
@@ -144,7 +144,7 @@ class CompiledDecoder(ModuleDecoder):
         self._buffers: Any = None  # their shapes
         self._replay: Runner | None = None
         if on_gpu:
-            plan.notes.append(cuda_graph.note(""))
+            plan.log.notes.append(cuda_graph.note(""))
 
     def capacity(self, positions: int) -> int:
         """Few sizes, since each is compiled."""
@@ -186,7 +186,7 @@ class CompiledDecoder(ModuleDecoder):
         progress.step("compiling the decoding step")
         dynamic = None if self.device == "cpu" else False
         if self._compiled is None:
-            self._compiled = torch.compile(self._step, options=self._settings, dynamic=dynamic)
+            self._compiled = torch.compile(self.step_module, options=self._settings, dynamic=dynamic)
         with progress.captured(), config.patch(_LIMITS), export.as_unsupported("Inductor"):
             self._launch([])
 
@@ -199,6 +199,6 @@ class Compile(InductorBackend):
         return CompiledEngine(plan)
 
     def decoder(self, plan: Plan) -> Decoder:
-        if plan.model.kind != "torch":
+        if not plan.model.is_python:
             return super().decoder(plan)
         return CompiledDecoder(plan, lambda: Eager().decoding_parts(plan))

@@ -28,11 +28,11 @@ class ModuleEngine(CallableEngine):
     """A torch module, observed on a fresh copy so that its state is left alone."""
 
     _fused = False
-    _format = file_formats.EXPORTED
+    file_format = file_formats.EXPORTED
 
     def unload(self) -> None:
         if not self._is_observed_in_place:
-            del self._function
+            del self.function
 
     @property
     def _is_observed_in_place(self) -> bool:
@@ -40,17 +40,17 @@ class ModuleEngine(CallableEngine):
         model = self.plan.model
         return not self._fused and getattr(model, "from_transformers", False) and model.is_large
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         if self._is_observed_in_place:
-            return super()._observe(inputs)
+            return super().observe(inputs)
         kernels = probe(self.plan, inputs).kernels
         kernels.fused = self._fused
         return kernels.summary(self._provider, self.device, self.precision)
 
     def serving(self) -> Serving:
-        return with_torch(self.plan, self._threads, "torch.export.load(path).module()")
+        return with_torch(self.plan, self.threads, "torch.export.load(path).module()")
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         if not self.plan.inputs:
             path.write_bytes(self.plan.model.data)  # type: ignore[attr-defined]
             return
@@ -61,7 +61,7 @@ class ModuleEngine(CallableEngine):
 class ScriptEngine(CallableEngine):
     """A TorchScript file or IR, as it is."""
 
-    _format = file_formats.TORCHSCRIPT
+    file_format = file_formats.TORCHSCRIPT
 
     def __init__(self, plan: Plan, *, optimise: bool) -> None:
         super().__init__(plan, self._script(plan), "torchscript" if optimise else "eager")
@@ -79,14 +79,14 @@ class ScriptEngine(CallableEngine):
         with torch.jit.optimized_execution(self.optimises_itself):
             return super()._run(inputs)
 
-    def _observe(self, inputs: Inputs) -> RanAs:
+    def observe(self, inputs: Inputs) -> RanAs:
         fresh = ScriptEngine(self.plan, optimise=False)
         return watch(lambda: fresh(**self.plan.placed(inputs)))[1].summary(self._provider, self.device, self.precision)
 
     def serving(self) -> Serving:
         return script_serving(self, optimise=self.optimises_itself)
 
-    def _save(self, path: Path) -> None:
+    def write_file(self, path: Path) -> None:
         saved = self.plan.model.signature if self.plan.model.flat else None
         extra = {METADATA_KEY: saved.to_json()} if saved else {}
         copy_without_debug_records(io.BytesIO(self._script(self.plan).save_to_buffer(_extra_files=extra)), path)
@@ -95,7 +95,7 @@ class ScriptEngine(CallableEngine):
 def script_serving(engine: Engine, *, optimise: bool) -> Serving:
     imports = JIT_LOAD_SOURCE.replace("import load", "import load as load_script") + "\n"
     context = f"torch.jit.optimized_execution({optimise})"
-    return with_torch(engine.plan, engine._threads, "load_script(path)", imports, context)
+    return with_torch(engine.plan, engine.threads, "load_script(path)", imports, context)
 
 
 class Eager(TorchBackend):
@@ -104,12 +104,12 @@ class Eager(TorchBackend):
     script = ("piece.pt2", "run = torch.export.load(FILE).module()")
 
     def build(self, plan: Plan) -> Engine:
-        if plan.model.kind == "torchscript":
+        if plan.model.is_scripted:
             return ScriptEngine(plan, optimise=False)
         return ModuleEngine(plan, prepare(plan), self.name)
 
     def suffix(self, model: Model) -> str:
-        return ".pt" if model.kind == "torchscript" else ".pt2"
+        return ".pt" if model.is_scripted else ".pt2"
 
     def is_reference(self, model: Model) -> bool:
         return True

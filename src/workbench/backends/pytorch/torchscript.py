@@ -35,10 +35,10 @@ _FROZEN = (
 
 class TraceEngine(FlatEngine):
     _strided = optimises_itself = True
-    _format = file_formats.TORCHSCRIPT
+    file_format = file_formats.TORCHSCRIPT
 
     def __init__(self, plan: Plan, file: Path) -> None:
-        self._file, extra = file, {METADATA_KEY: b""}
+        self.file, extra = file, {METADATA_KEY: b""}
         self._script = jit_load(file, _extra_files=extra)
         super().__init__(plan, Signature.from_json(extra[METADATA_KEY]))
 
@@ -51,25 +51,27 @@ class TraceEngine(FlatEngine):
         ):
             return as_list(self._script(*tensors))
 
-    def _bytes(self) -> int:
+    def weight_bytes(self) -> int:
         return module_bytes(self._script)
 
     def unload(self) -> None:
         del self._script
 
-    def _observe(self, inputs: Inputs) -> RanAs:
-        fresh, tensors = jit_load(still_cached(self._file)), self._ready((), self.plan.placed(inputs))
+    def observe(self, inputs: Inputs) -> RanAs:
+        fresh, tensors = jit_load(still_cached(self.file)), self._ready((), self.plan.placed(inputs))
         with torch.jit.optimized_execution(False):
             return watch(lambda: fresh(*tensors))[1].summary("torchscript", self.device, self.precision)
 
     def serving(self) -> Serving:
         return script_serving(self, optimise=self.plan.options.get("runtime_optimiser", True))
 
-    def _unsaved(self) -> list[str]:
-        return super()._unsaved() + ["run it under torch.jit.optimized_execution(False)"] * bool(self.plan.options)
+    def unsaved_settings(self) -> list[str]:
+        return super().unsaved_settings() + ["run it under torch.jit.optimized_execution(False)"] * bool(
+            self.plan.options
+        )
 
-    def _save(self, path: Path) -> None:
-        copy_without_debug_records(still_cached(self._file), path)
+    def write_file(self, path: Path) -> None:
+        copy_without_debug_records(still_cached(self.file), path)
 
 
 class TorchScript(TorchBackend):
@@ -81,17 +83,17 @@ class TorchScript(TorchBackend):
     switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)
 
     def build(self, plan: Plan) -> Engine:
-        if plan.model.kind == "torchscript":
+        if plan.model.is_scripted:
             return ScriptEngine(plan, optimise=plan.options.get("runtime_optimiser", True))
         # A trace keeps whichever branch the example's values took, so they are part of the key.
         with progress.captured(echo=True) as log:
             folder = plan.cached("tracing", lambda folder: _trace(plan, folder), plan.example)
         if re.search("TracerWarning: (Converting|Iterating|Using len)", log.getvalue()):
-            plan.notes.append(Note(_FROZEN, Code.FROZEN_VALUE))
+            plan.log.notes.append(Note(_FROZEN, Code.FROZEN_VALUE))
         return TraceEngine(plan, folder / "model.pt")
 
     def is_reference(self, model: Model) -> bool:
-        return model.kind == "torchscript"
+        return model.is_scripted
 
 
 def _trace(plan: Plan, folder: Path) -> None:

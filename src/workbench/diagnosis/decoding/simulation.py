@@ -46,7 +46,7 @@ class RoundingSimulation:
         self._engine = workload.build(model, Trial(registry.native(model), "fp32", trial.device))
         assert isinstance(self._engine, Generator) and isinstance(self._engine.decoder, ModuleDecoder)
         self.decoder = self._engine.decoder
-        module = torch_weights.with_plain_linears(self.decoder._step.get_submodule("model"))
+        module = torch_weights.with_plain_linears(self.decoder.step_module.get_submodule("model"))
         self.layers = linear_layers(module)
         self._formats: list[dict[str, Any]] = [{}, {}]  # as asked, and when kept
         if self._target.quantised:

@@ -86,5 +86,5 @@ def _save_engine(engine: Generator, path: Path) -> Checks:
     engine.write(path)
     step, *encoder = (part.serving() for part in engine.decoder.parts())
     held = "float16" if engine.decoder.dtype.itemsize == 2 and not step.settings.get("bf16") else "float32"
-    settings = {"cache": engine.decoder._shapes, "cache_type": held}
+    settings = {"cache": engine.decoder.cache_shapes, "cache_type": held}
     return Checks(step, settings | {"encoder_runtime": encoder[0].settings if encoder else None}, _CHECK)

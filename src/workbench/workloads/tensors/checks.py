@@ -96,9 +96,7 @@ def _save_engine(engine: Engine, samples: list[Sample], path: Path) -> tuple[Che
     if signature:
         outputs = trees.leaves(signature.outputs, "output")
         contents.settings["outputs"] = [name for name, leaf in outputs.items() if isinstance(leaf, Spec)]
-    if saved.kind in ("torchscript", "exported", "aoti") and not (
-        saved.flat or saved.kind == "aoti" and saved.signature
-    ):
+    if saved.takes_nested_arguments:
         slots = trees.with_tensors(calls[0], [_Slot(index) for index in range(len(specs))])  # type: ignore[misc]
         contents.arguments = engine.plan.model.call(lambda *args, **named: f"*{args!r}, **{named!r}", slots)
     return contents, [list(tensors.values()) for tensors in flat]

@@ -65,7 +65,7 @@ class ReferenceRuns:
             check_reference(outcome)
         else:  # The model's own run only tells whether it is random, and how noisy.
             raised = outcome.failure is WorkbenchError and not outcome.crashed
-            self.runtime_refuses = raised and original.kind == "onnx"
+            self.runtime_refuses = raised and original.has_editable_graph
             reference = reference.with_outputs(expected)
             reference.stateful |= bool(original.device) and original.declares_state is None  # Nothing can tell.
         if setup.other:
