@@ -8,6 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError
+from workbench.judging import tasks as _tasks  # noqa: F401  (it fills the registry of tasks)
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -13,7 +13,8 @@ from workbench.workers import ahead, forkserver, supervisor
 
 
 def children():
-    return [x for x in psutil.Process(forkserver._running().process.pid).children() if x.status() != "zombie"]
+    with forkserver.reserved() as server:
+        return [x for x in psutil.Process(server.process.pid).children() if x.status() != "zombie"]
 
 
 def run(function, *arguments):

@@ -5,6 +5,7 @@ from typing import Any
 
 import workbench as wb
 from workbench.core import files
+from workbench.core.tasks import TASKS
 
 
 def model_arguments() -> argparse.ArgumentParser:
@@ -21,9 +22,7 @@ def model_arguments() -> argparse.ArgumentParser:
     model.add_argument("--chat", action="store_true", help="put each prompt in the chat template")
     model.add_argument("--max-kl", metavar="K", type=float, help="the mean KL divergence allowed, in nats")
     model.add_argument("--reference-precision", metavar="P", help="bf16 or fp16, where fp32 does not fit")
-    model.add_argument(
-        "--task", metavar="T", help="classification, embedding, detection, segmentation or transcription"
-    )
+    model.add_argument("--task", metavar="T", help=f"one of {', '.join(TASKS)}")
     model.add_argument("--max-drop", metavar="D", type=float, help="the share of the metric that may be lost")
     model.add_argument("--column", metavar="NAME", action="append", help="the table's column of inputs; repeatable")
     model.add_argument("--label", metavar="NAME", help="the table's column of labels")

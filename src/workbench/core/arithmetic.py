@@ -13,7 +13,7 @@ FLOAT_FORMATS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "f
 
 
 def arithmetic(device: str, precision: str, threads: int | None = None) -> AbstractContextManager[Any]:
-    """The context in which fp32 means fp32, and tf32 means TF32."""
+    """Set torch's switches so that fp32 means fp32, and tf32 means TF32."""
     if threads and threads != torch.get_num_threads():
         return with_threads(threads, arithmetic(device, precision))
     if device == "cpu" and torch_compat.cpu_fp32_is_exact():
@@ -23,7 +23,7 @@ def arithmetic(device: str, precision: str, threads: int | None = None) -> Abstr
 
 @contextmanager
 def with_threads(count: int | None, inner: AbstractContextManager[Any] | None = None) -> Iterator[None]:
-    """None leaves torch's count as it is."""
+    """Enter `inner` with this many threads. None leaves torch's count as it is."""
     before = torch.get_num_threads()
     try:
         if count:

@@ -63,12 +63,12 @@ def limit() -> float:
 
 
 def used() -> int:
-    """How many bytes the builds take."""
+    """Return how many bytes the builds take."""
     return sum(map(_size, _entries()))
 
 
 def _entries() -> list[Path]:
-    """The folders that `fetch` wrote. The cache may be in a place that holds other things too."""
+    """List the folders that `fetch` wrote. The cache may be in a place that holds other things too."""
     found = []
     for seal in (folder().absolute() / "builds").glob(f"*/{_SEAL}"):
         with contextlib.suppress(OSError):
@@ -95,7 +95,7 @@ def _checksum(entry: Path) -> str:
 
 
 def fetch(key: str, make: Callable[[Path], object]) -> Path:
-    """The folder of the build named `key`. If it is absent or damaged, `make` fills an empty one first."""
+    """Return the folder of the build `key`. If it is absent or damaged, `make` fills an empty one first."""
     builds = folder().absolute() / "builds"
     if _is_whole(builds / key):
         with contextlib.suppress(OSError):
@@ -118,7 +118,7 @@ def fetch(key: str, make: Callable[[Path], object]) -> Path:
 
 @functools.cache
 def _spare(process: int) -> Scratch:
-    """Holds a process's builds while the cache is read-only or full."""
+    """Return a folder that holds a process's builds while the cache is read-only or full."""
     return Scratch()
 
 

@@ -90,5 +90,5 @@ class Note(str):
 
 
 def code_of(note: str) -> str:
-    """Empty for a note from a user's own backend, or from a report of format 1."""
+    """Return a note's code. A note from a user's own backend, or from a report of format 1, has an empty one."""
     return getattr(note, "code", "")

@@ -42,7 +42,7 @@ def thread_count(given: Any) -> int | None:
 
 
 def cores() -> int:
-    """That this process may use."""
+    """Return how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -52,4 +52,5 @@ def hardware(device: str) -> str:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {cores()} core{'s' * (cores() > 1)})"
+    count = f"{cores()} cores" if cores() > 1 else "1 core"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {count})"

@@ -13,7 +13,7 @@ from workbench.core.errors import WorkbenchError
 
 
 class DiskList:
-    """Its file goes along in a snapshot. Tensors in it must be on the CPU, and own their memory."""
+    """A list in a file, which goes along in a snapshot. Its tensors must be on the CPU, and own their memory."""
 
     def __init__(self) -> None:
         self._folder = cache.Scratch()

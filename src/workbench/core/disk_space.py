@@ -14,7 +14,7 @@ _LAST_BYTES = 64 * 1024  # a failed write may leave a few blocks free
 
 
 def full_folder_error() -> WorkbenchError:
-    """The temporary folder has no room for a copy of the model, the data or a build."""
+    """Return the error for a temporary folder that has no room for a copy of the model, the data or a build."""
     message = f"The temporary folder {tempfile.gettempdir()} is full. Free some space, or set TMPDIR to a larger disk."
     return WorkbenchError(message, code=Code.TEMPORARY_FOLDER_FULL)
 
@@ -27,7 +27,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def says_no_room(error: BaseException) -> bool:
-    """Compilers and C++ libraries pass on the system's message without its number."""
+    """Say whether an error reports a full disk. Compilers and C++ libraries give the message without its number."""
     return any(os.strerror(number) in str(link) for link in _chain(error) for number in _NO_ROOM)
 
 

@@ -17,7 +17,7 @@ def number(variable: str, unit: str, default: float) -> float:
 
 
 def gigabytes(variable: str, default: float) -> float:
-    """A number of bytes, from a variable that counts gigabytes."""
+    """Return a number of bytes, from a variable that counts gigabytes."""
     return 1e9 * number(variable, "gigabytes", default / 1e9)
 
 

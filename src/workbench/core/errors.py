@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 
 class WorkbenchError(Exception):
-    """Base of every error that a user can cause."""
+    """The base class of every error that a user can cause."""
 
     def __init__(self, *message: object, code: str = "") -> None:
         super().__init__(*message)
@@ -37,7 +37,7 @@ class Cancelled(WorkbenchError):
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:
-    """The start of an error's message, without colours or line breaks."""
+    """Return the start of an error's message, without colours or line breaks."""
     text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split())
     if isinstance(error, BaseException) and not isinstance(error, WorkbenchError):
         if "Traceback of TorchScript" in text:  # the cause comes last, after a listing of the code
@@ -48,7 +48,7 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The error that started a chain; exporters wrap it in pages of advice."""
+    """Return the error that started a chain. Exporters wrap it in pages of advice."""
     return root_cause(error.__cause__) if error.__cause__ else error
 
 

@@ -20,7 +20,7 @@ PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  
 
 
 def existing(given: PathLike) -> Path:
-    """The path of a folder, or of a file that really has content."""
+    """Return the path of a folder, or of a file that really has content, and raise for anything else."""
     path = Path(given).expanduser().absolute()
     if not os.path.exists(path):
         raise WorkbenchError(f"There is no file {path}: check its name and its folder.")
@@ -34,7 +34,7 @@ def existing(given: PathLike) -> Path:
 
 
 def stamp(given: PathLike) -> list[tuple[str, int, int]]:
-    """Changes when the file does, or any file in the folder. It also takes `file.py:name`."""
+    """Return a value that changes when the file does, or any file in the folder. It also takes `file.py:name`."""
     text = os.path.abspath(os.path.expanduser(given))
     path = Path(text if os.path.exists(text) or ".py:" not in text else text.rpartition(":")[0])
     found = sorted(path.rglob("*")) if os.fspath(given) and os.path.isdir(path) else [path]
@@ -51,7 +51,7 @@ def first_bytes(path: Path, count: int = 4096) -> bytes:
 
 @contextmanager
 def draft_in(parent: Path | None) -> Iterator[Path]:
-    """A hidden folder that is removed afterwards, even if this process is killed. None is the temporary folder."""
+    """Yield a hidden folder that is removed even if this process is killed. None means the temporary folder."""
     draft = tempfile.TemporaryDirectory(dir=parent, prefix=".writing-")
     path = os.path.abspath(draft.name)
     try:
@@ -65,7 +65,7 @@ def draft_in(parent: Path | None) -> Iterator[Path]:
 
 @contextmanager
 def writing(given: PathLike, made_from: Iterable[str] = ()) -> Iterator[Path]:
-    """A place to write a file and its sidecars; they replace what is at `given` only once they are complete.
+    """Yield a place to write a file and its sidecars. They replace what is at `given` once they are complete.
 
     As with a plain write, a link at `given` is followed, and a file keeps its permissions. A link in the place of a
     sidecar is replaced, since nobody named its target. None of the files `made_from` is ever replaced.
@@ -92,7 +92,7 @@ def writing(given: PathLike, made_from: Iterable[str] = ()) -> Iterator[Path]:
 
 
 def _is_special(path: Path) -> bool:
-    """Such as /dev/stdout, or a pipe."""
+    """Say whether a path is a device or a pipe, such as /dev/stdout."""
     return path.exists() and not path.is_file()
 
 
@@ -123,7 +123,7 @@ def _copy_into(path: Path, new: Path) -> None:
 
 
 class _PatientFile(io.FileIO):
-    """Keeps the first failed write for later, and drops the rest."""
+    """A file that keeps the error of its first failed write for later, and drops all further writes."""
 
     error: OSError | None = None
 
@@ -140,7 +140,7 @@ class _PatientFile(io.FileIO):
 
 @contextmanager
 def for_torch(path: Path) -> Iterator[io.FileIO]:
-    """A file for torch's archive writer, which aborts the process if a write fails while it cleans up."""
+    """Open a file for torch's archive writer, which aborts the process if a write fails while it cleans up."""
     with _PatientFile(path, "wb") as file:
         yield file
     if file.error:
@@ -148,14 +148,14 @@ def for_torch(path: Path) -> Iterator[io.FileIO]:
 
 
 def format_of(given: PathLike) -> str:
-    """Of one of the workbench's own JSON files; empty for anything else."""
+    """Return the format of one of the workbench's own JSON files, and an empty text for any other file."""
     with suppress(ValueError, OSError, AttributeError):
         return str(json.loads(existing(given).read_bytes()).get("format", ""))
     return ""
 
 
 def read_json(given: PathLike, format_: str, version: int) -> tuple[int, dict[str, Any]]:
-    """The version of one of the workbench's own JSON files, which is at most `version`, and its other content."""
+    """Read one of the workbench's own JSON files. Return its version, which is at most `version`, and the rest."""
     path = existing(given)
     try:
         data = json.loads(path.read_bytes())

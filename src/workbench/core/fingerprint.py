@@ -36,7 +36,7 @@ class _Unreadable(Exception):
 
 
 def is_user_module(name: str | None) -> bool:
-    """Is this code that its user may be editing, as opposed to an installed library?"""
+    """Say whether this is code that its user may be editing, as opposed to an installed library."""
     module = sys.modules.get(name or "")
     if module is None or name == "__main__":
         return True
@@ -50,7 +50,7 @@ def is_user_module(name: str | None) -> bool:
 
 
 def user_modules() -> Iterator[tuple[str, types.ModuleType]]:
-    """Those that are loaded. A kernel has thousands of other modules, so each of them is looked at only once."""
+    """Return the user's loaded modules. A kernel has thousands of others, so each is looked at only once."""
     for name, module in sys.modules.copy().items():
         if _libraries.get(name) is module:
             continue
@@ -61,7 +61,7 @@ def user_modules() -> Iterator[tuple[str, types.ModuleType]]:
 
 
 def patches(cls: type) -> dict[str, types.FunctionType]:
-    """The methods of a library's class that the user has replaced with their own."""
+    """Return the methods of a library's class that the user has replaced with their own."""
     methods = {name: value for name, value in vars(cls).items() if isinstance(value, types.FunctionType)}
     return {name: value for name, value in methods.items() if is_user_module(value.__globals__.get("__name__"))}
 
@@ -187,7 +187,7 @@ class _Hasher:
 
 
 def known_fingerprint(*values: Any) -> str | None:
-    """Equal for equal content, in any process. None if some of the content cannot be read."""
+    """Return a digest that is equal for equal content in any process, or None if some content cannot be read."""
     hasher = _Hasher()
     try:
         hasher.feed(values)
@@ -197,5 +197,5 @@ def known_fingerprint(*values: Any) -> str | None:
 
 
 def fingerprint(*values: Any) -> str:
-    """For a cache key: content that cannot be read gets a digest that never recurs."""
+    """Return a digest for a cache key. Content that cannot be read gets one that never recurs."""
     return known_fingerprint(*values) or uuid.uuid4().hex

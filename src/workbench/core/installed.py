@@ -15,7 +15,7 @@ _INSTALLED = tuple(
 
 
 def is_user_file(file: str) -> bool:
-    """Whether this is Python source that no installer put there."""
+    """Say whether this is Python source that no installer put there."""
     return file.startswith("/") and file.endswith(".py") and not is_installed(file)
 
 
@@ -36,7 +36,7 @@ def is_installed(file: str) -> bool:
 
 @functools.lru_cache(256)
 def _recorded(folder: Path, modified: int) -> set[str]:
-    """The files that were installed into a folder. A namespace package is listed as if it had an `__init__.py`."""
+    """Return the files that were installed into a folder. A namespace package counts as its `__init__.py`."""
     files: set[str] = set()
     for record in folder.glob("*.dist-info/RECORD"):
         with suppress(OSError, csv.Error), record.open(encoding="utf-8", errors="replace", newline="") as lines:

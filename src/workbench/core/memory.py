@@ -10,7 +10,7 @@ from workbench.core.errors import InputError
 
 
 def total() -> int:
-    """The machine's memory, or the container's if that is less."""
+    """Return the machine's memory, or the container's if that is less."""
     with contextlib.suppress(OSError, ValueError):
         return min(int(Path("/sys/fs/cgroup/memory.max").read_text()), psutil.virtual_memory().total)
     return psutil.virtual_memory().total

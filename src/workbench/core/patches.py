@@ -55,7 +55,7 @@ def _subclasses(kind: Any) -> Iterator[type]:
 
 
 def _home(value: Any) -> Any:
-    """The name of the module that a callable's code is from."""
+    """Return the name of the module that a callable's code is from."""
     kind = type(value)
     if kind is types.FunctionType:
         return value.__globals__.get("__name__")
@@ -65,7 +65,7 @@ def _home(value: Any) -> Any:
 
 
 def _is_alias(name: str, value: Any) -> bool:
-    """As after `F.gelu = torch.tanh`, or `F.gelu = partial(F.gelu, approximate="tanh")`."""
+    """Say whether a name now stands for another library function, as after `F.gelu = torch.tanh` or a `partial`."""
     if name.startswith("_"):
         return False
     if type(value) not in (types.FunctionType, types.BuiltinFunctionType):

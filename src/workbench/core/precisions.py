@@ -46,22 +46,22 @@ class Precision:
 
     @property
     def bits(self) -> int:
-        """Of one weight."""
+        """The number of bits in one weight."""
         return int(re.sub(r"\D", "", self.weights or self.float_type))
 
     @property
     def kept_as(self) -> str:
-        """Where a repair leaves its layers, for a sentence."""
+        """The words for the format in which a repair leaves its layers."""
         return "at 8 bits" if self.wider else "in fp32"
 
     @property
     def repairable(self) -> bool:
-        """Some layers can be kept in a wider format."""
+        """Say whether some layers can be kept in a wider format."""
         return self.half or self.quantised
 
     @property
     def reduced(self) -> bool:
-        """It has fewer digits than fp32."""
+        """Say whether this precision has fewer digits than fp32."""
         return self.repairable or self.tf32
 
     @property
@@ -70,7 +70,7 @@ class Precision:
 
 
 def _quantised(name: str, weights: str, rounding: float, min_sqnr_db: float, **more: Any) -> Precision:
-    """All have one limit on the KL divergence, since a text is no better for coming from fewer bits."""
+    """Define a quantised precision. All share one limit on the KL divergence, since fewer bits excuse no worse text."""
     return Precision(name, weights, "float32", None, 0.7, rounding, min_sqnr_db, weights, max_kl=0.05, **more)
 
 
@@ -115,14 +115,15 @@ def precision_name(given: "str | torch.dtype") -> str:
 
 
 def float_precision(dtype: object) -> Precision | None:
-    """The precision that casts to this type."""
+    """Return the precision that casts to this type."""
     return _BY_NAME.get(_ALIASES.get(dtype_name(dtype), ""))
 
 
 def usual_precisions(*, gpu: bool, bf16: bool, calibrated: bool, decoding: bool = False) -> list[str]:
-    """Those that the device has arithmetic for. `bf16` says whether a CPU has it."""
+    """Return the precisions that the device has arithmetic for. `bf16` says whether a CPU has that."""
     if decoding:
         return ["bf16" if gpu else "fp32", "int8_weights", "int4_weights"]
     if gpu:
         return ["fp32", "tf32", "fp16", "bf16"]
-    return ["fp32"] + ["bf16"] * bf16 + ["int8"] + ["int8_calib"] * calibrated
+    names = ["fp32", "bf16", "int8"] if bf16 else ["fp32", "int8"]
+    return [*names, "int8_calib"] if calibrated else names

@@ -16,7 +16,7 @@ _FOLDER_WITHOUT_SPACES = re.compile(r"[^/\s\"',;:<>()]+/")
 
 
 def host_label(name: str) -> str:
-    """A label that tells a host from the others in a cluster, and does not give away its name."""
+    """Return a label that tells a host from the others in a cluster, and does not give away its name."""
     identity = name.encode()
     with contextlib.suppress(OSError):
         identity += Path("/etc/machine-id").read_bytes()  # without it, a guess at the name could be confirmed
@@ -24,7 +24,7 @@ def host_label(name: str) -> str:
 
 
 def without_host(text: str, name: str = "") -> str:
-    """The text with a host's label in place of its name. The default is this host."""
+    """Replace a host's name in the text with its label. The default is this host."""
     name = name or socket.gethostname()
     if (short := name.partition(".")[0]) == "localhost" or not short or short not in text:
         return text
@@ -32,12 +32,12 @@ def without_host(text: str, name: str = "") -> str:
 
 
 def last_name(source: str) -> str:
-    """The last part of a path. A hub name, or the text of a graph, stays as it is."""
+    """Return the last part of a path. A hub name, or the text of a graph, stays as it is."""
     return source if source.startswith("hf://") or "\n" in source else Path(source).name or source
 
 
 def without_folders(text: str) -> str:
-    """The text with each path cut to its last part. An installed library's file is named from its package on.
+    """Cut each path in the text to its last part. An installed library's file is named from its package on.
 
     A path starts with a folder that exists here, which tells it from an ONNX node's name such as /layer1/Conv.
     """
@@ -65,7 +65,7 @@ def forget_origin(folder: Path) -> None:
 
 
 def _end_of_folders(text: str, start: int) -> int:
-    """Where the last part begins, in the path at `start`. Only the disk can tell whether a space is part of a name."""
+    """Find the last part of the path at `start`. Only the disk can tell whether a space is part of a name."""
     end = start + 1
     while (folder := _ANY_FOLDER.match(text, end)) and os.path.isdir(text[start : folder.end()]):
         end = folder.end()

@@ -72,7 +72,7 @@ def _terminal_bar() -> Iterator[Callable[[str, float], None]]:
 
 @contextmanager
 def _cell_bar() -> Iterator[Callable[[str, float], None]]:
-    """Plain HTML that is emptied at the end. tqdm's widget would stay in a saved notebook, as "model not found"."""
+    """Draw a bar in plain HTML and empty it at the end. A saved notebook would show tqdm's as "model not found"."""
     from IPython.display import DisplayHandle
 
     handle, start, drawn = DisplayHandle(), time.monotonic(), 0.0
@@ -94,7 +94,7 @@ def _cell_bar() -> Iterator[Callable[[str, float], None]]:
 
 @contextmanager
 def part(name: str, number: int, count: int) -> Iterator[None]:
-    """One of several equal parts of the work, each of which counts its own progress from 0 to 1."""
+    """Run one of several equal parts of the work, each of which counts its own progress from 0 to 1."""
     outer = current()
 
     def show(text: str, done: float) -> None:
@@ -137,7 +137,7 @@ def native_stderr() -> Iterator[None]:
 
 
 class _Diverted(io.TextIOBase):
-    """Sends what this thread writes to `log`. Other threads keep their stream."""
+    """A stream that sends what this thread writes to `log`. Other threads keep their own stream."""
 
     def __init__(self, stream: TextIO, log: TextIO, echo: TextIO | None) -> None:
         self._stream, self._log, self._echo, self._owner = stream, log, echo, threading.get_ident()

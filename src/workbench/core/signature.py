@@ -72,7 +72,7 @@ class Signature:
         return ", ".join(f"{path}: {spec}" for path, spec in self.specs.items()) or "no inputs"
 
     def flatten(self, inputs: Inputs) -> dict[str, Any]:
-        """The values for `specs`, in order. Their shapes are left to `check`."""
+        """Return the values for `specs`, in order. Their shapes are left to `check`."""
         given = trees.leaves(inputs)
         extra = [path for path, leaf in given.items() if path not in self.inputs and leaf is not None]
         missing = [path for path in self.specs if given.get(path) is None]

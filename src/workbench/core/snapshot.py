@@ -83,7 +83,7 @@ def _note_gpu_origin(tensor: torch.Tensor) -> None:
 def duplicate(
     value: Any, device: str | None = None, weights: Callable[[torch.Tensor], torch.Tensor] | None = None
 ) -> Any:
-    """A deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over.
+    """Make a deep copy that, unlike `copy.deepcopy`, also copies what the user's functions close over.
 
     Tensors that the user had on a GPU go to `device`. `Module.to` would miss those that are not registered.
     `weights` copies each parameter's data in its own way.
@@ -153,7 +153,7 @@ def _user_code_by_value() -> Iterator[list[str]]:
 
 
 class Snapshot:
-    """A value frozen in a temporary folder, with the spools in it. Each `open` gives a fresh copy on the CPU."""
+    """A value frozen in a temporary folder, with its disk lists. Each `open` gives a fresh copy on the CPU."""
 
     def __init__(self) -> None:
         self._folder = cache.Scratch()
@@ -197,7 +197,7 @@ class Snapshot:
 
 
 class _Call:
-    """Unpickles as a call, which prepares the reading process for the rest of the file."""
+    """An object that unpickles as a call, which prepares the reading process for the rest of the file."""
 
     def __init__(self, *call: Any) -> None:
         self.call = call

@@ -12,14 +12,14 @@ from workbench.core.installed import is_user_file
 
 
 class SourceLoader(SourceFileLoader):
-    """It neither reads nor writes bytecode."""
+    """A loader that neither reads nor writes bytecode."""
 
     def get_code(self, fullname: str) -> types.CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def neighbour(name: str, folder: Path) -> ModuleSpec | None:
-    """The top-level module or regular package of this name in the folder."""
+    """Find the top-level module or regular package of this name in the folder."""
     spec = PathFinder.find_spec(name, [str(folder)])
     return spec if spec and spec.origin else None
 

@@ -9,7 +9,7 @@ from workbench.core.errors import WorkbenchError
 
 
 def files_of(*given: Any) -> list[str]:
-    """The files among these paths, and those of these models and datasets. Anything else has none."""
+    """Return the files among these paths, and the files of these models and datasets. Anything else is skipped."""
     found: list[str] = []
     for thing in given:
         if isinstance(thing, str | os.PathLike):

@@ -44,7 +44,7 @@ def operator_types() -> Any:
 
 
 def operator_path(value: Any) -> list[str] | None:
-    """The attributes that lead from `torch` to `torch.ops` or to something in it, none of which can be pickled."""
+    """Return the attributes that lead from `torch` to `torch.ops` or to a part of it, which cannot be pickled."""
     if isinstance(value, torch._ops._Ops | torch._ops._OpNamespace):
         return value.__name__.split(".")[1:]
     if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -53,12 +53,12 @@ def operator_path(value: Any) -> list[str] | None:
 
 
 def is_dtype_assertion(operator: Any) -> bool:
-    """An exported program checks its dtypes with it."""
+    """Say whether this is the operator with which an exported program checks its dtypes."""
     return operator == torch.ops.aten._assert_tensor_metadata.default
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place."""
+    """Return how often a tensor has been changed in place."""
     return tensor._version
 
 
@@ -67,17 +67,17 @@ def map_weights(module: Any, function: Callable[[torch.Tensor], torch.Tensor]) -
 
 
 def current_stream_id(device_index: int) -> int:
-    """Much quicker than `torch.cuda.current_stream`."""
+    """Return the id of the current CUDA stream, much more quickly than `torch.cuda.current_stream` does."""
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def small_sizes_stay_dynamic(on: bool) -> AbstractContextManager[Any]:
-    """`torch.export` otherwise takes a size of 0 or 1 for a constant."""
+    """Stop `torch.export` from taking a size of 0 or 1 for a constant."""
     return importlib.import_module("torch.fx.experimental._config").patch(backed_size_oblivious=on)
 
 
 def without_checksums() -> AbstractContextManager[Any]:
-    """They take most of the time of a large `torch.save`."""
+    """Switch off the checksums, which take most of the time of a large `torch.save`."""
     return importlib.import_module("torch.utils.serialization.config").patch({"save.compute_crc32": False})
 
 

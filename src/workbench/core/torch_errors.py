@@ -21,7 +21,7 @@ def code_in(message: str) -> str:
 
 
 def error_code(error: BaseException) -> str:
-    """The first that the error or one of its causes gives away; empty if none does."""
+    """Return the first code that the error or one of its causes points to, or an empty text."""
     if isinstance(error, MemoryError):
         return Code.OUT_OF_MEMORY
     if isinstance(error, WorkbenchError):
@@ -30,7 +30,7 @@ def error_code(error: BaseException) -> str:
 
 
 def converter_reason(error: BaseException) -> str:
-    """The operator or the line that an exporter stopped at, without its pages of advice."""
+    """Return the operator or the line that an exporter stopped at, without its pages of advice."""
     cause = root_cause(error)
     if error_code(error) == Code.DATA_DEPENDENT:
         return "its control flow or a size depends on a tensor's values"
@@ -42,6 +42,6 @@ def converter_reason(error: BaseException) -> str:
 
 
 def last_words(log: str) -> list[str]:
-    """The last uncaught C++ exception or failed assertion in the log of a process that crashed, if any."""
+    """Find the last uncaught C++ exception or failed assertion in the log of a process that crashed."""
     lines = log.partition("Fatal Python error")[0].splitlines()
     return [line for line in lines if "what():" in line or "Assert" in line][-1:]

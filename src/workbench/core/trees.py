@@ -23,7 +23,7 @@ from workbench.core.torch_compat import pytree
 
 
 class Leaf:
-    """Base of objects that the functions here must not open."""
+    """The base class of objects that the functions here must not open."""
 
 
 def is_record(value: object) -> bool:
@@ -41,10 +41,11 @@ def fields(record: Any) -> dict[str, Any]:
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, prefix: str = "") -> Any:
-    """The same nesting, with `function(path, leaf)` in place of each leaf."""
+    """Return the same nesting, with `function(path, leaf)` in place of each leaf."""
 
     def visit(keys: tuple[Any, ...], leaf: Any) -> Any:
-        path = ".".join([prefix] * bool(prefix) + [str(getattr(key, key.__match_args__[0])) for key in keys])
+        names = [str(getattr(key, key.__match_args__[0])) for key in keys]
+        path = ".".join([prefix, *names] if prefix else names)
         if isinstance(leaf, Mapping):
             return map_leaves(function, dict(leaf), path)
         if isinstance(leaf, list | tuple | deque):
@@ -82,13 +83,13 @@ def tensors(tree: Any, prefix: str = "") -> dict[str, torch.Tensor]:
 
 
 def with_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
-    """The same nesting, with its tensors replaced in order."""
+    """Return the same nesting, with its tensors replaced in order."""
     supply = iter(replacements)
     return map_tensors(lambda _: next(supply), tree)
 
 
 def clone(tensor: torch.Tensor, device: str | torch.device | None = None) -> torch.Tensor:
-    """A copy with the same strides, gaps included; `Tensor.clone` would close them."""
+    """Copy a tensor with the same strides, gaps included. `Tensor.clone` would close the gaps."""
     tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.is_contiguous() or tensor.numel() == 0:
         return tensor.to(device, copy=True)
@@ -97,7 +98,7 @@ def clone(tensor: torch.Tensor, device: str | torch.device | None = None) -> tor
 
 
 def to_host(tree: Any) -> Any:
-    """A copy on the CPU, safe from whatever the model or the engine does next."""
+    """Return a copy on the CPU, which is safe from whatever the model or the engine does next."""
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), from_numpy(tree))
 
 
@@ -106,7 +107,7 @@ def cast(tree: Any, dtype: torch.dtype) -> Any:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """An array as a tensor, over the same memory wherever torch can describe it."""
+    """Turn an array into a tensor, over the same memory wherever torch can describe it."""
     array = np.asarray(array)
     dtype = getattr(torch, array.dtype.name, None)
     if not isinstance(dtype, torch.dtype) or re.fullmatch("u?int[124]", array.dtype.name):

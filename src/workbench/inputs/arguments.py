@@ -39,7 +39,7 @@ class Sample:
 
 
 def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tuple[list[Sample], list[str]]:
-    """`inputs` and then each of `more_inputs`, with notes on what was done to them."""
+    """Return a sample for `inputs` and for each of `more_inputs`, with notes on what was done to them."""
     found, notes = [sample(model, inputs, "inputs")], []
     for index, given in enumerate(as_list(more_inputs, "more_inputs")):
         label = f"more_inputs[{index}]" + (f" ({given.label})" if isinstance(given, EdgeCase) else "")
@@ -113,7 +113,7 @@ def sample(model: Model, given: Any, label: str) -> Sample:
 
 
 def in_either_layout(model: Model, given: Any) -> Model | None:
-    """The model with its pictures' sizes left open, if they would fit with the channels first or last."""
+    """Leave the sizes of the model's pictures open, if they would fit with the channels first or last."""
     if not model.signature:
         return None
     relaxed, specs = copy.copy(model), model.signature.specs
@@ -160,7 +160,7 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
 
 
 def for_other_model(other: Model, given: Sample) -> Inputs:
-    """The same inputs for a second model. Those that share a name pair by it, and the rest pair in order."""
+    """Name the same inputs for a second model. Inputs that share a name pair by it, and the rest pair in order."""
     # A half-precision file's inputs, for its fp32 original.
     inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
     if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
@@ -187,7 +187,7 @@ def _paired(inputs: Inputs, names: list[str], keywords: Sequence[str] = ()) -> I
 
 
 def _keywords(model: Model) -> list[str]:
-    """The arguments that can be passed by name only."""
+    """Return the arguments that can be passed by name only."""
     if isinstance(model, TorchModel):
         with contextlib.suppress(ValueError):  # written in C
             parameters = inspect.signature(getattr(model.source, "forward", model.source)).parameters
@@ -196,7 +196,7 @@ def _keywords(model: Model) -> list[str]:
 
 
 def described(inputs: Inputs) -> dict[str, str]:
-    """Each tensor's type and shape, by its path. An argument that holds no tensor gives its class."""
+    """Return each tensor's type and shape, by its path. An argument that holds no tensor gives its class."""
     parts: dict[str, str] = {}
     for name, value in inputs.items():
         tensors = {path: str(Spec.of(tensor)) for path, tensor in trees.tensors(value, name).items()}

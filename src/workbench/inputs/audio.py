@@ -14,7 +14,7 @@ def is_audio(path: str | Path) -> bool:
 
 
 def features(path: Path, extractor: Any) -> torch.Tensor:
-    """Mixed down to one channel, and resampled to the model's rate."""
+    """Return the features of a sound, which is mixed down to one channel and resampled to the model's rate."""
     require_extra("soundfile", "audio")
     import soundfile
     from scipy.signal import resample_poly

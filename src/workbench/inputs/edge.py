@@ -27,7 +27,7 @@ class _Named(EdgeCase, dict):  # type: ignore[type-arg]
 
 
 def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[Any]:
-    """A list for `more_inputs`: a second call, zeros, large and tiny values, ties, padded masks, flags and sizes.
+    """Make `more_inputs`: a second call, zeros, large and tiny values, ties, padded masks, flags and sizes.
 
     `sizes` maps a dimension to the sizes to try, as in `{"batch": [1, 7]}`. A dimension is "batch" (axis 0),
     "sequence" (1), "height" (-2), "width" (-1), an axis number, or `(input name, axis)`.
@@ -83,7 +83,7 @@ def _is_mask(path: str, tensor: torch.Tensor) -> bool:
 
 
 def _tied(tensor: torch.Tensor) -> torch.Tensor:
-    """Three distinct values, and identical neighbouring rows, so that ties survive a linear layer."""
+    """Reduce a tensor to three values and identical neighbouring rows, so that ties survive a linear layer."""
     coarse = tensor.sign() * (tensor.abs() > tensor.abs().nanmean() / 2) * tensor.abs().nanmean()
     for axis in range(tensor.ndim - 1):
         coarse = coarse.index_select(axis, torch.arange(tensor.shape[axis], device=tensor.device) // 2 * 2)
@@ -97,7 +97,7 @@ def _padded(mask: torch.Tensor) -> torch.Tensor:
 
 
 def _dimension(dimension: Any, tensors: dict[str, torch.Tensor]) -> tuple[list[str], int]:
-    """The inputs that share a dimension (those whose size there equals the first one's), and its axis."""
+    """Return the inputs that have the first one's size along a dimension, and that dimension's axis."""
     if isinstance(dimension, tuple):
         name, axis = str(dimension[0]), dimension[1]
     else:

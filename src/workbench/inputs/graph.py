@@ -8,7 +8,7 @@ from workbench.core.errors import InputError
 
 
 def radius_graph(positions: Any, radius: float, batch: Any = None) -> torch.Tensor:
-    """Edges `[2, E]` (senders, receivers) between points of one `batch` that are at most `radius` apart.
+    """Return edges `[2, E]` (senders, receivers) between points of one `batch` that are at most `radius` apart.
 
     There are no self-loops, and edges are sorted by receiver and then by sender.
     """

@@ -19,13 +19,13 @@ _DEFAULTS = {"float": -1.5, "bool": True, "str": "", "NoneType": None, "complex"
 
 
 def _arguments(model: IrModel) -> dict[str, Any]:
-    """The graph is kept with them, since it owns their memory."""
+    """Return the graph's arguments together with the graph, which owns their memory."""
     graph = model.graph()
     return {name: (value, graph) for name, value in zip(model.names, graph.inputs(), strict=True)}
 
 
 def draw(model: IrModel) -> Inputs:
-    """Signed, varied and never zero, so that a wrong rounding shows and nothing divides by zero."""
+    """Draw signed and varied values, never zero, so that a wrong rounding shows and nothing divides by zero."""
     generator = torch.Generator().manual_seed(0)
     return {name: _draw(value, value.type(), generator) for name, (value, _) in _arguments(model).items()}
 
@@ -55,7 +55,7 @@ def _draw(value: Any, kind: Any, generator: torch.Generator) -> Any:
 
 
 def _is_an_axis(value: Any) -> bool:
-    """Or a count or a size, rather than an operand."""
+    """Say whether a value is used as an axis, a count or a size, and not as an operand."""
     formals = ((use.user.schema().partition("(")[2].split(", "), use.offset) for use in value.uses())
     names = ([x for x in arguments if x != "*"][offset:][:1] for arguments, offset in formals)
     return not any(re.search(r" (other|exponent|value|min|a|b)\b", name) for found in names for name in found)
@@ -84,7 +84,7 @@ class _NotFinite(ast.NodeTransformer):
 
 
 def from_text(model: IrModel, text: str) -> Inputs:
-    """Lines like `x = [1, -2]`. An input that is left out is drawn."""
+    """Read inputs from lines like `x = [1, -2]`. An input that is left out is drawn at random."""
     inputs = draw(model)
     try:
         statements: Any = ast.parse(text.strip()).body

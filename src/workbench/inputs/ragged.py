@@ -10,7 +10,7 @@ from workbench.core.errors import InputError
 
 
 def bags(lists: Iterable[Iterable[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """`[[3], [], [0, 2]]` -> indices `[3, 0, 2]` and the offset at which each bag starts, `[0, 1, 1]`."""
+    """Turn `[[3], [], [0, 2]]` into the indices `[3, 0, 2]` and the offset at which each bag starts, `[0, 1, 1]`."""
     indices: list[int] = []
     offsets = []
     for number, bag in enumerate(lists):
@@ -27,7 +27,7 @@ def bags(lists: Iterable[Iterable[int]]) -> tuple[torch.Tensor, torch.Tensor]:
 def random_bags(
     count: int, rows: int, *, lengths: tuple[int, int] = (0, 4), seed: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Indices and offsets of `count` bags of ids below `rows`, whose lengths span `lengths`, both ends included."""
+    """Draw the indices and offsets of `count` bags of ids below `rows`. `lengths` includes both of its ends."""
     if count < 0 or rows < 1 or not 0 <= lengths[0] <= lengths[1]:
         raise InputError(f"Cannot draw {count} bags with lengths {lengths} from {rows} rows.")
     memory.require(8 * count * (lengths[1] + 1), f"{count:,} bags")

@@ -88,7 +88,7 @@ def is_picture(path: Path) -> bool:
 
 
 def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
-    """A batch from picture files, PIL pictures or arrays, through the model's own preprocessing.
+    """Make a batch from picture files, PIL pictures or arrays, through the model's own preprocessing.
 
     For a model that has none, pixels are scaled to 0..1 and resized to the shape that it declares.
     """
@@ -102,13 +102,13 @@ def pictures(sources: Iterable[Any], model: Any = None) -> torch.Tensor:
 
 
 def pixels(source: Any, model: Any, *, crop: bool = True) -> torch.Tensor:
-    """One item of a batch. A picture of other proportions than the model's is cropped, or else stretched."""
+    """Prepare one item of a batch. A picture of other proportions than the model's is cropped, or else stretched."""
     picture = upright_rgb(source)
     return model.preprocess(picture) if model and model.preprocess else _plain_pixels(picture, model, crop)
 
 
 def picture_sizes(inputs: Any) -> list[tuple[int, int]]:
-    """The height and width of each picture in a call's inputs, without padding; none if it has no pictures."""
+    """Return the height and width of each picture in a call's inputs, without padding."""
     tensors = trees.tensors(inputs)
     if (mask := tensors.get("pixel_mask")) is not None:
         return [(int(x.any(1).sum()), int(x.any(0).sum())) for x in mask]
@@ -164,7 +164,7 @@ def _plain_pixels(picture: Image.Image, model: Any, crop: bool) -> torch.Tensor:
 
 
 def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
-    """A padded batch of token ids and masks, through the model's own tokenizer. An entry may be a pair of texts."""
+    """Make a padded batch of token ids and masks with the model's tokenizer. An entry may be a pair of texts."""
     model = None if model is None else load(model)
     if model is None or model.tokenizer is None:
         raise InputError("Text needs a model with a tokenizer: load it from hf://owner/name, or set model.tokenizer.")
@@ -189,7 +189,7 @@ def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
 
 @contextmanager
 def _with_padding_token(model: Any) -> Iterator[None]:
-    """Lend one to a tokenizer that has none, like GPT-2's: the one that the model looks for, or else the end token."""
+    """Lend a padding token to a tokenizer that has none, like GPT-2's: the model's own, or else the end token."""
     tokenizer = model.tokenizer
     if tokenizer.pad_token_id is not None:
         yield

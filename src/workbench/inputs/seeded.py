@@ -15,7 +15,7 @@ from workbench.loaders.model import Model
 
 
 def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None, seed: int = 0) -> Inputs:
-    """Inputs by name. `sizes` maps a dynamic dimension's name to its size, or an input's name to its whole shape."""
+    """Draw inputs by name. `sizes` maps a dynamic dimension's name to its size, or an input's name to its shape."""
     model, sizes = load(model), dict(sizes or {})
     declared = model.signature.inputs if model.signature else model.hints or _guess(model, sizes)
     specs = {name: spec for name, spec in declared.items() if isinstance(spec, Spec) or not model.signature}
@@ -104,7 +104,7 @@ def _fill(model: Model, name: str, shape: tuple[int, ...], dtype: torch.dtype, s
 
 
 def _ids(model: Model) -> int:
-    """How many ids are safe to draw from."""
+    """Return how many ids are safe to draw from."""
     if model.tokenizer is not None:
         return model.tokenizer.vocab_size
     source = getattr(model, "source", None)

@@ -11,7 +11,7 @@ _NO_SCORES = re.compile("embed|hidden|feature|pool|box|att(n|ention)|mask", re.I
 
 
 def score_outputs(outputs: Mapping[str, Any]) -> list[str]:
-    """The paths of those that are named so, or else of a lone output that looks like a classifier's."""
+    """Return the paths of the outputs that are named as scores, or else of a lone one that looks like scores."""
     floats = {path: x for path, x in outputs.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
     rows = {path: x for path, x in floats.items() if 1 <= x.ndim <= 3 and x.shape[-1] > 1 and x.numel()}
     rows = {path: x for path, x in rows.items() if not _NO_SCORES.search(path)}
@@ -21,7 +21,7 @@ def score_outputs(outputs: Mapping[str, Any]) -> list[str]:
 
 
 def _looks_like_scores(output: torch.Tensor) -> bool:
-    """Probabilities, or one row for each sample that is not normalised as an embedding is."""
+    """Say whether it holds probabilities, or a row for each sample that is not normalised as an embedding is."""
     first = output.reshape(-1, output.shape[-1])[:16].float()
 
     def all_one(values: torch.Tensor) -> bool:
@@ -33,6 +33,6 @@ def _looks_like_scores(output: torch.Tensor) -> bool:
 
 
 def changed(got: torch.Tensor, want: torch.Tensor) -> int:
-    """How many rows have another top class. One that the reference scores just as high is the same answer."""
+    """Count the rows that have another top class. One that the reference scores just as high is the same answer."""
     chosen = want.gather(-1, got.argmax(-1, keepdim=True))
     return int((chosen < want.amax(-1, keepdim=True)).sum())

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.core.codes import Code
+from workbench.core.codes import Code, Note
 from workbench.core.precisions import Precision
 
 EARLY_STEPS = 8  # a shifted position shows most in the first few
+_UNCACHED = "those of the same build's uncached pass"
 
 
 @dataclass
 class CacheErrors:
-    """Of one prompt. The arrays hold a relative error for each step."""
+    """The errors of one prompt. The arrays hold a relative error for each step."""
 
     entries: np.ndarray  # [layer, step]: the keys and values that the steps wrote, against those of one pass
     steps: np.ndarray  # the steps' logits against those of one pass over the same batch
@@ -33,7 +34,7 @@ def entry_errors(written: list[torch.Tensor], expected: list[torch.Tensor]) -> n
 
 
 def _limits(target: Precision, rounding: float) -> tuple[float, float, float]:
-    """On the logits, on the first layer's entries, and on later layers'.
+    """Return the limits on the logits, on the first layer's entries, and on those of later layers.
 
     Two passes round their activations differently, and that noise grows with depth. The first layer has seen nothing
     but its own token and position, so it stays exact enough to show a position that is off by one.
@@ -46,39 +47,39 @@ def _limits(target: Precision, rounding: float) -> tuple[float, float, float]:
 
 
 def _first_step(errors: np.ndarray, limit: float) -> int | None:
-    """Where a run of errors starts. A single step may be noise."""
+    """Return the step at which a run of errors starts. A single step may be noise."""
     if max(errors[1 : 1 + EARLY_STEPS].mean() if len(errors) > 1 else 0, errors.mean()) > limit:
         return int(np.argmax(errors > limit))
     return next((step for step in range(len(errors) - 2) if errors[step : step + 3].min() > 2 * limit), None)
 
 
-def fault(found: list[CacheErrors], target: Precision, least_rounding: float = 0.0) -> tuple[str, str]:
-    """The reason and its code; empty if the cache and the padding change nothing."""
+def fault(found: list[CacheErrors], target: Precision, least_rounding: float = 0.0) -> Note | None:
+    """Return the reason why the cache or the padding changes the outputs, if either does."""
     rounding = max(least_rounding, float(np.concatenate([x.rounding for x in found]).mean()))
     on_logits, on_first, on_later = _limits(target, rounding)
     for number, one in enumerate(found):
         for layer, errors in enumerate(one.entries):
             if (step := _first_step(errors, on_later if layer else on_first)) is not None:
-                hint = (
-                    "as when they are not written"
-                    if abs(errors[step] - 1) < 1e-3
-                    else "as when a position is wrong" * (not layer)
-                )
-                return (
-                    f"the cache is at fault from step {step} of prompt {number}: layer {layer}'s keys or values are "
-                    f"{errors[step]:.1%} off those of the same build's uncached pass{', ' * bool(hint)}{hint}"
-                ), Code.CACHE_FAULT
+                off = f"layer {layer}'s keys or values are {errors[step]:.1%} off {_UNCACHED}"
+                if abs(errors[step] - 1) < 1e-3:
+                    off += ", as when they are not written"
+                elif layer == 0:
+                    off += ", as when a position is wrong"
+                return _cache_fault(step, number, off)
         if (step := _first_step(one.steps, on_logits)) is not None:
-            off = f"its logits are {one.steps[step]:.1%} off those of the same build's uncached pass"
-            return f"the cache is at fault from step {step} of prompt {number}: {off}", Code.CACHE_FAULT
+            return _cache_fault(step, number, f"its logits are {one.steps[step]:.1%} off {_UNCACHED}")
     for number, one in sorted(enumerate(found), key=lambda pair: pair[1].padded):
         if (step := _first_step(one.alone, on_logits)) is not None:
-            where = f"from step {step} of prompt {number}: its logits are {one.alone[step]:.1%} off those"
-            if one.padded:
-                hint = "as when position ids or the mask are left out"
-                return (
-                    f"the cache of a padded batch is at fault {where} of that prompt alone, {hint}",
-                    Code.PADDING_FAULT,
-                )
-            return f"the cache is at fault {where} of the same build without a cache", Code.CACHE_FAULT
-    return "", ""
+            off = f"its logits are {one.alone[step]:.1%} off those"
+            if not one.padded:
+                return _cache_fault(step, number, f"{off} of the same build without a cache")
+            reason = (
+                f"the cache of a padded batch is at fault from step {step} of prompt {number}: {off} of that prompt "
+                "alone, as when position ids or the mask are left out"
+            )
+            return Note(reason, Code.PADDING_FAULT)
+    return None
+
+
+def _cache_fault(step: int, prompt: int, symptom: str) -> Note:
+    return Note(f"the cache is at fault from step {step} of prompt {prompt}: {symptom}", Code.CACHE_FAULT)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.core.codes import Code
+from workbench.core.codes import Code, Note
 from workbench.judging import intervals
 from workbench.reports.metric import Metric
 
@@ -41,13 +41,13 @@ class Divergence:
 
 
 def kl(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """In nats, from logarithms of probabilities. NaN counts as infinite."""
+    """Return the KL divergence in nats, from logarithms of probabilities. NaN counts as infinite."""
     terms = (theirs.exp() * (theirs - ours)).where(theirs > -math.inf, 0)
     return terms.sum(-1).nan_to_num(math.inf, math.inf).clamp(min=0)
 
 
 def logit_error(logits: torch.Tensor, reference: torch.Tensor) -> np.ndarray:
-    """For each position, as a share of the reference's spread. An offset counts for nothing, as in a softmax."""
+    """Return each position's error as a share of the reference's spread. An offset is ignored, as in a softmax."""
     usable = reference > -1e4  # a model may mask some tokens out
     ours, theirs = (x.float().where(usable, 0) for x in (logits, reference))
     error, signal = ((x - x.sum(-1, True) / usable.sum(-1, True)) * usable for x in (ours - theirs, theirs))
@@ -70,22 +70,19 @@ def metrics(found: Divergence, limit: float) -> list[Metric]:
     ]
 
 
-def fault(found: Divergence, limit: float, *, by_default: bool) -> tuple[str, str]:
-    """The reason and its code; empty if it is within the limit."""
+def fault(found: Divergence, limit: float, *, by_default: bool) -> Note | None:
+    """Return the reason why the divergence is beyond its limit, if it is."""
     mean, tail, same, _ = (metric.value for metric in metrics(found, limit))
     if not math.isfinite(mean):
-        return (
-            f"its logits are NaN or infinite at {int(np.isinf(found.kl).sum()):,} of {len(found.kl):,} tokens",
-            Code.NOT_FINITE,
-        )
-    tokens = f"on {len(found.kl):,} tokens, with the same top token at {same:.1%} of them"
+        count = int(np.isinf(found.kl).sum())
+        return Note(f"its logits are NaN or infinite at {count:,} of {len(found.kl):,} tokens", Code.NOT_FINITE)
     if mean > limit:
-        return f"its mean KL divergence is {mean:.3g}, where {limit:.3g} is allowed, {tokens}", Code.DIVERGENCE
-    if tail > _TAIL * limit:
-        return (
-            f"its KL's 99th percentile is {tail:.3g}, where {_TAIL * limit:.3g} is allowed, {tokens}",
-            Code.DIVERGENCE,
-        )
-    if by_default and (error := float(found.error.mean())) > _LOST:
-        return f"its logits are off by {error:.0%} of their spread, {tokens}", Code.DIVERGENCE
-    return "", ""
+        reason = f"its mean KL divergence is {mean:.3g}, where {limit:.3g} is allowed"
+    elif tail > _TAIL * limit:
+        reason = f"its KL's 99th percentile is {tail:.3g}, where {_TAIL * limit:.3g} is allowed"
+    elif by_default and (error := float(found.error.mean())) > _LOST:
+        reason = f"its logits are off by {error:.0%} of their spread"
+    else:
+        return None
+    tokens = f"on {len(found.kl):,} tokens, with the same top token at {same:.1%} of them"
+    return Note(f"{reason}, {tokens}", Code.DIVERGENCE)

@@ -23,7 +23,7 @@ class Focus:
     unseen: tuple[bool, ...] = ()  # for each item of the call, whether it is none of those
 
     def on(self, inputs: Mapping[str, Any]) -> "Focus":
-        """For the call with these inputs."""
+        """Return the focus for the call with these inputs."""
         given = trees.tensors(inputs)
         mask = attention_mask(inputs)
         decoder = given.get("decoder_input_ids")  # its positions are not the mask's, unless it is the same text
@@ -53,11 +53,11 @@ class Focus:
                 raise unknown("output", name, [path.removeprefix("output.") for path in paths])
 
     def _names(self, path: str) -> list[str]:
-        """Those of the chosen names that cover this path."""
+        """Return the chosen names that cover this path."""
         return [name for name in self.outputs if re.match(rf"(output\.)?{re.escape(name)}(\.|$)", path)]
 
     def without_padding(self, path: str, leaf: Any) -> Any:
-        """With zeros at the padded positions, if it has a value or a vector for each token."""
+        """Put zeros at the padded positions of an output that has a value or a vector for each token."""
         tokens = self.tokens
         if tokens is None or not isinstance(leaf, torch.Tensor) or leaf.shape[:2] != tokens.shape:
             return leaf
@@ -67,7 +67,7 @@ class Focus:
 
 
 def attention_mask(inputs: Mapping[str, Any]) -> torch.Tensor | None:
-    """As booleans, if the call has one of ones and zeros."""
+    """Return the call's attention mask as booleans, if it has one of ones and zeros."""
     for path, mask in trees.tensors(inputs).items():
         if path.rpartition(".")[2] == "attention_mask" and mask.ndim == 2 and ((mask == 0) | (mask == 1)).all():
             return mask.bool().cpu()

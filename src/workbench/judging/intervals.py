@@ -47,7 +47,7 @@ class Estimate:
         return min(needed, math.log(_CHANCE_OF_NO_LOSS) / math.log1p(-harmful / self.step))
 
     def finished(self, *, exact: bool, max_drop: float | None = None) -> Metric:
-        """`exact` is for outputs that match the reference's to fp32's rounding, which any number of items settles."""
+        """Return the metric with its budget. `exact` outputs match to fp32's rounding, so few items will do."""
         metric, width = self.metric, 0.0 if exact else self.half_width(self.metric.items)
         low, high = metric.drop - width, metric.drop + width
         if metric.is_share and metric.reference:
@@ -79,7 +79,7 @@ def fewest_items(max_drop: float) -> float:
 
 
 def of_means(name: str, ours: Sequence[float], theirs: Sequence[float], *, is_share: bool = True) -> Estimate:
-    """For a metric that is the mean of a score for each item, higher being better."""
+    """Estimate a metric that is the mean of a score for each item, where higher is better."""
     from scipy import stats
 
     got, want = np.asarray(ours, float), np.asarray(theirs, float)
@@ -95,7 +95,7 @@ def of_means(name: str, ours: Sequence[float], theirs: Sequence[float], *, is_sh
 
 
 def of_pooled(name: str, measure: Callable[[np.ndarray], tuple[float, float]], count: int) -> Estimate:
-    """For a metric of the whole set, such as mAP: a jackknife that leaves out one group of items at a time.
+    """Estimate a metric of the whole set, such as mAP, by a jackknife that leaves out one group of items at a time.
 
     `measure` takes a mask of the items to count, and gives our value and the reference's.
     """

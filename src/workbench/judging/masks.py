@@ -9,7 +9,7 @@ _ROUND = (1, 10), (2, 10), (3, 10), (5, 10), (1, 2)  # (k, base): people pick k 
 
 
 def find(reference: torch.Tensor) -> torch.Tensor | None:
-    """Where the mask values are; None if there are none."""
+    """Return where the mask values are, or None if there are none."""
     if not reference.numel() or all(abs(end) < _SMALLEST for end in reference.aminmax()):
         return None
     size = reference.abs().nan_to_num_(0, 0, 0)
@@ -31,7 +31,7 @@ def find(reference: torch.Tensor) -> torch.Tensor | None:
 
 
 def at_the_same_limit(got: torch.Tensor, want: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`got`, with the reference's value wherever both are at their format's limit, as `finfo(x.dtype).min` gives.
+    """Put the reference's value in `got` wherever both are at their format's limit, such as `finfo(dtype).min`.
 
     That includes infinity, which is what fp32's limit rounds to in a 16-bit `dtype`.
     """

@@ -76,20 +76,20 @@ def _at_most(low: float | None, high: float | None) -> bool:
 class Deviation:
     reason: str = ""  # empty if it agrees
     severity: float = 0.0  # the error as a multiple of its allowance; infinite if it has no size
-    output: str = ""  # the path of the worst one
-    allowance: float | None = None  # for the worst one
+    output: str = ""  # the path of the worst output
+    allowance: float | None = None  # for the worst output
     max_error: float | None = None
     relative_error: float | None = None
     sqnr_db: float | None = None
     cosine: float | None = None
     top1_changed: int | None = None
     index: int = field(default=0, compare=False)  # of the worst input
-    rms_allowance: float | None = None  # for the worst one, where it is judged by SQNR
+    rms_allowance: float | None = None  # for the worst output, where it is judged by SQNR
     code: str = Code.OUT_OF_TOLERANCE  # of the reason, if there is one
 
 
 def worst(deviations: list[Deviation]) -> Deviation:
-    """The worst of each figure, with the reason of the worst failure."""
+    """Return the worst of each figure, with the reason of the worst failure."""
 
     def over(pick: Callable[..., Any], name: str) -> Any:
         values = [value for deviation in deviations if (value := getattr(deviation, name)) is not None]
@@ -116,7 +116,7 @@ def judge(
     pair_in_order: bool = False,
     focus: Focus = EVERYTHING,
 ) -> Deviation:
-    """The verdict on the outputs of one call."""
+    """Apply the numeric test to the outputs of one call."""
     matched = pairs(got, want, pair_in_order=pair_in_order, focus=focus)
     if matched is None:
         ours, theirs = (", ".join(trees.leaves(side, "output")) or "nothing" for side in (got, want))
@@ -152,7 +152,7 @@ def _accepts(accept: Callable[[Any, Any], Any], got: Any, want: Any) -> bool:
 
 
 def as_numbers(leaf: Any) -> torch.Tensor | None:
-    """A dense tensor, in a type that torch can compute with; None for a leaf that is not numeric."""
+    """Return a dense tensor in a type that torch can compute with, or None for a leaf that is not numeric."""
     if isinstance(leaf, bool | int | float | complex):
         leaf = torch.tensor(leaf, dtype={float: torch.float64, complex: torch.complex128}.get(type(leaf)))
     return _numbers(leaf) if isinstance(leaf, torch.Tensor) else None

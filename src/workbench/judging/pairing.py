@@ -13,7 +13,7 @@ EVERYTHING = Focus()
 def pairs(
     got: Any, want: Any, *, pair_in_order: bool = False, focus: Focus = EVERYTHING
 ) -> dict[str, tuple[Any, Any]] | None:
-    """Outputs beside their references, by path. `pair_in_order` lets a file's flat outputs meet nested ones."""
+    """Pair the outputs with their references, by path. `pair_in_order` lets a file's flat outputs meet nested ones."""
     ours, theirs = _leaves(got), _leaves(want)
     found = _partners(ours, theirs, pair_in_order, focus)
     if found is None:
@@ -25,12 +25,12 @@ def pairs(
 
 
 def partners(got: Any, want: Any, focus: Focus) -> Partners:
-    """Against another model's outputs. Empty if they cannot be paired."""
+    """Pair the outputs with another model's. The result is empty if they cannot be paired."""
     return _partners(_leaves(got), _leaves(want), True, focus) or {}
 
 
 def left_out(got: Any, want: Any, focus: Focus) -> tuple[list[str], list[str]]:
-    """The paths of ours, and of the reference's, that have no partner although others have."""
+    """Return the paths of our outputs, and of the reference's, that have no partner although others have."""
     ours, theirs = _leaves(got), _leaves(want)
     found = partners(got, want, focus)
     if not found or focus.outputs:
@@ -68,7 +68,7 @@ def _all_of(ours: Leaves, theirs: Leaves, in_order: bool) -> Partners | None:
 
 
 def _some_of(ours: Leaves, theirs: Leaves, lone_output: str) -> Partners | None:
-    """By name, and then to the first of the same shape. Every output of the side with fewer must find a partner."""
+    """Pair by name, and then with the first of the same shape. All outputs of the side with fewer need a partner."""
     ours, theirs = _present(ours), _present(theirs)
     found = {path: path for path in theirs if path in ours}
     if (named := f"output.{lone_output}") in theirs and len(ours) == 1:

@@ -34,20 +34,21 @@ class SliceFault:
 
 @dataclass
 class _Moments:
-    """One entry for each slice."""
+    """The size and the variation of each slice."""
 
     size: torch.Tensor
     variation: torch.Tensor  # about the slice's own mean
 
 
 def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -> SliceFault:
-    """`error` is signed. Both tensors are finite, and zero where the reference holds a mask value."""
+    """Find the slice that is most wrong. `error` is signed. Both tensors are finite, and zero at mask values."""
     lowest, highest = map(float, want.aminmax())
     scale, shape = max(-lowest, highest), want.shape
     if want.numel() < 2 or not scale:
         return SliceFault()
     slicings: list[Axes] = [(axis,) for axis, size in enumerate(shape) if size > 1]
-    slicings += [(0, 1)] * (len(shape) > 2 and min(shape[:2]) > 1)  # one token, or one channel, of one sample
+    if len(shape) > 2 and min(shape[:2]) > 1:
+        slicings.append((0, 1))  # one token, or one channel, of one sample
     rows = tuple(range(len(shape) - 1)) if len(shape) in (2, 3) and shape[-1] >= _FEWEST else ()
     signals, errors = (_moments(x, scale, {*slicings, rows}) for x in (want, error))
     nonzero = _sums(want != 0, {axes for axes in slicings if _count(shape, axes) > 1})
@@ -65,8 +66,9 @@ def worst_fault(want: torch.Tensor, error: torch.Tensor, allowance: Allowance) -
                 f"is wrong in the slice {_name(shape, axes, index)}, with an RMS error of "
                 f"{scale * float(wrong[index]):.3g} on {what} of {scale * float(signal[index]):.3g}"
             )
-            others = f" ({failing:,} of {len(ratio):,} such slices are wrong)" * (failing > 1)
-            faults.append(SliceFault(float(ratio[index]), reason + others))
+            if failing > 1:
+                reason += f" ({failing:,} of {len(ratio):,} such slices are wrong)"
+            faults.append(SliceFault(float(ratio[index]), reason))
     if want.numel() >= _FEWEST:
         faults.append(_beneath_offsets(signals[rows], errors[rows], allowance, absolute, scale))
     return max(faults, key=lambda fault: fault.severity)
@@ -90,7 +92,7 @@ def _beneath_offsets(
 def _tests(
     signal: _Moments, error: _Moments, count: int, dense: torch.Tensor | None, are_columns: bool, allowance: Allowance
 ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """For each slice: what is measured, its error, its signal, and the error that is allowed."""
+    """Yield each test's name for what it measures, and each slice's error, signal and allowed error."""
     floor = torch.tensor(_median(signal.size), dtype=signal.size.dtype)
     # Among many slices of few values, or of mostly zeros, some are small by chance and hold mostly rounding.
     if dense is not None and count >= max(3, math.log2(len(dense))):
@@ -132,7 +134,7 @@ def _moments(tensor: torch.Tensor, scale: float, slicings: set[Axes]) -> dict[Ax
 
 
 def _sums(tensor: torch.Tensor, slicings: set[Axes]) -> dict[Axes, torch.Tensor]:
-    """The sum of each slice. Sums are taken from earlier ones where they can be, to pass over the tensor less."""
+    """Sum each slice. Sums are taken from earlier ones where they can be, to pass over the tensor less."""
     known = {tuple(range(tensor.ndim)): tensor}
     for axes in sorted(slicings, key=len, reverse=True):
         source = min((x for kept, x in known.items() if set(axes) <= set(kept)), key=torch.numel)
@@ -142,7 +144,7 @@ def _sums(tensor: torch.Tensor, slicings: set[Axes]) -> dict[Axes, torch.Tensor]
 
 
 def _count(shape: torch.Size, axes: Axes) -> int:
-    """Of the values in one slice."""
+    """Return the number of values in one slice."""
     return math.prod(size for axis, size in enumerate(shape) if axis not in axes)
 
 
@@ -156,7 +158,7 @@ def _rms(values: torch.Tensor) -> float:
 
 
 def _median(values: torch.Tensor) -> float:
-    """Of those that are not zero."""
+    """Return the median of the values that are not zero."""
     return float(_sample(values if values.all() else values[values > 0]).median().nan_to_num(0))
 
 

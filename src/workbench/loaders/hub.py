@@ -12,6 +12,7 @@ from workbench.core import progress
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32, float_precision
 from workbench.core.signature import ANY_SIZE, Spec
+from workbench.core.tasks import task_of
 from workbench.loaders import sentence_encoder
 from workbench.loaders.missing_weights import runs_without
 from workbench.loaders.model import Model
@@ -150,7 +151,8 @@ def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], insi
     first, *later = pipeline
     transformer, _ = _pretrained(type(first.auto_model), repository, inside)  # again, to learn what it lacks
     model = TorchModel(sentence_encoder.SentenceEncoder(transformer, later, pipeline.truncate_dim).eval())
-    model.hints, model.task = {"input_ids": _TEXT, "attention_mask": _TEXT}, "embedding"
+    model.hints = {"input_ids": _TEXT, "attention_mask": _TEXT}
+    model.task = task_of({"architectures": ["SentenceTransformer"]})
     model.tokenizer, model.prompt = pipeline.tokenizer, pipeline.prompts.get(pipeline.default_prompt_name) or ""
     model.tokenizer.model_max_length = pipeline.max_seq_length
     return model

@@ -15,6 +15,7 @@ from workbench.core import files
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError, one_line, unknown
 from workbench.core.signature import Inputs
+from workbench.core.tasks import DataNeeds
 from workbench.inputs import held_out
 from workbench.inputs.arguments import as_list, sample
 from workbench.inputs.datasets import as_dataset, dataset, tables
@@ -74,7 +75,7 @@ def resolve(given: Any, model: Model, original: Model | None = None) -> Calibrat
         return Calibration.load(given)
     data = dataset(given) if isinstance(given, str | os.PathLike) else as_dataset(given)
     if data is not None:
-        return [batch.inputs for batch in named_batches(data, model, None, original)]
+        return [batch.inputs for batch in named_batches(data, model, DataNeeds(), original)]
     batches = [sample(model, batch, "calibration").inputs for batch in as_list(given, "calibration")]
     if not batches:
         raise InputError("calibration has no batches.")

@@ -19,7 +19,7 @@ Job = Callable[[], None]
 
 @dataclass
 class Order:
-    """Imports are modules, or `module:function`s to call."""
+    """A request to the fork server. Each of its imports is a module, or a `module:function` to call."""
 
     imports: Sequence[str] = ()  # that the server does itself
     own_imports: Sequence[str] = ()  # that are left to a worker, since they may start CUDA
@@ -35,7 +35,7 @@ class Order:
 
 
 class _Child:
-    """It does `prepare`, says so, and then runs the one job that it is sent."""
+    """A forked process that runs `prepare`, reports that it is ready, and then runs the one job that it is sent."""
 
     def __init__(self, inherited: list[Connection], prepare: Job = lambda: None) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
@@ -90,7 +90,7 @@ class Children:
             self._exit()
 
     def _exit(self) -> None:
-        """SystemExit would not do: an import or a finaliser that the signal interrupts may swallow it."""
+        """End the process at once. An import or a finaliser that the signal interrupts might swallow SystemExit."""
         try:
             for child in (*self._working, *self._spares, *self._builders, *self._device_builders):
                 child.kill()
@@ -134,13 +134,13 @@ class Children:
             self._spares[-1].serves = order.device, {*self._imported, *sys.modules, *order.own_imports}
 
     def _wait_for(self, children: list[_Child]) -> None:
-        """Until each has prepared, or has ended."""
+        """Wait until each child has prepared or has ended."""
         for child in children:
             if self._owner in wait([child.pipe, self._owner]):
                 raise EOFError
 
     def _run(self, order: Order) -> int | None:
-        """Returns the worker's exit code."""
+        """Run the order's job, and return the worker's exit code."""
         self._wait_for(self._builders * order.after_builds)
         if order.measures:
             self._wait_for(self._device_builders)
@@ -175,7 +175,7 @@ def _import(name: str) -> None:
 
 
 def _start_cuda(order: Order, number: int) -> None:
-    """The context and cuBLAS take most of a small trial's time."""
+    """Create the CUDA context and start cuBLAS, which take most of a small trial's time."""
     torch = importlib.import_module("torch")
     if (number + 1) * _CONTEXT_BYTES > _SHARE_OF_GPU * torch.cuda.get_device_properties(order.device).total_memory:
         os._exit(0)

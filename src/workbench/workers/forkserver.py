@@ -40,7 +40,7 @@ forkserver.serve(connection)
 
 
 class Server:
-    """Its `connection` answers a job with the worker's process id, and later with its exit code."""
+    """The fork server's process. Its `connection` answers a job with the worker's id, and later with its exit code."""
 
     def __init__(self, settings: dict[str, str]) -> None:
         self.settings, nothing = settings, subprocess.DEVNULL
@@ -123,7 +123,7 @@ def _running() -> Server:
 
 @contextlib.contextmanager
 def reserved() -> Iterator[Server]:
-    """The server, for one job at a time."""
+    """Yield the server, to one job at a time."""
     while not _turn.acquire(timeout=0.1):
         progress.stop_if_cancelled()
         progress.step("waiting for another trial")
@@ -140,7 +140,7 @@ def get_ready(*imports: str) -> None:
 
 
 def tell(order: Order) -> None:
-    """One without a job. It is only ever a head start, so it is dropped if the server is busy."""
+    """Send an order that has no job. It is only ever a head start, so it is dropped if the server is busy."""
     if _turn.acquire(blocking=False):
         try:
             with contextlib.suppress(OSError):  # the first job will meet the same error, and report it
@@ -150,7 +150,7 @@ def tell(order: Order) -> None:
 
 
 def serve(connection: Connection) -> None:
-    """The server's own process runs this."""
+    """Run the server, in its own process."""
     os.set_inheritable(connection.fileno(), False)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
     gc.disable()  # collections during the imports would only slow them down

@@ -40,7 +40,7 @@ _SIGNALS = {
 
 @dataclass
 class Task:
-    """`function(*arguments)`, frozen for another process."""
+    """The call `function(*arguments)`, frozen for another process."""
 
     snapshots: list[Snapshot]
     label: str
@@ -50,7 +50,7 @@ class Task:
     per_step: bool = False  # the time-out starts again at each step, so that it bounds a hang and not the data
     threads: int | None = None  # by default, as many as torch has where the task is run
     measures: bool = True  # time or memory, so that nothing else may start on its device
-    after_builds: bool = False  # it reads what `building_ahead` puts in the cache
+    after_builds: bool = False  # it reads what `ahead.building` puts in the cache
     meanwhile: Sequence[str] = ()  # imports of later tasks, for the fork server to do while this one runs
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
 
@@ -71,13 +71,13 @@ class Task:
 
 @dataclass
 class _Ending:
-    """`outcome` has the log. The rest is in `snapshot`, if the worker got as far as writing one."""
+    """How a worker ended. `outcome` has the log, and `snapshot` has the rest if the worker came to write one."""
 
     outcome: Outcome
     snapshot: Snapshot | None = None
 
     def opened(self) -> Outcome:
-        """This waits until it is in the user's process, where the user's classes are."""
+        """Read the outcome. Only the user's process can, since the user's classes are there."""
         if not self.snapshot:
             return self.outcome
         try:
@@ -92,7 +92,7 @@ def run(task: Task, executor: Executor | None = None) -> Outcome:
 
 
 def run_all(tasks: Sequence[Task], executor: Executor | None = None) -> Iterator[Outcome]:
-    """The outcomes in order: one task at a time here, or all at once on an executor."""
+    """Yield the outcomes in order. The tasks run one at a time here, or all at once on an executor."""
     if executor is None:
         for index, task in enumerate(tasks):
             progress.task(task.label, index / len(tasks) if len(tasks) > 1 else None)
@@ -128,7 +128,7 @@ def _submit(executor: Executor, task: Task) -> Future[_Ending]:
 
 
 def _on_this_host(task: Task) -> _Ending:
-    """An executor may have several workers for one device; they take turns."""
+    """Run a task on an executor's host. Several workers for one device take turns."""
     device = task.device
     if device != "cpu":
         index, visible = torch.device(device).index or 0, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -148,7 +148,8 @@ def _supervise(task: Task) -> _Ending:
         if code == Code.TEMPORARY_FOLDER_FULL or (code != Code.TIMED_OUT and disk_space.temporary_folder_is_full()):
             return _Ending(replace(Outcome.of(disk_space.full_folder_error()), log=job.log))
         said = last_words(job.log)
-        reason = one_line(": ".join([f"the worker {how}" + f" while {step}" * bool(step), *said]))
+        ending = f"the worker {how} while {step}" if step else f"the worker {how}"
+        reason = one_line(": ".join([ending, *said]))
         code = code or code_in("".join(said)) or Code.CRASHED
         return _Ending(Outcome(WorkbenchError, reason, code, log=job.log, crashed=True, call=call))
 

@@ -56,7 +56,7 @@ class Outcome:
 
 
 def work_out_shared_facts() -> None:
-    """For the fork server, after its imports. These are cached, so its workers need not each work them out."""
+    """Fill some caches in the fork server after its imports, so that its workers need not each do so."""
     environment.versions()
     fingerprint.own_source()
     list(fingerprint.user_modules())

@@ -11,6 +11,7 @@ from torch.utils import data as torch_data
 
 from workbench.core import files
 from workbench.core.errors import InputError
+from workbench.core.tasks import task_named
 from workbench.inputs.datasets import coco, folders, tables
 from workbench.inputs.datasets.base import Dataset
 from workbench.inputs.datasets.items import Item, ItemDataset
@@ -30,7 +31,7 @@ def dataset(
     batch_size: int | None = None,
     limit: int | None = None,
 ) -> Dataset:
-    """Data for `compare`, `calibrate`, `explain` and `repair`. Iterating over it gives `(inputs, labels)` batches.
+    """Open data for `compare`, `calibrate`, `explain` and `repair`. Iterating gives `(inputs, labels)` batches.
 
     source: a CSV, TSV or JSONL table of texts or file paths; a folder with one subfolder for each class; COCO JSON;
         a DataLoader or other re-iterable of `(inputs, labels)`. Without labels: a .txt file, a folder of pictures,
@@ -58,7 +59,7 @@ def dataset(
         raise InputError(f"A dataset is a path, a DataLoader or a list of batches, not a {type(source).__name__}.")
     made.batch_size, made.limit, made.model = batch_size, limit, None if model is None else load(model)
     if made.model:
-        made.check_labels(made.model, made.model.task)
+        made.check_labels(made.model, task_named(made.model.task).needs)
     return made
 
 
@@ -81,7 +82,7 @@ def _is_iterable(source: Any) -> bool:
 
 
 def as_dataset(given: Any, *, for_a_task: bool = False) -> Dataset | None:
-    """The dataset that `given` stands for; None if it is the inputs of one call.
+    """Return the dataset that `given` stands for, or None if it is the inputs of one call.
 
     A .txt file, a flat folder and a list are one call, unless a task is named.
     """
@@ -92,7 +93,8 @@ def as_dataset(given: Any, *, for_a_task: bool = False) -> Dataset | None:
         if path.is_dir():
             is_data = for_a_task or folders.has_classes(path)
         else:
-            is_data = path.suffix.lower() in (*tables.SUFFIXES, ".json", *[".txt"] * for_a_task)
+            suffix = path.suffix.lower()
+            is_data = suffix in (*tables.SUFFIXES, ".json") or (for_a_task and suffix == ".txt")
     elif isinstance(given, list | tuple):
         is_data = for_a_task and isinstance(given, list) and all(isinstance(x, str) or _is_pair(x) for x in given)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.core.tasks import DataNeeds, task_named
 from workbench.loaders.model import Model
 
 
@@ -40,19 +41,19 @@ class Dataset(abc.ABC):
         return f"<Dataset: {self.name}>"
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        task = self.model.task if self.model else None
-        return ((batch.inputs, batch.labels) for batch in self.batches(self.model, task))
+        needs = task_named(self.model and self.model.task).needs
+        return ((batch.inputs, batch.labels) for batch in self.batches(self.model, needs))
 
     @abc.abstractmethod
-    def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
-        """One pass over the data, prepared for the model and the task."""
+    def batches(self, model: Model | None, needs: DataNeeds) -> Iterator[Batch]:
+        """Make one pass over the data, prepared for the model and for what its task needs."""
 
-    def check_labels(self, model: Model, task: str | None) -> None:
+    def check_labels(self, model: Model, needs: DataNeeds) -> None:
         """Raise now if the labels cannot suit the model."""
         return
 
     def class_names(self, model: Model) -> list[str]:
-        """By class number, as far as they are known."""
+        """Return the names of the classes in the order of their numbers, as far as they are known."""
         return model.class_names
 
     def notes(self, model: Model) -> list[str]:
@@ -60,7 +61,7 @@ class Dataset(abc.ABC):
 
 
 def fixed_batch_size(model: Model | None) -> int | None:
-    """Of a file that takes only one."""
+    """Return the batch size of a model file that takes only one size."""
     specs = model.signature.specs.values() if model and model.signature else ()
     sizes = {spec.shape[0] for spec in specs if spec.shape}
     return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from workbench.core.errors import InputError, one_line
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets import masks
 from workbench.inputs.datasets.items import Item, ItemDataset
 from workbench.inputs.datasets.labels import Classes
@@ -18,7 +19,7 @@ _MOST_CLASSES = 1_000_000  # larger ids are a database's keys, and no model's cl
 
 
 class Coco(ItemDataset):
-    """Its labels are torchvision's: `boxes` as corners in the prepared picture's pixels, `labels` and `iscrowd`."""
+    """A COCO file. A label is torchvision's: `boxes` in the prepared picture's pixels, `labels` and `iscrowd`."""
 
     def __init__(self, path: Path, data: dict[str, Any]) -> None:
         self._categories = {int(x["id"]): str(x["name"]) for x in data.get("categories", ())}
@@ -43,7 +44,7 @@ class Coco(ItemDataset):
             return model.class_names
         return [self._categories.get(number, str(number)) for number in range(last + 1)]
 
-    def _labels(self, model: Model | None, task: str | None) -> list[Any]:
+    def _labels(self, model: Model | None, needs: DataNeeds) -> list[Any]:
         used = {box[1] for item in self.items if item.label for box in item.label["boxes"]}
         if used:
             masks.require_whole_pictures(model, "boxes")
@@ -83,7 +84,7 @@ class Coco(ItemDataset):
 
 
 def _find(path: Path, name: str, place: str) -> Path:
-    """Beside the file, in images/, or as COCO lays it out: annotations/instances_val2017.json and val2017/."""
+    """Look beside the file, in images/, and where COCO puts it: val2017/ for annotations/instances_val2017.json."""
     split = path.stem.rpartition("_")[2]
     for folder in (".", "images", split, "..", "../images", f"../{split}"):
         if (file := path.parent / folder / name.replace("\\", "/")).is_file():

@@ -20,7 +20,7 @@ from workbench.inputs.datasets.items import Item, ItemDataset
 
 
 class ItemsFingerprint:
-    """It takes the batches of one pass, as the dataset gives them."""
+    """A fingerprint that is built from the batches of one pass, as the dataset gives them."""
 
     def __init__(self, data: Dataset | None = None) -> None:
         self._listed = _listed_items(data)
@@ -43,7 +43,7 @@ class ItemsFingerprint:
 
 
 def of_items(items: Iterable[Item]) -> str:
-    """The fingerprint of texts, prompts, rows or files, with their labels as they are written."""
+    """Return the fingerprint of texts, prompts, rows or files, with their labels as they are written."""
     return _in_any_order(_digest([_content(item.content), _content(item.label)]) for item in items)
 
 
@@ -63,7 +63,7 @@ def _listed_items(data: Dataset | None) -> list[Item]:
 
 
 def _files_of(source: Any) -> list[Item]:
-    """The items of a dataset that lists its files and classes as torchvision's ImageFolder does; otherwise none."""
+    """Return the items of a dataset that lists its files and classes as torchvision's ImageFolder does."""
     if isinstance(source, torch_data.Subset):
         items = _files_of(source.dataset)
         return [items[index] for index in source.indices] if items else []
@@ -75,7 +75,7 @@ def _files_of(source: Any) -> list[Item]:
 
 
 def _by_item(value: Any, count: int, path: str = "") -> dict[str, Any]:
-    """The parts of a batch that have an entry for each item, by their paths."""
+    """Return the parts of a batch that have an entry for each item, by their paths."""
     if isinstance(value, list) and len(value) == count and not _holds_batches(value, count):
         return {path: value}
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -88,12 +88,12 @@ def _by_item(value: Any, count: int, path: str = "") -> dict[str, Any]:
 
 
 def _holds_batches(parts: list[Any], count: int) -> bool:
-    """Whether a list that is as long as the batch holds several arguments. A list of pictures does not."""
+    """Say whether a list that is as long as the batch holds several arguments. A list of pictures does not."""
     return all(isinstance(x, torch.Tensor) and x.ndim != 3 and x.shape[:1] == (count,) for x in parts) and count > 1
 
 
 def _as_array(value: Any) -> np.ndarray:
-    """In one type for all floats, and one for all wide integers, since a loader may give either."""
+    """Convert to one type for all floats and one for all wide integers, since a loader may give any of them."""
     array = trees.as_array(value.to_dense()) if isinstance(value, torch.Tensor) else np.asarray(value)
     if array.dtype.kind in "fV":
         return array.astype(np.float32, copy=False)
@@ -101,7 +101,7 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _without_masked_positions(parts: dict[str, Any]) -> list[Any]:
-    """The arguments of one item, without the positions that its mask marks as padding."""
+    """Drop the positions that an item's mask marks as padding from each of its arguments."""
     rows = {path.lower(): x for path, x in parts.items() if isinstance(x, np.ndarray) and x.ndim == 1}
     masks = {path: x == 1 for path, x in rows.items() if len(parts) > 1 and ((x == 0) | (x == 1)).all()}
     # torch's own padding masks mark the padding, where an attention mask marks the tokens.
@@ -115,7 +115,7 @@ def _without_masked_positions(parts: dict[str, Any]) -> list[Any]:
 
 
 def _without_zero_padding(part: Any) -> Any:
-    """An array without the zeros at the end of each axis, and at the start too for ids. None if it is all zero."""
+    """Drop the zeros at the end of each axis, and for ids at the start too. Return None if all are zero."""
     if not isinstance(part, np.ndarray) or part.dtype.kind not in "fiu" or not part.ndim:
         return part
     are_ids = part.dtype.kind == "i"
@@ -129,7 +129,7 @@ def _without_zero_padding(part: Any) -> Any:
 
 
 def _content(value: Any) -> str:
-    """A text that is equal for equal content. A file counts by its bytes, wherever it lies."""
+    """Return a text that is equal for equal content. A file counts by its bytes, wherever it lies."""
     if value is None:
         return ""
     if isinstance(value, Path):

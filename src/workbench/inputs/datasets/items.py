@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.tasks import DataNeeds
 from workbench.inputs import reading
 from workbench.inputs.datasets import masks
 from workbench.inputs.datasets.base import Batch, Dataset, FilePath, fixed_batch_size
@@ -43,52 +44,52 @@ class ItemDataset(Dataset):
         return self._items[: self.limit]
 
     def __len__(self) -> int:
-        """Of items."""
+        """Count the items, and not the batches."""
         return len(self.items)
 
     def __repr__(self) -> str:
-        return f"<Dataset: {self.name}, {len(self):,} {'un' * (self._items[0].label is None)}labelled items>"
+        kind = "unlabelled" if self._items[0].label is None else "labelled"
+        return f"<Dataset: {self.name}, {len(self):,} {kind} items>"
 
-    def check_labels(self, model: Model, task: str | None) -> None:
-        self._labels(model, task)
+    def check_labels(self, model: Model, needs: DataNeeds) -> None:
+        self._labels(model, needs)
 
-    def _labels(self, model: Model | None, task: str | None) -> list[Any]:
-        """Numbers where they are numbers or the model's class names. Only a user's own function can take others."""
+    def _labels(self, model: Model | None, needs: DataNeeds) -> list[Any]:
+        """Read the labels as the task needs them. They become numbers if they are numbers or class names."""
         written = [item.label for item in self.items]
-        if task == "embedding":
+        if needs.labels == "unused":
             return [None] * len(written)
-        if not isinstance(written[0], str) or task == "transcription":
+        if not isinstance(written[0], str) or needs.labels == "texts":
             return written
         places, classes = [item.place for item in self.items], Classes(self.class_names(model) if model else [])
         counted = classes.are_counted_by(item.label for item in self._items)  # a limit must not change their meaning
-        return classes.numbers(written, places, counted=counted, classes_only=task == "classification")
+        return classes.numbers(written, places, counted=counted, classes_only=needs.labels == "classes")
 
-    def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
-        items, labels = self.items, self._labels(model, task)
-        usual = _usual_batch_size(items[0], model, task)
+    def batches(self, model: Model | None, needs: DataNeeds) -> Iterator[Batch]:
+        items, labels = self.items, self._labels(model, needs)
+        usual = _usual_batch_size(items[0], model, needs)
         size = self.batch_size or fixed_batch_size(model) or min(usual, math.ceil(len(items) / _FEWEST_BATCHES))
         for start in range(0, len(items), size):
-            for count, inputs, sizes in _prepared(items[start : start + size], model, task):
+            for count, inputs, sizes in _prepared(items[start : start + size], model, needs):
                 group = range(start, start + count)
                 made = [self._label(labels[n], items[n], size_, model) for n, size_ in zip(group, sizes, strict=True)]
                 yield Batch(inputs, _together(made), count, [items[n].source for n in group])
                 start += count
 
     def _label(self, label: Any, item: Item, size: tuple[int, ...], model: Model | None) -> Any:
-        """`size` is the height and width of the prepared picture."""
+        """Return an item's label for a batch. `size` is the height and width of the prepared picture."""
         if not isinstance(label, Path):
             return label
         return _read(item, lambda picture: masks.read(label, picture, model))
 
 
-def _usual_batch_size(item: Item, model: Model | None, task: str | None) -> int:
-    if task == "detection":
+def _usual_batch_size(item: Item, model: Model | None, needs: DataNeeds) -> int:
+    if needs.small_batches:
         return 2 if model and model.preprocess_together else 1
     if isinstance(item.content, Path):
         return 16
-    # A decoder that classifies finds the end of a text by its padding token, and takes no batch without one.
     config = model and transformers_config(model)
-    if task == "classification" and config and getattr(config, "pad_token_id", 0) is None:
+    if needs.padding_token and config and getattr(config, "pad_token_id", 0) is None:
         return 1
     return 32
 
@@ -99,8 +100,8 @@ def _together(labels: list[Any]) -> Any:
     return torch.tensor(labels) if isinstance(labels[0], int | float) else labels
 
 
-def _prepared(items: list[Item], model: Model | None, task: str | None) -> Iterator[tuple[int, Any, list[Any]]]:
-    """How many items, their inputs, and the size of each. Files of different shapes make separate batches."""
+def _prepared(items: list[Item], model: Model | None, needs: DataNeeds) -> Iterator[tuple[int, Any, list[Any]]]:
+    """Yield each batch's count, inputs and picture sizes. Files of different shapes make separate batches."""
     rows = [item.content for item in items if not isinstance(item.content, Path)]
     if rows:
         if model and model.tokenizer is None:
@@ -111,7 +112,7 @@ def _prepared(items: list[Item], model: Model | None, task: str | None) -> Itera
         inputs = model.preprocess_together([_read(item, reading.upright_rgb) for item in items])
         yield len(items), inputs, reading.picture_sizes(inputs)
     else:
-        tensors = [_read(item, lambda path: _tensor(path, model, task)) for item in items]
+        tensors = [_read(item, lambda path: _tensor(path, model, needs)) for item in items]
         for shape, alike in itertools.groupby(tensors, lambda tensor: tensor.shape):
             batch = torch.stack(list(alike))
             yield len(batch), batch, reading.picture_sizes(batch) if len(shape) == 3 else [()] * len(batch)
@@ -127,9 +128,9 @@ def _numbers(item: Item, model: Model) -> list[float]:
         ) from None
 
 
-def _tensor(path: Path, model: Model | None, task: str | None) -> torch.Tensor:
-    if reading.is_picture(path):  # boxes and masks refer to the whole picture
-        return reading.pixels(path, model, crop=task not in ("detection", "segmentation"))
+def _tensor(path: Path, model: Model | None, needs: DataNeeds) -> torch.Tensor:
+    if reading.is_picture(path):
+        return reading.pixels(path, model, crop=not needs.whole_pictures)
     return torch.as_tensor(reading.from_file(path))
 
 

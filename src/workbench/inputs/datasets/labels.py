@@ -30,7 +30,7 @@ class Classes:
 
     @property
     def has_numerals(self) -> bool:
-        """Whether a class is called by a number, such as a rating from 1 to 5."""
+        """Say whether a class is called by a number, such as a rating from 1 to 5."""
         return bool(self._numerals)
 
     def named(self, name: str) -> int | None:

@@ -20,6 +20,7 @@ from workbench.core.disk_list import DiskList
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import fingerprint
 from workbench.core.signature import Inputs
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.arguments import Sample, sample
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.identity import ItemsFingerprint
@@ -49,7 +50,7 @@ class Recording:
 
     @classmethod
     def of_samples(cls, samples: list[Sample]) -> "Recording":
-        """Plain inputs, for a task."""
+        """Record plain inputs as batches, so that a task can score them."""
         recording, items = cls(examples=samples), ItemsFingerprint()
         for given in samples:
             count = count_items(given.inputs)
@@ -59,7 +60,7 @@ class Recording:
 
     @property
     def calibration_batches(self) -> list[int]:
-        """Evenly spread, and about a tenth of the items. None can be spared if there is only one."""
+        """Pick evenly spread batches with about a tenth of the items. A lone batch cannot be spared."""
         total = len(self.counts)
         wanted = min(math.ceil(total / 10), math.ceil(_MOST_TO_CALIBRATE / self.counts[0]), total - 1)
         return [int((index + 0.5) * total / wanted) for index in range(wanted)]
@@ -68,12 +69,12 @@ class Recording:
         return [self.batches[index].inputs for index in batches]
 
 
-def record(data: Dataset, model: Model, task: str | None, original: Model | None = None) -> Recording:
-    """`original` lends its preprocessing and class names to a file that has none."""
+def record(data: Dataset, model: Model, needs: DataNeeds, original: Model | None = None) -> Recording:
+    """Read all the data once. `original` lends its preprocessing and class names to a file that has none."""
     recording, preparer = Recording(), preparer_for(data, model, original)
     extremes: dict[tuple[str, int, int], tuple[int, int]] = {}  # (tensor, axis, sign) -> its largest signed size, batch
     notes, items = data.notes(preparer), ItemsFingerprint(data)
-    for index, batch in enumerate(named_batches(data, model, task, original, notes, items)):
+    for index, batch in enumerate(named_batches(data, model, needs, original, notes, items)):
         recording.add(batch)
         progress.stop_if_cancelled()
         progress.step(f"reading {data.name}: {len(recording.sources):,} items")
@@ -90,7 +91,7 @@ def record(data: Dataset, model: Model, task: str | None, original: Model | None
 
 
 def preparer_for(data: Dataset | None, model: Model, original: Model | None) -> Model:
-    """The model, with the preprocessing and class names of the first that has them."""
+    """Copy the model, with the preprocessing and class names of the first of these three that has them."""
     preparer = copy.copy(model)
     for name in ("tokenizer", "prompt", "preprocess", "preprocess_together", "processor", "class_names"):
         values = [getattr(x, name) for x in (data and data.model, model, original) if x is not None]
@@ -101,16 +102,16 @@ def preparer_for(data: Dataset | None, model: Model, original: Model | None) -> 
 def named_batches(
     data: Dataset,
     model: Model,
-    task: str | None,
+    needs: DataNeeds,
     original: Model | None = None,
     notes: list[str] | None = None,
     items: ItemsFingerprint | None = None,
 ) -> Iterator[Batch]:
-    """The batches, with their inputs named, checked and on the CPU. `notes` and `items` are added to on the way."""
+    """Yield the batches, with their inputs named, checked and on the CPU. They add to `notes` and `items`."""
     preparer, size, seen = preparer_for(data, model, original), fixed_batch_size(model), 0
     try:
         with _keeping_random_state():
-            for batch in data.batches(preparer, task):
+            for batch in data.batches(preparer, needs):
                 where = replace(batch, first=seen).name
                 try:
                     named = sample(preparer, _filled_up(batch, size), where)
@@ -140,7 +141,7 @@ def _filled_up(batch: Batch, size: int | None) -> Any:
 
 @contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """Shuffling draws from the user's generators."""
+    """Restore the user's random generators afterwards, since shuffling draws from them."""
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

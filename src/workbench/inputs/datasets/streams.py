@@ -9,6 +9,7 @@ from torch.utils import data as torch_data
 
 from workbench.core import trees
 from workbench.core.errors import InputError
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.labels import Classes
 from workbench.loaders.model import Model
@@ -19,7 +20,7 @@ class StreamDataset(Dataset):
         super().__init__(f"the {type(source).__name__}")
         self._source, self._label_keys = source, ("labels", "label") if label is None else (label,)
 
-    def batches(self, model: Model | None, task: str | None) -> Iterator[Batch]:
+    def batches(self, model: Model | None, needs: DataNeeds) -> Iterator[Batch]:
         source, seen = self._source, 0
         if isinstance(source, torch_data.Dataset):
             source = torch_data.DataLoader(source, self.batch_size or fixed_batch_size(model) or 32)
@@ -34,7 +35,7 @@ class StreamDataset(Dataset):
                     f"The batch of {self.name} from item {seen} on has {count} items, but not one label for each. "
                     "Give batches of (inputs, labels)."
                 )
-            if labels is not None and isinstance(labels[0], str) and model and task == "classification":
+            if labels is not None and isinstance(labels[0], str) and model and needs.labels == "classes":
                 places = [f"Item {seen + index}" for index in range(count)]
                 counted = not classes.has_numerals  # one batch cannot tell, and a class number would be no text
                 labels = torch.tensor(classes.numbers(list(labels), places, counted=counted, classes_only=True))
@@ -47,7 +48,7 @@ class StreamDataset(Dataset):
                 return
 
     def _split(self, batch: Any, model: Model | None) -> tuple[Any, Any]:
-        """The inputs and the labels. The last part is the labels, unless the model needs it."""
+        """Split a batch into its inputs and its labels. The last part is the labels, unless the model needs it."""
         needed = _arguments_needed(model)
         if isinstance(batch, Mapping):
             labels = next((batch[key] for key in self._label_keys if key in batch), None)
@@ -82,7 +83,7 @@ def _as_arguments(parts: list[Any], needed: int) -> Any:
 
 
 def count_items(inputs: Any) -> int:
-    """The length of a list of texts or pictures, or else the first axis of the first tensor."""
+    """Return the length of a list of texts or pictures, or else of the first axis of the first tensor."""
     first = next(iter(inputs.values())) if isinstance(inputs, Mapping) else inputs
     first = first[0] if isinstance(first, tuple) else first
     if isinstance(first, list):

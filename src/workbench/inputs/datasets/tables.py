@@ -91,7 +91,7 @@ def _column_names(rows: Rows) -> list[str]:
 
 
 def _columns(path: Path, rows: Rows, inputs: Sequence[str] | None, label: str | None) -> tuple[list[str], str]:
-    """The columns of the inputs, and of the labels if there is one."""
+    """Return the columns of the inputs, and the column of the labels if there is one."""
     names = _column_names(rows)
     listed = f"Its columns are: {one_line(', '.join(map(repr, names)))}."
 
@@ -109,7 +109,7 @@ def _columns(path: Path, rows: Rows, inputs: Sequence[str] | None, label: str | 
         raise InputError(f"The column {target!r} of {path.name} cannot be both an input and the label.")
     chosen = chosen or [name for name in left() if _holds_sounds(rows, name)][:1]
     if target is None and chosen and not inputs and len(said := left("text|sentence")) == 1 and not left(LABEL_COLUMNS):
-        [target] = said  # of a sound
+        [target] = said  # the transcript of a sound
     if target is None and len(left(LABEL_COLUMNS)) == 1:
         [target] = left(LABEL_COLUMNS)
     chosen = chosen or next((found for found in (left(INPUT_COLUMNS), left()) if len(found) == 1), [])

@@ -11,6 +11,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
 from workbench.core.errors import InputError
 from workbench.core.fingerprint import fingerprint
+from workbench.core.tasks import task_named
 from workbench.inputs.datasets import identity
 from workbench.inputs.datasets.items import Item
 from workbench.inputs.prompting.reader import PromptReader
@@ -18,6 +19,8 @@ from workbench.inputs.prompting.sources import is_path, items_of, source_of
 from workbench.loaders import load
 from workbench.loaders.language import rules_of
 from workbench.loaders.model import Model
+
+_TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 @dataclass(repr=False)
@@ -52,7 +55,7 @@ def prompts(
     chat: bool = False,
     tokenizer: Any = None,
 ) -> Prompts:
-    """Inputs that make `compare`, `build`, `explain` and `repair` decode with a key-value cache.
+    """Make inputs on which `compare`, `build`, `explain` and `repair` decode with a key-value cache.
 
     texts_or_path: texts, conversations, rows of token ids or sound files; a .txt file with a prompt on each line; a
         table of texts, or of sound files with their transcripts; JSONL with "messages"; or a folder of sound files.
@@ -86,18 +89,12 @@ def prompts(
 
 
 def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
-    """None for inputs that take one forward pass. A speech model's dataset is transcribed."""
+    """Return the prompts that `given` stands for, or None if it takes one forward pass."""
     if isinstance(given, Prompts):
         return given
-    if (task or model.task) != "transcription" or isinstance(given, Mapping | tuple | torch.Tensor | None):
+    if not task_named(task or model.task).needs.decoding or isinstance(given, Mapping | tuple | torch.Tensor | None):
         return None
-    if is_path(given, takes_sound=True) and Path(given).suffix.lower() in (
-        ".npy",
-        ".npz",
-        ".pt",
-        ".pth",
-        ".safetensors",
-    ):
+    if is_path(given, takes_sound=True) and Path(given).suffix.lower() in _TENSOR_FILES:
         return None
     rules = rules_of(model)
     room = min(200, (rules.context or 256) - len(rules.lead_in) - 1)  # more than 30 seconds of speech need
@@ -107,5 +104,7 @@ def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
 def _template_note(reader: PromptReader, items: list[Item]) -> str:
     if count := sum(reader.is_templated(item.content) for item in items):
         return f"The chat template was applied to {count:,} of the {len(items):,} prompts."
-    offer = " This tokenizer has one: pass chat=True to use it." * bool(getattr(reader.tokenizer, "chat_template", ""))
-    return f"No chat template was applied: the prompts are continued as they are.{offer}"
+    note = "No chat template was applied: the prompts are continued as they are."
+    if getattr(reader.tokenizer, "chat_template", ""):
+        note += " This tokenizer has one: pass chat=True to use it."
+    return note

@@ -40,7 +40,7 @@ class PromptReader:
         return self.feature_extractor is not None
 
     def encode(self, content: Any, place: str, new_tokens: int) -> torch.Tensor:
-        """Token ids, or the features of a sound."""
+        """Return the token ids of a prompt, or the features of a sound."""
         if isinstance(content, Path):
             if self.feature_extractor is None:
                 raise InputError(f"{place} is a file, and the model has no feature extractor for sound.")
@@ -113,13 +113,13 @@ class PromptReader:
             raise InputError(f"The chat template refuses {place}: {one_line(error)}") from None
 
     def text(self, tokens: list[int]) -> str:
-        """Without a tokenizer, the ids."""
+        """Return the text of these tokens, or their ids if there is no tokenizer."""
         if self.tokenizer is None:
             return " ".join(map(str, tokens))
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def pieces(self, tokens: list[int]) -> list[str]:
-        """What each token adds to the text. A character of several tokens goes to the last of them."""
+        """Return what each token adds to the text. A character of several tokens goes to the last of them."""
         whole = self.text(tokens)
         ends = [0, *(len(os.path.commonprefix([self.text(tokens[:n]), whole])) for n in range(1, len(tokens) + 1))]
         ends = [max(ends[: n + 1]) for n in range(len(ends))]

@@ -20,7 +20,7 @@ _MOST_FROM_A_STREAM = 100_000
 
 
 def items_of(given: Any, takes_sound: bool) -> list[Item]:
-    """Only for a model that takes sound does a text in a list name a file."""
+    """Return an item for each prompt. A text in a list names a file only if the model takes sound."""
     if is_path(given, takes_sound):
         items = _read(files.existing(given))
     elif isinstance(given, ItemDataset):

@@ -1,22 +1,9 @@
-"""One file for each task: how its outputs are read, and the metric that decides."""
+"""One file for each task. It says which models and data are its own, how outputs are read, and which metric decides."""
 
-from typing import Any
+from workbench.core.tasks import TASKS
 
-from workbench.core.errors import unknown
-from workbench.judging.tasks.classification import Classification
-from workbench.judging.tasks.criterion import Criterion
-from workbench.judging.tasks.detection import Detection
-from workbench.judging.tasks.embedding import Embedding
-from workbench.judging.tasks.own_function import OwnFunction
-from workbench.judging.tasks.segmentation import Segmentation
-
-TASKS: dict[str, type[Criterion]] = {x.name: x for x in (Classification, Embedding, Detection, Segmentation)}
-
-
-def criterion_for(task: Any) -> Criterion:
-    """`task` is a name, or the user's function."""
-    if callable(task):
-        return OwnFunction(task)
-    if (name := str(task).strip().lower()) not in TASKS:
-        raise unknown("task", task, [*TASKS, "transcription (of sound files)", "a function of (outputs, labels)"])
-    return TASKS[name]()
+TASKS["classification"] = "workbench.judging.tasks.classification:Classification"
+TASKS["embedding"] = "workbench.judging.tasks.embedding:Embedding"
+TASKS["detection"] = "workbench.judging.tasks.detection:Detection"
+TASKS["segmentation"] = "workbench.judging.tasks.segmentation:Segmentation"
+TASKS["transcription"] = "workbench.judging.tasks.transcription:Transcription"

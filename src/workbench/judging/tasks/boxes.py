@@ -22,7 +22,7 @@ _Columns = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # one picture's corn
 
 
 class Boxes(NamedTuple):
-    """The best first."""
+    """The boxes of one picture, with the highest score first."""
 
     corners: np.ndarray  # [boxes, 4]: left, top, right and bottom, as shares of the picture
     scores: np.ndarray
@@ -79,7 +79,7 @@ class Listed:
 
 @dataclass
 class Anchors:
-    """[batch, 4 + classes, anchors], with centres and sizes. Many anchors find the same object."""
+    """An output of [batch, 4 + classes, anchors], with centres and sizes. Many anchors find the same object."""
 
     in_pixels: bool
 

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from workbench.core.errors import InputError
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets.base import Batch
 from workbench.judging import intervals
 from workbench.judging.tasks.criterion import Criterion, Row, Scores, binary_threshold
@@ -22,8 +23,18 @@ class _Answer(NamedTuple):
 
 class Classification(Criterion):
     name = "classification"
+    architectures = "For(Sequence|Image|Audio)Classification"
+    needs = DataNeeds(labels="classes", padding_token=True)
     unlabelled_drops = {"same_answer": 0.03}
     _threshold = 0.0
+
+    @classmethod
+    def is_task_of(cls, config: Mapping[str, Any]) -> bool:
+        if "pretrained_cfg" in config:  # a timm model
+            return bool(config.get("num_classes"))
+        gives_one_score = set(map(int, config.get("id2label") or {})) == {0}
+        picks_one_class = config.get("problem_type") in (None, "single_label_classification")
+        return super().is_task_of(config) and picks_one_class and not gives_one_score
 
     def _scores(self, outputs: Any) -> torch.Tensor:
         def fits(x: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What a task declares."""
+"""How a task scores the outputs of a forward pass."""
 
 import abc
 import re
@@ -11,6 +11,7 @@ from workbench.core import trees
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.core.signature import Spec
+from workbench.core.tasks import TaskSpec
 from workbench.inputs.datasets.base import Batch
 from workbench.judging.focus import Focus
 from workbench.judging.intervals import Estimate
@@ -21,10 +22,9 @@ Scores = Sequence[Any]  # one for each item
 LABELLED_DROP = 0.01  # MLPerf's "99% of the reference"
 
 
-class Criterion(abc.ABC):
-    """Scores each item in the worker, and turns the scores into metrics. Higher is better for all of them."""
+class Criterion(TaskSpec, abc.ABC):
+    """A task that scores each item in the worker, and turns the scores into metrics for which higher is better."""
 
-    name: str
     unlabelled_drops: dict[str, float] = {}  # the default `max_drop` of each metric that decides without labels
 
     def __init__(self) -> None:
@@ -41,26 +41,30 @@ class Criterion(abc.ABC):
 
     @abc.abstractmethod
     def answers(self, outputs: Any, batch: Batch) -> Sequence[Any]:
-        """What the outputs say of each item, in a small form."""
+        """Return what the outputs say of each item, in a small form."""
 
     @abc.abstractmethod
     def score(self, answer: Any, reference: Any, label: Any, item: int) -> Any:
-        """All that `estimates` and `changes` need of one item. `label` is None if there is none."""
+        """Return all that `estimates` and `changes` need of one item. `label` is None if there is none."""
 
     @abc.abstractmethod
     def estimates(self, ours: Scores, theirs: Scores) -> list[Estimate]:
-        """The metrics; the first decides."""
+        """Return the metrics, of which the first decides."""
 
     @abc.abstractmethod
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
-        """For each item whose answer changed, by position: how, and a `loss` that is larger the worse it is."""
+        """Return a row for each item whose answer changed, by its position. The row is also how the item is shown.
+
+        Its `loss` is larger the worse the change is. Other entries appear beside the input under their own names,
+        but `boxes` and `reference_boxes`, which hold corners as shares of the picture, are drawn on it.
+        """
 
     def class_losses(self, ours: Scores, theirs: Scores) -> list[Row]:
-        """The classes that lost, worst first: `name`, `items`, `reference` and `value`."""
+        """Return the classes that lost, worst first, each with `name`, `items`, `reference` and `value`."""
         return []
 
     def remark(self, ours: Scores, theirs: Scores) -> str:
-        """A sentence that the metric alone would not tell."""
+        """Return a sentence on something that the metric alone would not tell, if there is one."""
         return ""
 
     def no_evidence(self, theirs: Scores) -> str:
@@ -87,12 +91,12 @@ class Criterion(abc.ABC):
         return "no answer" if number < 0 else f"{number} {name}" if name not in ("", str(number)) else str(number)
 
     def tensors(self, outputs: Any) -> dict[str, torch.Tensor]:
-        """Those that the user chose. A file that has lost their names gives all of its own."""
+        """Return the outputs that the user chose. A file that has lost their names gives all of its own."""
         found = trees.tensors(outputs, "output")
         return self.focus.chosen(found) or found
 
     def the_output(self, outputs: Any, names: str, fits: Callable[[torch.Tensor], bool], needs: str) -> torch.Tensor:
-        """The one that fits: by its name if there are several, and floats before integers."""
+        """Return the one output that fits. Among several, its name decides, and floats go before integers."""
         found = self.tensors(outputs)
         fitting = {path: tensor for path, tensor in found.items() if fits(tensor)}
         named = [x for path, x in fitting.items() if re.fullmatch(names, path.rpartition(".")[2], re.IGNORECASE)]
@@ -113,5 +117,5 @@ class Criterion(abc.ABC):
 
 
 def binary_threshold(values: list[torch.Tensor]) -> float:
-    """Where one value decides between two classes: a half for probabilities, and zero for logits."""
+    """Return the value that divides two classes: a half for probabilities, and zero for logits."""
     return 0.5 if all(((x >= 0) & (x <= 1)).all() for x in values) else 0.0

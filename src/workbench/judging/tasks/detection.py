@@ -10,6 +10,7 @@ import torch
 
 from workbench.core import progress
 from workbench.core.errors import InputError
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets.base import Batch
 from workbench.inputs.reading import picture_sizes
 from workbench.judging import intervals
@@ -20,9 +21,9 @@ from workbench.loaders.model import Model
 from workbench.loaders.tasks import transformers_config
 
 _CONFIDENT = 0.5  # a box with this score, on either side, needs a partner
-_PARTNER = 0.4  # with at least this one, so that a score that only crosses the threshold is no change
+_PARTNER = 0.4  # the partner's least score, so that a score that only crosses the threshold is no change
 _OVERLAP = 0.75  # intersection over union; COCO's strict threshold
-_ROUNDING = 1e-4  # of fp32, in a score or in a corner's share of the picture
+_ROUNDING = 1e-4  # what fp32's rounding may change in a score or in a corner's share of the picture
 
 
 class _Found(NamedTuple):
@@ -34,12 +35,14 @@ class _Picture(NamedTuple):
     found: Boxes
     truth: Boxes | None  # its scores are 1 for a crowd
     kept: list[int]  # the classes of the confident boxes that have a partner
-    lost: list[int]  # of the reference's that have none
-    added: list[int]  # of ours that have none
+    lost: list[int]  # the classes of the reference's boxes that have none
+    added: list[int]  # the classes of our boxes that have none
 
 
 class Detection(Criterion):
     name = "detection"
+    architectures = "ForObjectDetection"
+    needs = DataNeeds(whole_pictures=True, small_batches=True)
     unlabelled_drops = {"matched_boxes": 0.05}
     _processor: Any = None
     _class_count = 0  # as the model itself gives it, where the data's categories may have gaps
@@ -88,7 +91,7 @@ class Detection(Criterion):
         }
 
     def class_losses(self, ours: Scores, theirs: Scores) -> list[Row]:
-        """The share of the reference's confident boxes that have a partner."""
+        """Measure each class by the share of the reference's confident boxes that have a partner."""
         kept, lost = (Counter(number for x in ours for number in getattr(x, part)) for part in ("kept", "lost"))
         return [
             {"name": self.class_name(x), "items": kept[x] + n, "reference": 1.0, "value": kept[x] / (kept[x] + n)}
@@ -149,7 +152,7 @@ def _drawn(found: Boxes) -> list[list[float]]:
 
 
 def _average_precision(pictures: Scores) -> Callable[[np.ndarray], float]:
-    """COCO's mAP over overlaps of 0.5 to 0.95, as a function of which pictures count."""
+    """Return COCO's mAP over overlaps of 0.5 to 0.95, as a function of which pictures count."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 

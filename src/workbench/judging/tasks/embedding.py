@@ -1,12 +1,13 @@
 """One vector for each item, used to find its neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets.base import Batch
 from workbench.judging import intervals
 from workbench.judging.focus import attention_mask
@@ -19,10 +20,18 @@ _SAME_DIRECTION = 0.9
 
 class Embedding(Criterion):
     name = "embedding"
+    architectures = "^SentenceTransformer$"
+    needs = DataNeeds(labels="unused")
+    has_class_scores = False
     unlabelled_drops = {"recall_at_10": 0.05, "cosine": 0.001}
 
+    @classmethod
+    def is_task_of(cls, config: Mapping[str, Any]) -> bool:
+        is_timm_without_a_head = "pretrained_cfg" in config and not config.get("num_classes")
+        return is_timm_without_a_head or super().is_task_of(config)
+
     def answers(self, outputs: Any, batch: Batch) -> Sequence[np.ndarray]:
-        """Unit vectors. A vector for each token is averaged over those that are not padding."""
+        """Return unit vectors. A vector for each token is averaged over the tokens that are not padding."""
         found = self.tensors(outputs)
         names = ".*embed(s|dings?)" if any("embed" in path for path in found) else "last_hidden_state"
         names = "sentence_embedding" if "output.sentence_embedding" in found else names
@@ -51,7 +60,7 @@ class Embedding(Criterion):
         return [recall, cosine] if len(ours) >= _FEWEST_FOR_RECALL else [cosine, recall]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
-        """Those that lost a neighbour; among too few items, those that turned."""
+        """List the items that lost a neighbour or, if there are too few for that, whose embedding changed direction."""
         cosines, enough = _cosines(ours, theirs).tolist(), len(ours) >= _FEWEST_FOR_RECALL
         rows: list[Row] = [{"cosine": round(cosine, 6), "loss": round(1 - cosine, 6)} for cosine in cosines]
         if not enough:
@@ -86,7 +95,7 @@ def _cosines(ours: Scores, theirs: Scores) -> np.ndarray:
 
 
 def _recalls(ours: Scores, theirs: Scores) -> np.ndarray:
-    """For each item, the share of its nearest others that are among the reference's, or tie with them."""
+    """Return the share of each item's nearest neighbours that are among the reference's, or tie with them."""
     got, want = (torch.from_numpy(np.stack(side)) for side in (ours, theirs))
     found = []
     for rows in torch.arange(len(got)).split(256):

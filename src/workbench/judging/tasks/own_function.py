@@ -20,7 +20,7 @@ class OwnFunction(Criterion):
         self.name = name if name.isidentifier() else "score"
 
     def answers(self, outputs: Any, batch: Batch) -> Sequence[float]:
-        """It gets the outputs in fp32, without the rows that only fill up a batch."""
+        """Call the function on the outputs in fp32, without the rows that only fill up a batch."""
         rows = max((len(x) for x in trees.tensors(batch.inputs).values() if x.ndim), default=0)
 
         def plain(x: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ class OwnFunction(Criterion):
         return [intervals.of_means(self.name, ours, theirs, is_share=False)]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
-        """By more than a thousandth of the usual score."""
+        """List the items whose score changed by more than a thousandth of the usual score."""
         least = 1e-3 * sum(map(abs, theirs)) / len(theirs)
         return {
             index: {"reference": want, "answer": got if math.isfinite(got) else None, "loss": min(want - got, 1e300)}

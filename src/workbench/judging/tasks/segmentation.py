@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from workbench.core.errors import InputError
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets.base import Batch
 from workbench.judging import intervals
 from workbench.judging.tasks.criterion import Criterion, Row, Scores, binary_threshold
@@ -31,7 +32,7 @@ class _Pixels(NamedTuple):
 
 
 class _Overlap(NamedTuple):
-    """With the labels, or else with the reference's mask."""
+    """How one mask overlaps with its labels, or else with the reference's mask."""
 
     counts: dict[int, _Pixels]  # by class
     with_white: dict[int, _Pixels] | None  # the same with white as the class 1, for a black and white mask
@@ -40,6 +41,8 @@ class _Overlap(NamedTuple):
 
 class Segmentation(Criterion):
     name = "segmentation"
+    architectures = "ForSemanticSegmentation"
+    needs = DataNeeds(whole_pictures=True)
     _threshold = 0.0
     _ignored = -1  # a further label to ignore, which the model's configuration may name
 
@@ -58,7 +61,7 @@ class Segmentation(Criterion):
         self._threshold = binary_threshold([self._maps(outputs) for outputs in reference_outputs])
 
     def answers(self, outputs: Any, batch: Batch) -> Sequence[_Mask]:
-        """At the size of the labels."""
+        """Return a mask for each item, at the size of its labels."""
         found = []
         for index, scores in enumerate(self._maps(outputs)[: batch.count]):
             size = scores.shape[1:] if batch.labels is None else torch.as_tensor(batch.labels[index]).shape[-2:]
@@ -99,7 +102,7 @@ class Segmentation(Criterion):
         return [intervals.of_pooled("miou", measure, len(ours))]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
-        """Those in which over a thousandth of the pixels changed."""
+        """List the items in which over a thousandth of the pixels changed."""
         changed = {index: round(x.changed, 5) for index, x in enumerate(ours) if x.changed > 1e-3}
         return {index: {"changed pixels": share, "loss": share} for index, share in changed.items()}
 
@@ -137,7 +140,7 @@ def _as_labelled(overlaps: Scores) -> list[dict[int, _Pixels]]:
 
 
 def _tables(ours: Scores, theirs: Scores) -> np.ndarray:
-    """[ours or theirs, item, class, intersection or union]."""
+    """Return the pixel counts as [ours or theirs, item, class, intersection or union]."""
     sides = _as_labelled(ours), _as_labelled(theirs)
     classes = 1 + max((number for side in sides for counts in side for number in counts), default=0)
     tables = np.zeros((2, len(ours), classes, 2), np.int64)
@@ -149,7 +152,7 @@ def _tables(ours: Scores, theirs: Scores) -> np.ndarray:
 
 
 def _ious(tables: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Ours and the reference's, for each class that the reference or the labels have."""
+    """Return our intersection over union and the reference's, for each class that it or the labels have."""
     both, union = np.moveaxis(tables[:, items].sum(1), -1, 0)
     got, want = (both / np.maximum(union, 1))[:, union[1] > 0]
     return got, want

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.errors import require_extra
+from workbench.core.tasks import DataNeeds, TaskSpec
 from workbench.judging import intervals
 from workbench.judging.tasks.criterion import LABELLED_DROP, Row
 from workbench.reports.metric import Metric
@@ -13,8 +14,15 @@ from workbench.reports.metric import Metric
 _UNLABELLED_DROP = 0.05
 
 
+class Transcription(TaskSpec):
+    name = "transcription"
+    only_for = "(of sound files)"
+    architectures = "(Whisper|Speech2Text)ForConditionalGeneration"
+    needs = DataNeeds(labels="texts", decoding=True)
+
+
 def _counts(texts: list[str], truths: list[str]) -> np.ndarray:
-    """Each item's wrong words, and its true words. Letter case and punctuation do not count."""
+    """Count each item's wrong words and its true words. Letter case and punctuation do not count."""
     require_extra("jiwer", "audio")
     import jiwer
 
@@ -30,7 +38,7 @@ def _counts(texts: list[str], truths: list[str]) -> np.ndarray:
 def word_error_rate(
     ours: list[str], theirs: list[str], truths: list[str] | None, max_drop: float | None, *, exact: bool
 ) -> tuple[Metric, dict[int, Row], int]:
-    """The metric, the items that changed, and how many words there were to get right.
+    """Return the metric, the items that changed, and how many words there were to get right.
 
     The drop is that of the word accuracy, 1 - wer, as in MLPerf: a reference with no errors has no relative one.
     """

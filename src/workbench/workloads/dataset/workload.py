@@ -10,10 +10,11 @@ from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
 from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import precision_of
+from workbench.core.tasks import DataNeeds
 from workbench.inputs.arguments import Sample
 from workbench.inputs.datasets.base import Dataset
 from workbench.inputs.datasets.recording import Recording, preparer_for, record
-from workbench.judging.tasks import criterion_for
+from workbench.judging.tasks.choice import criterion_for
 from workbench.judging.tasks.criterion import Criterion
 from workbench.judging.verdict import Evidence, present
 from workbench.loaders.model import Model
@@ -57,7 +58,7 @@ class DatasetWorkload(TensorWorkload):
         if settings.more_inputs or settings.expected is not None:
             raise WorkbenchError("more_inputs and expected go with plain inputs, and not with a dataset.")
         criterion = workload.criterion
-        recording = workload.recording = record(dataset, model, criterion.name if criterion else None, other)
+        recording = workload.recording = record(dataset, model, criterion.needs if criterion else DataNeeds(), other)
         workload.samples, workload.notes = recording.examples, list(recording.notes)
         if criterion:
             criterion.class_names = dataset.class_names(workload.preparer(setup))

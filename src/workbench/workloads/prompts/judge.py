@@ -48,11 +48,11 @@ class PromptJudge:
         limit, notes = self._limit(trial, whole, as_published)
         figures = Figures(decoding=decoding, metrics={x.name: x for x in divergence.metrics(whole, limit)})
         by_kl = divergence.fault(whole, limit, by_default=self.max_kl is None)
-        evidence = Evidence(faults=present(Note(*by_kl)), notes=notes, figures=figures)
+        evidence = Evidence(faults=present(by_kl), notes=notes, figures=figures)
         if prompts.reader.takes_sound:
-            is_exact = trial.equals_reference or not divergence.fault(whole, FP32.max_kl, by_default=True)[0]
+            is_exact = trial.equals_reference or not divergence.fault(whole, FP32.max_kl, by_default=True)
             evidence = self._with_words(evidence, prompts, trial, is_exact=is_exact)
-        if by_kl[1] != Code.NOT_FINITE:
+        if not by_kl or by_kl.code != Code.NOT_FINITE:
             evidence = replace(evidence, faults=(*present(self._cache_fault(trial, found)), *evidence.faults))
         if not (note := wanted.library_note):
             return evidence
@@ -73,10 +73,10 @@ class PromptJudge:
                 return 2 * own, (checkpoint_note(trial.precision, f"a KL of {own:.2g}"),)
         return limit, ()
 
-    def _cache_fault(self, trial: Trial, found: Decoded) -> Note:
+    def _cache_fault(self, trial: Trial, found: Decoded) -> Note | None:
         reference = precision_of(self.reference_precision)  # Against a half one, a build's own rounding may not show.
         least_rounding = reference.slice_tolerance / 6 if reference.reduced else 0.0
-        return Note(*cache_check.fault(found.cache_errors, trial.target, least_rounding))
+        return cache_check.fault(found.cache_errors, trial.target, least_rounding)
 
     def _with_words(self, by_kl: Evidence, prompts: Prompts, trial: Trial, *, is_exact: bool) -> Evidence:
         """Add the word error rate, and let it decide if that was asked for."""

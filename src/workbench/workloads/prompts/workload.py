@@ -13,6 +13,7 @@ from workbench.backends.engines.engine import Engine
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError
 from workbench.inputs.prompting import Prompts
+from workbench.judging.tasks.transcription import Transcription
 from workbench.judging.verdict import Evidence
 from workbench.loaders.language import rules_of
 from workbench.loaders.model import Model
@@ -65,7 +66,7 @@ class PromptWorkload(Workload):
         return min(self.prompts.batch_size, len(self.prompts))
 
     def describe(self) -> Description:
-        prompts, task = self.prompts, "transcription" if self.prompt_judge.words_decide else None
+        prompts, task = self.prompts, Transcription.name if self.prompt_judge.words_decide else None
         words = f"{len(prompts):,} in batches of {prompts.batch_size}, each with up to {prompts.new_tokens} new tokens"
         return Description(
             {"inputs": {"prompts": words}}, {"data": prompts.fingerprint}, prompts.items_fingerprint, task
@@ -135,7 +136,7 @@ class PromptWorkload(Workload):
 
 def _refuse_unused(settings: Settings, *, is_speech_model: bool) -> None:
     unused = [name for name in _FOR_A_FORWARD_PASS if getattr(settings, name) not in (None, [])]
-    if settings.task is not None and not (is_speech_model and settings.task == "transcription"):
+    if settings.task is not None and not (is_speech_model and settings.task == Transcription.name):
         unused.append("task")
     if settings.max_drop is not None and not is_speech_model:
         unused.append("max_drop")

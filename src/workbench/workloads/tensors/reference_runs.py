@@ -9,6 +9,7 @@ from workbench.backends import registry
 from workbench.core import trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.tasks import task_named
 from workbench.inputs.arguments import Sample, for_other_model
 from workbench.judging.focus import Focus
 from workbench.judging.numeric import Limits
@@ -55,7 +56,7 @@ class ReferenceRuns:
         for label, why in reference.rejected.items():
             self.notes.append(Note(f"Skipped {label}, which the reference rejects: {why}", Code.SKIPPED_INPUT))
         accepted = [sample for sample in samples if sample.label not in reference.rejected]
-        embeddings = "embedding" in (setup.model.task, setup.original.task)
+        embeddings = not all(task_named(x.task).has_class_scores for x in (setup.model, setup.original))
         return Judge(accepted, reference, limits, not setup.is_own_reference, embeddings, focus)
 
     def _reference(self, samples: list[Sample], expected: list[Any] | None) -> Reference:
