@@ -16,7 +16,7 @@ _FORMAT, _VERSION = "inference-workbench decoding settings", 2
 _PARTS = {"tokenizer": "AutoTokenizer", "feature_extractor": "AutoFeatureExtractor"}
 
 
-def rules_of(model: Model) -> GenerationSettings:
+def generation_settings_of(model: Model) -> GenerationSettings:
     if saved := saved_settings(model):
         return GenerationSettings(**saved["rules"])
     module: Any = model.source if isinstance(model, TorchModel) else None
@@ -55,9 +55,9 @@ def encoder_path(engine: Path) -> Path:
     return engine.with_name(f"{engine.stem}.encoder{engine.suffix}")
 
 
-def save_settings(engine: Path, rules: GenerationSettings, parts: dict[str, Any], **more: Any) -> None:
+def save_settings(engine: Path, generation: GenerationSettings, parts: dict[str, Any], **more: Any) -> None:
     """The digest tells whether the file beside them is still that engine."""
-    content = {"format": _FORMAT, "version": _VERSION, "engine": cache.file_digest(engine), "rules": asdict(rules)}
+    content = {"format": _FORMAT, "version": _VERSION, "engine": cache.file_digest(engine), "rules": asdict(generation)}
     for name, part in ((name, part) for name, part in parts.items() if part is not None):
         with cache.Scratch() as folder:
             part.save_pretrained(folder)

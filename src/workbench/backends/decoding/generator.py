@@ -65,4 +65,4 @@ class Generator(Engine):
         reader = self._reader
         self.decoder.save(path)
         parts = {"tokenizer": reader.tokenizer, "feature_extractor": reader.feature_extractor}
-        save_settings(path, reader.rules, parts, chat=reader.chat, batch_size=self._batch_size)
+        save_settings(path, reader.generation, parts, chat=reader.chat, batch_size=self._batch_size)

@@ -15,25 +15,25 @@ class GreedySearch:
     def __init__(
         self, decoder: Decoder, reader: PromptReader, encoded: Sequence[torch.Tensor], new_tokens: int
     ) -> None:
-        self.decoder, self.rules, self._reader, self._encoded = decoder, reader.rules, reader, encoded
-        self.steps, self._batch = len(self.rules.lead_in) + new_tokens, batch_of(encoded, self.rules)
-        if self.rules.start is None:
+        self.decoder, self.generation, self._reader, self._encoded = decoder, reader.generation, reader, encoded
+        self.steps, self._batch = len(self.generation.lead_in) + new_tokens, batch_of(encoded, self.generation)
+        if self.generation.start is None:
             self.prompt, self._mask = self._batch["input_ids"], self._batch["attention_mask"]
         else:
-            self.prompt = torch.full((len(encoded), 1), self.rules.start)
+            self.prompt = torch.full((len(encoded), 1), self.generation.start)
             self._mask = torch.ones_like(self.prompt)
         self.width = self.prompt.shape[1]
 
     @cached_property
     def _choice(self) -> TokenChoice:
-        return TokenChoice(self.rules, self._reader.tokenizer, self._encoded, self.steps, self.decoder.device)
+        return TokenChoice(self.generation, self._reader.tokenizer, self._encoded, self.steps, self.decoder.device)
 
     def _start(self, steps: int) -> None:
         spare = self.decoder.capacity(self.width + max(steps, self.steps)) - self.width
         self.decoder.start(pad(self._mask, (0, spare), value=1), self._memory())
 
     def _memory(self) -> list[torch.Tensor]:
-        return self.decoder.encode(self._batch) if self.rules.has_encoder else []
+        return self.decoder.encode(self._batch) if self.generation.has_encoder else []
 
     def _blank(self) -> torch.Tensor:
         """Room for the token of each row and step."""

@@ -17,7 +17,7 @@ from workbench.inputs.datasets.items import Item
 from workbench.inputs.prompting.reader import PromptReader
 from workbench.inputs.prompting.sources import is_path, items_of, source_of
 from workbench.loaders import load
-from workbench.loaders.language import rules_of
+from workbench.loaders.language import generation_settings_of
 from workbench.loaders.model import Model
 
 _TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
@@ -83,7 +83,7 @@ def prompts(
     made.items_fingerprint = identity.of_items(items)
     if not reader.takes_sound:
         made.notes.append(Note(_template_note(reader, items), Code.PROMPTS))
-    if search := reader.rules.usual_search:
+    if search := reader.generation.usual_search:
         made.notes.append(Note(f"The model's settings ask for {search}, but decoding here is greedy.", Code.PROMPTS))
     return made
 
@@ -96,8 +96,8 @@ def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
         return None
     if is_path(given, takes_sound=True) and Path(given).suffix.lower() in _TENSOR_FILES:
         return None
-    rules = rules_of(model)
-    room = min(200, (rules.context or 256) - len(rules.lead_in) - 1)  # more than 30 seconds of speech need
+    generation = generation_settings_of(model)
+    room = min(200, (generation.context or 256) - len(generation.lead_in) - 1)  # more than 30 seconds of speech need
     return prompts(given, model, new_tokens=room, batch_size=getattr(given, "batch_size", None) or 1)
 
 

@@ -13,7 +13,7 @@ from workbench.core.errors import InputError, one_line
 from workbench.inputs import audio
 from workbench.inputs.prompting.sources import is_conversation
 from workbench.loaders.generation import GenerationSettings
-from workbench.loaders.language import part_of, rules_of
+from workbench.loaders.language import generation_settings_of, part_of
 from workbench.loaders.model import Model
 
 _MOST_NEW_TOKENS = 2**17  # the cache is made whole at the start, and some models declare no context
@@ -21,19 +21,19 @@ _MOST_NEW_TOKENS = 2**17  # the cache is made whole at the start, and some model
 
 @dataclass
 class PromptReader:
-    rules: GenerationSettings
+    generation: GenerationSettings
     tokenizer: Any
     feature_extractor: Any
     chat: bool = False  # a plain text is a user's message
 
     @classmethod
     def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "PromptReader":
-        rules = rules_of(model)
-        extractor = part_of(model, "feature_extractor") if rules.has_encoder else None
+        generation = generation_settings_of(model)
+        extractor = part_of(model, "feature_extractor") if generation.has_encoder else None
         tokenizer = part_of(model, "tokenizer") if tokenizer is None else tokenizer
-        if tokenizer is None and rules.config.get("stop_strings"):
+        if tokenizer is None and generation.config.get("stop_strings"):
             raise InputError("The model's stop_strings need a tokenizer: pass tokenizer= to wb.inputs.prompts.")
-        return cls(rules, tokenizer, extractor, chat)
+        return cls(generation, tokenizer, extractor, chat)
 
     @property
     def takes_sound(self) -> bool:
@@ -49,18 +49,19 @@ class PromptReader:
             encoded = content.float().cpu()
         else:
             encoded = self._ids(content, place)
-        rules, length = self.rules, 0 if encoded.is_floating_point() else len(encoded)
-        if rules.has_encoder and length > (rules.encoder_context or length):
-            raise InputError(f"{place} has {length:,} tokens, and the model's context is {rules.encoder_context:,}.")
-        used = 1 + len(rules.lead_in) if rules.has_encoder else length
-        if rules.context and used + new_tokens > rules.context:
+        generation, length = self.generation, 0 if encoded.is_floating_point() else len(encoded)
+        if generation.has_encoder and length > (generation.encoder_context or length):
+            context = generation.encoder_context
+            raise InputError(f"{place} has {length:,} tokens, and the model's context is {context:,}.")
+        used = 1 + len(generation.lead_in) if generation.has_encoder else length
+        if generation.context and used + new_tokens > generation.context:
             raise InputError(
                 f"{place} starts with {used:,} tokens. With {new_tokens:,} new ones, that exceeds the model's context "
-                f"of {rules.context:,}: shorten it, or lower new_tokens."
+                f"of {generation.context:,}: shorten it, or lower new_tokens."
             )
         if new_tokens > _MOST_NEW_TOKENS:
             raise InputError(f"new_tokens is at most {_MOST_NEW_TOKENS:,}, not {new_tokens:,}.")
-        for change in rules.table_changes:
+        for change in generation.table_changes:
             if used <= change < used + new_tokens:
                 raise InputError(
                     f"{place} starts with {used:,} tokens, and {new_tokens:,} new ones take it beyond {change:,}. "
@@ -71,7 +72,7 @@ class PromptReader:
 
     def check_batches(self, lengths: Sequence[int], batch_size: int) -> None:
         """The longest prompt of a batch decides which table of positions all of them get."""
-        for change in self.rules.table_changes:
+        for change in self.generation.table_changes:
             for start in range(0, len(lengths), batch_size):
                 batch = lengths[start : start + batch_size]
                 if min(batch) <= change < max(batch):
@@ -92,8 +93,8 @@ class PromptReader:
             raise InputError(f"{place} is neither a text, a conversation nor token ids.") from None
         if ids.ndim != 1 or not len(ids):
             raise InputError(f"{place} is empty, or is not one row of token ids.")
-        if ids.is_floating_point() or ids.min() < 0 or ids.max() >= self.rules.vocabulary:
-            raise InputError(f"{place} has tokens outside the model's vocabulary of {self.rules.vocabulary:,}.")
+        if ids.is_floating_point() or ids.min() < 0 or ids.max() >= self.generation.vocabulary:
+            raise InputError(f"{place} has tokens outside the model's vocabulary of {self.generation.vocabulary:,}.")
         return ids.long().clone()
 
     def is_templated(self, content: Any) -> bool:
@@ -126,10 +127,10 @@ class PromptReader:
         return [whole[start:end] for start, end in zip(ends, ends[1:], strict=False)]
 
 
-def batch_of(encoded: Sequence[torch.Tensor], rules: GenerationSettings) -> dict[str, torch.Tensor]:
+def batch_of(encoded: Sequence[torch.Tensor], generation: GenerationSettings) -> dict[str, torch.Tensor]:
     """A decoder's prompts are padded on the left, so that all rows write the cache at one place."""
     if encoded[0].is_floating_point():
         return {"input_features": torch.stack(list(encoded))}
-    side = "right" if rules.has_encoder else "left"
+    side = "right" if generation.has_encoder else "left"
     rows = {"input_ids": list(encoded), "attention_mask": list(map(torch.ones_like, encoded))}
     return {name: pad_sequence(x, batch_first=True, padding_side=side) for name, x in rows.items()}

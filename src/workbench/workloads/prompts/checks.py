@@ -53,15 +53,17 @@ def faults(tests):
 
 
 def save(engine: Generator, prompts: Prompts, wanted: DiskList, trial: Trial, result: Result, path: Path) -> Checks:
-    rules, contents, tests, limits = prompts.reader.rules, _save_engine(engine, path), dict[str, Any](), []
+    generation, contents, tests, limits = prompts.reader.generation, _save_engine(engine, path), dict[str, Any](), []
     assert result.decoding
     continuations = result.decoding.continuations
     lengths = [min(_TOKENS, len(continuation.kl)) for continuation in continuations]
     longest = sorted(range(len(lengths)), key=lambda item: -lengths[item])[:_PROMPTS]  # a short text tries no cache
     for number, item in enumerate(longest):
-        expected, batch = wanted[item], batch_of([prompts.encoded[item]], rules)
-        tests[f"prompt{number}"] = np.array([[rules.start]]) if rules.has_encoder else batch["input_ids"].numpy()
-        for index, x in enumerate(trees.tensors(batch).values() if rules.has_encoder else ()):
+        expected, batch = wanted[item], batch_of([prompts.encoded[item]], generation)
+        tests[f"prompt{number}"] = (
+            np.array([[generation.start]]) if generation.has_encoder else batch["input_ids"].numpy()
+        )
+        for index, x in enumerate(trees.tensors(batch).values() if generation.has_encoder else ()):
             held = contents.settings["cache_type"] if x.is_floating_point() else np.int64
             tests[f"prompt{number}_source{index}"] = x.numpy().astype(held)
         tests[f"prompt{number}_tokens"] = np.array(expected.tokens[:_TOKENS])
@@ -69,9 +71,9 @@ def save(engine: Generator, prompts: Prompts, wanted: DiskList, trial: Trial, re
         here = _OTHER_ROUNDING * statistics.fmean(continuations[item].kl[:_TOKENS])
         limits.append(max(here, min(trial.target.max_kl, result.metrics["kl"].max_drop or 0)))
     np.savez_compressed(path.with_name("tests.npz"), **tests)
-    encoder = encoder_path(path).name if rules.has_encoder else None
-    contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": rules.stop}
-    contents.settings |= {"generation_config": rules.config, "lead_in": rules.lead_in}
+    encoder = encoder_path(path).name if generation.has_encoder else None
+    contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": generation.stop}
+    contents.settings |= {"generation_config": generation.config, "lead_in": generation.lead_in}
     contents.settings["max_changed_tokens"] = _allowed_changes(result, sum(lengths[item] for item in longest))
     return contents
 

@@ -36,7 +36,8 @@ def difference(
     except Exception as error:  # the model's own code, which may raise anything
         return Note(f"The texts were not checked against the model's generate: {one_line(error)}", Code.PROMPTS)
     limit = _HALF_ROUNDING if precision.reduced else _ROUNDING
-    shared, first = len(os.path.commonprefix([tokens, theirs])), len(prompts.reader.rules.lead_in)  # type: ignore[list-item]
+    shared = len(os.path.commonprefix([tokens, theirs]))  # type: ignore[list-item]
+    first = len(prompts.reader.generation.lead_in)
     ours = logits[first : shared + 1][: len(their_logits)]
     if len(ours) and (off := logit_error(their_logits[: len(ours)], ours).mean()) > limit:
         return _doubt(number, f"its logits are {off:.1%} off the reference's")
@@ -60,19 +61,19 @@ def _doubt(number: int, how: str) -> Note:
 
 def _generate(module: Any, prompts: Prompts, number: int) -> tuple[list[int], torch.Tensor, torch.Tensor]:
     """Return the tokens after the prompt, and the logits of those after any lead-in, before and after the rules."""
-    rules, encoded = prompts.reader.rules, prompts.encoded[number]
+    generation, encoded = prompts.reader.generation, prompts.encoded[number]
     given: dict[str, Any] = {
         name: x.to(module.device, module.dtype if x.is_floating_point() else None)
-        for name, x in batch_of([encoded], rules).items()
+        for name, x in batch_of([encoded], generation).items()
     }
     if "input_ids" in given and module.generation_config.pad_token_id not in encoded.tolist():
         del given["attention_mask"]  # some models take none, and only that token would be taken for padding
-    if rules.config.get("stop_strings"):
+    if generation.config.get("stop_strings"):
         given["tokenizer"] = prompts.reader.tokenizer
     if is_whisper(module):
         given["force_unique_generate_call"] = True  # one window of sound, as in an engine
     output = module.generate(**given, **_PLAIN_GREEDY_SEARCH, max_new_tokens=prompts.new_tokens)
-    tokens = getattr(output, "sequences", output)[0, 1 if rules.has_encoder else len(encoded) :].tolist()
+    tokens = getattr(output, "sequences", output)[0, 1 if generation.has_encoder else len(encoded) :].tolist()
     return tokens, _by_step(output, "logits"), _by_step(output, "scores")
 
 

@@ -58,7 +58,7 @@ def _continue_prompts(engine: Engine, prompts: Prompts) -> Continuations:
         search = search_of(engine, prompts, batch)
         rows = search.generate()
         least_steps = 1 + EARLY_STEPS if batch.start == 0 else 0
-        least_steps = min(least_steps, search.rules.most_steps(search.width) or least_steps)
+        least_steps = min(least_steps, search.generation.most_steps(search.width) or least_steps)
         for number, tokens, beyond in zip(batch, rows, search.beyond(rows, least_steps), strict=True):
             logits = logits_alone(number, tokens)
             if logits.isnan().any() or (logits.amax(-1) == logits.amin(-1)).all():

@@ -99,8 +99,8 @@ def _check_batch(engine: Engine, prompts: Prompts, wanted: DiskList, batch: rang
 def _choices(prompts: Prompts, number: int, tokens: list[int], logits: torch.Tensor) -> list[int]:
     """Return the token that each step's logits lead to, after the earlier ones of `tokens`."""
     reader, written = prompts.reader, torch.tensor([tokens])
-    steps = len(reader.rules.lead_in) + prompts.new_tokens
-    choice = TokenChoice(reader.rules, reader.tokenizer, [prompts.encoded[number]], steps, "cpu")
+    steps = len(reader.generation.lead_in) + prompts.new_tokens
+    choice = TokenChoice(reader.generation, reader.tokenizer, [prompts.encoded[number]], steps, "cpu")
     return [int(choice.choose(row[None], written[:, :step])) for step, row in enumerate(logits)]
 
 

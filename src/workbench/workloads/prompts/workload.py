@@ -15,7 +15,7 @@ from workbench.core.errors import InputError, WorkbenchError
 from workbench.inputs.prompting import Prompts
 from workbench.judging.tasks.transcription import Transcription
 from workbench.judging.verdict import Evidence
-from workbench.loaders.language import rules_of
+from workbench.loaders.language import generation_settings_of
 from workbench.loaders.model import Model
 from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
@@ -54,7 +54,7 @@ class PromptWorkload(Workload):
         settings = setup.settings
         _refuse_unused(settings, is_speech_model=prompts.reader.takes_sound)
         for side in filter(None, (setup.model, setup.other)):
-            if rules_of(side).vocabulary != prompts.reader.rules.vocabulary:
+            if generation_settings_of(side).vocabulary != prompts.reader.generation.vocabulary:
                 raise WorkbenchError(
                     f"{side.name} has another vocabulary than the model that the prompts were made for."
                 )
