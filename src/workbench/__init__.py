@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from workbench.backends.registry import register_backend
     from workbench.comparison.build import build
     from workbench.comparison.compare import compare
-    from workbench.comparison.suite import Check, compare_suite
+    from workbench.comparison.suite import compare_suite
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders.model import Model
     from workbench.recipes.calibration import Calibration
     from workbench.reports.diff import diff
     from workbench.reports.report import load_report
+    from workbench.reports.suite import Check
     from workbench.shipping.profile import profile
     from workbench.shipping.tuning import tune
     from workbench.views.explorer import Explorer
@@ -45,7 +46,7 @@ _HOMES = {
     "diff": "reports.diff",
     "tune": "shipping.tuning",
     "profile": "shipping.profile",
-    "Check": "comparison.suite",
+    "Check": "reports.suite",
     "compare_suite": "comparison.suite",
     "explain": "diagnosis.explain",
     "repair": "diagnosis.repair",

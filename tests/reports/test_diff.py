@@ -11,8 +11,8 @@ from models import ROOT, mlp, onnx_chain
 
 import workbench as wb
 from workbench.cli import main
+from workbench.reports.latency import MachineLoad
 from workbench.reports.metric import Metric
-from workbench.reports.slowdown import MachineLoad
 
 
 @pytest.fixture(scope="module")

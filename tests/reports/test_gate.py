@@ -87,7 +87,7 @@ def test_a_failing_summary_ends_with_the_failure(baseline, worse, tmp_path):
     after.results[0].set_timing([1.0] * 20)
     change = wb.diff(baseline, after)
     assert after.recommendation.startswith("Best") and str(change).splitlines()[-1].startswith("FAILED: eager fp32 has")
-    text, page = (change._save(tmp_path / name, with_report=True).read_text() for name in ("a.md", "a.html"))
+    text, page = (change.save(tmp_path / name, with_report=True).read_text() for name in ("a.md", "a.html"))
     assert text.splitlines()[-1].startswith("**FAILED") and "Best on" not in text + page
     after.results.append(Result("openvino", "int8", "differs", "it is far off"))
     text = after.save(tmp_path / "b.md").read_text()

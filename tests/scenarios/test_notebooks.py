@@ -137,7 +137,7 @@ def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
         np.save(tmp_path / f"{number}.npy", np.float32(scores))
     (tmp_path / "mine.csv").write_text("file,truth,source\n0.npy,1,a\n1.npy,0,b\n")
     mine = {"model": f"{tmp_path}/model.py:net", "table": str(tmp_path / "mine.csv"), "label": "truth"}
-    with pytest.raises(papermill.PapermillExecutionError, match="accuracy 50.00% against 100.00%"):
+    with pytest.raises(papermill.PapermillExecutionError, match=r"accuracy 50.00% \(reference 100.00%"):
         run("08_task_accuracy", tmp_path, backend="eager", precision="bf16", **mine)
 
 

@@ -58,7 +58,7 @@ def test_the_budget_decides_and_the_recommendation_gives_the_cost(tmp_path):
     strict = wb.compare(model, loader, **choices)
     assert strict["eager", "int8"].status == "differs" and strict.best().precision == "fp32"
     lax = wb.compare(model, loader, max_drop=0.99, **choices | {"precisions": ["int8"]})
-    assert lax.best().precision == "int8" and "a drop of" in lax.recommendation
+    assert lax.best().precision == "int8" and lax.best().metric.sentence in lax.recommendation
 
     assert wb.load_report(strict.save(tmp_path / "run.json")) == strict
     metric, again = strict["eager", "int8"].metric, wb.load_report(tmp_path / "run.json")

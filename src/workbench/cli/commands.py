@@ -51,7 +51,7 @@ def compare(arguments: argparse.Namespace) -> int:
     _get_ready()
     from workbench.reports import diff as diffs
     from workbench.reports.report import SUFFIXES
-    from workbench.views import outlines, tables
+    from workbench.views import documents, outlines, tables
 
     _check_outputs(arguments, "report", SUFFIXES)
     baseline, backends, precisions = None, arguments.backend, arguments.precision
@@ -67,11 +67,11 @@ def compare(arguments: argparse.Namespace) -> int:
     model, inputs, settings = request(arguments)
     report = wb.compare(model, inputs, backends=backends, precisions=precisions, **settings)
     change = None if baseline is None else wb.diff(baseline, report, **_slowdown(arguments))
-    parts = change._with_report() if change else [tables.summary_outline(report)]
+    parts = documents.gate_outlines(change) if change else [tables.summary_outline(report)]
     print("\n\n".join(map(outlines.as_text, parts)))
     for path in arguments.out:
         if change and Path(path).suffix.lower() in diffs.SUFFIXES:
-            change._save(path, with_report=True)
+            change.save(path, with_report=True)
         elif change and change.regressions and _is_same_file(path, arguments.baseline):
             print(f"{path} was left as it is, since the next run would pass against this one.", file=sys.stderr)
         else:

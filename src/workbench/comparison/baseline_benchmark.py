@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.reports.latency import BLOCKS, is_tight
-from workbench.reports.slowdown import MachineLoad
+from workbench.reports.latency import BLOCKS, MachineLoad, is_tight
 
 _STEADY = 0.05  # the width of its own interval
 

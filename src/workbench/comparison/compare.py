@@ -223,7 +223,7 @@ class Comparison:
             "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or hardware("cpu"),
             dict(versions()),
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            _made_from=self.setup.source_files(),
+            made_from=self.setup.source_files(),
         )
 
     def retime_leaders(self, report: Report) -> None:

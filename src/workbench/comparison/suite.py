@@ -20,60 +20,13 @@ from workbench.inputs.arguments import Sample, samples
 from workbench.judging.numeric import Limits
 from workbench.loaders import load
 from workbench.loaders.model import Model
-from workbench.reports.result import Result
+from workbench.reports.suite import Check, SuiteReport
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
 from workbench.workloads.tensors.judge import Judge, Outputs
 from workbench.workloads.tensors.reference import Reference, run_reference
 from workbench.workloads.tensors.workload import TensorWorkload
 from workbench.workloads.trial import Trial
-
-
-@dataclass
-class Check:
-    """A model with its inputs. `tolerance` and `atol` hold at fp32; other precisions have their usual limits."""
-
-    name: str
-    model: Any
-    inputs: Any = None
-    more_inputs: Sequence[Any] = ()
-    tolerance: float | None = None
-    atol: float | None = None
-
-
-@dataclass(repr=False)
-class SuiteReport:
-    checks: dict[str, Check]
-    backends: list[str]
-    precision: str
-    device: str
-    results: dict[tuple[str, str], Result]  # by check and backend
-
-    def __getitem__(self, key: tuple[str, str]) -> Result:
-        return self.results[key]
-
-    def __iter__(self) -> Iterator[Result]:
-        return iter(self.results.values())
-
-    def disagreements(self, backend: str) -> dict[str, Result]:
-        """The checks that do not agree on a backend, whatever the reason."""
-        return {name: self[name, backend] for name in self.checks if self[name, backend].status != "agrees"}
-
-    def __repr__(self) -> str:
-        total = len(self.checks)
-        return "\n".join(
-            f"{x} {self.precision}: {total - len(self.disagreements(x))} of {total} agree" for x in self.backends
-        )
-
-    def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({x: {name: self[name, x].label for name in self.checks} for x in self.backends})
-
-    def plot(self) -> Any:
-        from workbench.views import suite_figures
-
-        return suite_figures.matrix_figure(self)
 
 
 @dataclass

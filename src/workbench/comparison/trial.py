@@ -21,8 +21,8 @@ from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
 from workbench.loaders.model import Model
 from workbench.recipes import calibration
+from workbench.reports.latency import MachineLoad
 from workbench.reports.ran_as import RanAs
-from workbench.reports.slowdown import MachineLoad
 from workbench.workloads.base import Observed, Workload
 from workbench.workloads.trial import Trial
 

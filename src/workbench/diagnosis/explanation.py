@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files
+from workbench.core import files, late
 from workbench.core.errors import WorkbenchError
 from workbench.diagnosis.causes import CAUSES
 from workbench.diagnosis.steps import Layer
+from workbench.reports.outline import Outline, Outlined
 from workbench.reports.result import Result
 
 
 @dataclass(repr=False)
-class Explanation:
+class Explanation(Outlined):
     result: Result | None = None  # the verdict that is being explained
     culprit: str | None = None  # a module's path, a node's name, or "(model)" for the outermost forward
     cause: str | None = None  # a key of CAUSES
@@ -28,7 +29,7 @@ class Explanation:
     _files: dict[str, bytes] | str = "nothing was found to be wrong"  # the reproducer, or why there is none
     others: list["Explanation"] = field(default_factory=list)  # further faults, independent of this one
 
-    def _lines(self) -> list[tuple[str, str]]:
+    def outline(self) -> Outline:
         file, _, number = self.source.rpartition(":")
         code = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
         others = [f"{x.cause} at {x.culprit}. {(x.remedy or '').partition(chr(10))[0]}" for x in self.others]
@@ -42,17 +43,7 @@ class Explanation:
             *(("Also", other) for other in others),
             *(("Note", note) for note in self.notes),
         ]
-        return [(name, text) for name, text in lines if text]
-
-    def __repr__(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_text(self._lines())
-
-    def _repr_html_(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_html(self._lines())
+        return Outline(facts=[(name, text) for name, text in lines if text])
 
     def to_frame(self) -> Any:
         import pandas as pd
@@ -61,17 +52,14 @@ class Explanation:
 
     def plot(self) -> Any:
         """Each layer's own and accumulated error, and its range of values against the format's limits; or its KL."""
-        from workbench.views import decoding_figures, layer_figures
-
-        if self.layers and self.layers[0].kl is not None:
-            return decoding_figures.layers_figure(self)
-        return layer_figures.explanation_figure(self)
+        return late.explanation_figure(self)
 
     def save_reproducer(self, folder: files.PathLike) -> Path:
         """Write the smallest failing piece, its inputs, and a script that needs only torch and the runtime."""
         if isinstance(self._files, str):
             raise WorkbenchError(f"There is no reproducer: {self._files}.")
-        for name, content in (self._files | {"README.txt": f"{self!r}\n\nRun: python reproduce.py\n".encode()}).items():
+        readme = f"{self!r}\n\nRun: python reproduce.py\n"
+        for name, content in (self._files | {"README.txt": readme.encode()}).items():
             with files.writing(Path(folder) / name) as draft:
                 draft.write_bytes(content)
         return files.existing(folder)

@@ -7,12 +7,13 @@ from workbench.comparison.compare import Comparison
 from workbench.comparison.saving import save_engine
 from workbench.core import files
 from workbench.core.errors import WorkbenchError, one_line
+from workbench.reports.outline import Outline, Outlined
 from workbench.reports.result import Result
 from workbench.shipping import bundle
 
 
 @dataclass(repr=False)
-class Repair:
+class Repair(Outlined):
     result: Result  # of the repaired model on every input; of the unrepaired one if nothing was found
     kept_in_fp32: list[str] = field(default_factory=list)
     baseline: Result | None = None  # plain fp32 on the same backend; for prompts, the unrepaired build
@@ -29,7 +30,7 @@ class Repair:
         return save_engine(self._to_save(), self.result, path)
 
     def save_bundle(self, folder: files.PathLike) -> Path:
-        """The same, with its settings, preprocessing, test vectors and a `check.py`."""
+        """Write the repaired engine with its settings, preprocessing, test vectors and a `check.py`."""
         return bundle.save(self._to_save(), self.result, folder)
 
     def _to_save(self) -> Comparison:
@@ -37,17 +38,7 @@ class Repair:
             raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
         return self._comparison
 
-    def _lines(self) -> list[tuple[str, str]]:
+    def outline(self) -> Outline:
         lists = ("Kept in fp32", self.kept_in_fp32), ("At 8 bits", self.raised_to_8_bits)
         kept = [(name, one_line(", ".join(layers), 600)) for name, layers in lists if layers]
-        return [("Repair", self.summary), *kept, ("Result", repr(self.result))]
-
-    def __repr__(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_text(self._lines())
-
-    def _repr_html_(self) -> str:
-        from workbench.views import tables
-
-        return tables.facts_html(self._lines())
+        return Outline(facts=[("Repair", self.summary), *kept, ("Result", repr(self.result))])

@@ -1,11 +1,11 @@
 """Two reports side by side: what got worse, and what else changed."""
 
 import numbers
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files, privacy
+from workbench.core import files, late, privacy
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
 from workbench.reports import metric_gate, slowdown
@@ -14,6 +14,7 @@ from workbench.reports.ran_as import RanAs
 from workbench.reports.report import Report, load_report
 from workbench.reports.result import Result
 from workbench.reports.sharing import shareable
+from workbench.reports.wording import counted, failure_line
 
 SUFFIXES = (".md", ".xml", ".html")
 _PARTS = ("model", "data", "reference", "calibration")
@@ -40,39 +41,18 @@ class Diff(Outlined):
 
     @property
     def regressions(self) -> list[str]:
-        """Sentences, each with a `code`."""
+        """A sentence for each regression. Each has a `code`."""
         return [text for pair in self.pairs for text in pair.regressions]
 
     def assert_no_regression(self) -> None:
         if self.regressions:
             raise AssertionError("\n".join(self.regressions + self.changes))
 
-    def save(self, path: files.PathLike) -> Path:
-        """Write .md for a pull request, JUnit .xml, or an .html page."""
-        return self._save(path, with_report=False)
+    def save(self, path: files.PathLike, *, with_report: bool = False) -> Path:
+        """Write .md for a pull request, JUnit .xml, or an .html page. `with_report` adds the later report."""
+        return write(path, late.diff_document(self, file_type(path, "diff", SUFFIXES), with_report=with_report))
 
-    def _save(self, path: files.PathLike, *, with_report: bool) -> Path:
-        from workbench.views import junit, outlines
-
-        suffix, shared = file_type(path, "diff", SUFFIXES), shareable(self)
-        if suffix == ".xml":
-            report = [junit.report_suite(shared.after)] if with_report else []
-            return write(path, junit.as_xml([junit.diff_suite(shared), *report]))
-        if suffix == ".md":
-            parts = shared._with_report() if with_report else [shared._outline()]
-            return write(path, "\n".join(map(outlines.as_markdown, parts)))
-        return write(path, outlines.as_page(shared._with_report(), shared.after.plot()))
-
-    def _with_report(self) -> list[Outline]:
-        """The diff, and then the new report, which recommends nothing if the gate fails."""
-        from workbench.views import tables
-
-        change, report = self._outline(), tables.summary_outline(self.after)
-        if not self.regressions:
-            return [change, report]
-        return [replace(change, failure=""), replace(report, advice="", failure=change.failure)]
-
-    def _outline(self) -> Outline:
+    def outline(self) -> Outline:
         rows, shades = [["result", "before", "after", "speed before", "speed after", "change"]], []
         for x in self.pairs:
             labels = [side.label if side else "absent" for side in (x.before, x.after)]
@@ -80,18 +60,15 @@ class Diff(Outlined):
                 labels[1] += ", regressed"
             rows.append([x.name, *labels, *(side.speed if side else "" for side in (x.before, x.after)), x.speed])
             shades.append("differs" if x.regressions else x.after.status if x.after else "unavailable")
-        count = len(self.regressions)
-        advice = f"{count or 'No'} regression{'s' * (count > 1)}."
+        advice = f"{counted(len(self.regressions), 'regression')}." if self.regressions else "No regression."
         remarks = self.regressions + self.changes + self.notes
-        failure = f"FAILED: {self.regressions[0].rstrip('.')}." if count else ""
-        if count > 1:
-            failure += f" That is the first of {count} regressions."
+        failure = failure_line(self.regressions, "regression")
         title = f"{self.after.model} against its baseline"
         return Outline(title, rows, advice, remarks, statuses=shades, failure=failure)
 
 
 def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max_slowdown: float = 0.1) -> Diff:
-    """What got worse between two reports, or their JSON files. `max_slowdown=0.1` allows 10% more time."""
+    """Find what got worse between two reports or JSON files. `max_slowdown=0.1` allows 10% more time."""
     check_max_slowdown(max_slowdown)
     old, new = as_report(before), as_report(after)
     earlier, later = ({x.name: x for x in report} for report in (old, new))
@@ -105,8 +82,11 @@ def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max
             continue
         pair.regressions += _other_precision(pair.name, pair.before.ran_as, pair.after.ran_as, old.device == new.device)
         found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=_shapes(old) == _shapes(new))
-        pair.speed, notes = found.words, notes + [found.note] * bool(found.note)
-        pair.regressions += [Note(f"{pair.name} {found.fault}", Code.SLOWER)] * bool(found.fault)
+        pair.speed = found.words
+        if found.note:
+            notes.append(found.note)
+        if found.fault:
+            pair.regressions.append(Note(f"{pair.name} {found.fault}", Code.SLOWER))
     if not any(x.status == "agrees" or x.metric for x in old):
         notes.append("No result of the baseline agrees, so none could regress.")
     if not (old.request.fingerprints and new.request.fingerprints):
@@ -132,17 +112,19 @@ def _lost_verdict(pair: ResultPair) -> list[str]:
     before, after = pair.before, pair.after
     agreed = bool(before and before.status == "agrees")
     if after is None:
-        return [Note(f"{pair.name} agreed, and has vanished from the report", Code.VANISHED)] * agreed
+        return [Note(f"{pair.name} agreed, and has vanished from the report", Code.VANISHED)] if agreed else []
     past_budget = after.code == Code.METRIC_DROP
     if agreed and after.status != "agrees":
-        now = f"{pair.name} agreed, and now {'is ' * (after.status not in ('differs', 'failed'))}{after.status}"
-        return [Note(f"{now}: {after.reason}", Code.METRIC_DROP if past_budget else Code.NO_LONGER_AGREES)]
-    newly = past_budget and not (before and before.status == "differs")
-    return [Note(f"{pair.name} is past its budget: {after.reason}", Code.METRIC_DROP)] * newly
+        now = after.status if after.status in ("differs", "failed") else f"is {after.status}"
+        code = Code.METRIC_DROP if past_budget else Code.NO_LONGER_AGREES
+        return [Note(f"{pair.name} agreed, and now {now}: {after.reason}", code)]
+    if past_budget and not (before and before.status == "differs"):
+        return [Note(f"{pair.name} is past its budget: {after.reason}", Code.METRIC_DROP)]
+    return []
 
 
 def _other_precision(name: str, before: RanAs | None, after: RanAs | None, same_device: bool) -> list[str]:
-    """One that fell short of what was asked for, and no longer does, has not regressed."""
+    """Report a change in what ran. A result that fell short of the request, and no longer does, is no regression."""
     if not before or not after or (before.caveat and not after.caveat):
         return []
     if before.dtype != after.dtype:
@@ -157,7 +139,7 @@ def _other_precision(name: str, before: RanAs | None, after: RanAs | None, same_
 
 
 def _shapes(report: Report) -> list[str]:
-    """Of the call that was timed. A new version of a model may name its arguments otherwise."""
+    """Return the shapes of the timed call without their names, which a new version of a model may change."""
     return sorted(next(iter(report.request.inputs.values()), {}).values())
 
 
@@ -189,10 +171,10 @@ def _changes(before: Report, after: Report) -> list[str]:
 
 def _differences(heading: str, before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
-        return (
-            "none" if value in (None, [], {}) else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-        )
+        if value in (None, [], {}):
+            return "none"
+        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
     pairs = {name: (shown(before.get(name)), shown(after.get(name))) for name in before | after}
     changed = [f"{name} from {old} to {new}" for name, (old, new) in pairs.items() if old != new]
-    return [f"{heading}: {'; '.join(changed)}."] * bool(changed)
+    return [f"{heading}: {'; '.join(changed)}."] if changed else []

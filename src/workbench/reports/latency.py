@@ -2,18 +2,29 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 BLOCKS = 10
+BUSY = 0.1  # The CPU is busy if a timing's threads waited for a core for more than this share of the time.
 _KEPT_IN_BLOCK = 25  # odd, so that a block's median is among them
 _TIGHT = 0.04  # the interval's width, as a share of the median
 _TIE = 1.03  # closer than this is a tie, however tight the intervals
 _RIVAL = 1.25  # a machine drifts by about this much between one trial and the next
 
 
+@dataclass
+class MachineLoad:
+    """What else the machine was doing during a timing."""
+
+    yardstick_ms: list[float]  # the time of the baseline benchmark, beside each block of samples
+    waiting: float  # the share of the time in which the threads waited for a core
+    lockstep: bool  # Several threads spin for each other, so one that is held up stalls them all.
+
+
 def interval(samples: Sequence[float]) -> tuple[float, float]:
-    """About a 98% interval for the median. Neighbouring calls share their noise, so it is taken over blocks."""
+    """Return about a 98% interval for the median, taken over blocks since neighbouring calls share their noise."""
     medians = sorted(float(np.median(block)) for block in np.array_split(samples, min(BLOCKS, len(samples))))
     return (medians[1], medians[-2]) if len(medians) == BLOCKS else (medians[0], medians[-1])
 
@@ -28,13 +39,13 @@ def tied(fastest: Sequence[float], other: Sequence[float]) -> bool:
 
 
 def rivals(ranked: Sequence[Sequence[float]]) -> list[int]:
-    """Of timings with the fastest first, up to three that could still be the fastest, and should take turns."""
+    """Given timings with the fastest first, return the positions of up to three that could be the fastest."""
     reach = max(_RIVAL * statistics.median(ranked[0]), interval(ranked[0])[1])
     return [index for index, samples in enumerate(ranked) if interval(samples)[0] <= reach][:3]
 
 
 def thinned(samples: Sequence[float]) -> list[float]:
-    """Few enough to save: each block keeps samples of evenly spaced ranks, in their order, to four digits."""
+    """Keep few enough samples to save. Each block keeps samples of evenly spaced ranks, to four digits."""
     kept = list(samples)
     if len(samples) > BLOCKS * _KEPT_IN_BLOCK:
         ranks = (np.arange(_KEPT_IN_BLOCK) + 0.5) / _KEPT_IN_BLOCK

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from workbench.reports.wording import signed
+
 
 @dataclass
 class Metric:
@@ -13,17 +15,19 @@ class Metric:
     items: int
     is_share: bool = True  # it lies in 0..1, and is shown as a percentage
     max_drop: float | None = None  # set on the one that decides
-    items_needed: int | None = None  # about how many would give evidence, or else put the interval beside `max_drop`
+    items_needed: int | None = None  # about how many items would settle the verdict
     is_distance: bool = False  # from the reference: `drop` is the value itself, and `max_drop` its limit
     has_evidence: bool = True  # False if it is within its budget, on too few items to rule out a far larger drop
     decides: bool = True  # False if the data gives the metric no power, so that the numeric test decided
     reference_on_all: float | None = None  # the reference's value on all the data, if some items were left out
 
     def format(self, value: float) -> str:
-        return f"{value:.2%}" if self.is_share else f"{value:.2g}" if self.is_distance else f"{value:.5g}"
+        if self.is_share:
+            return f"{value:.2%}"
+        return f"{value:.2g}" if self.is_distance else f"{value:.5g}"
 
     def as_score(self, value: float) -> float:
-        """On the scale that a drop is measured on, where higher is better."""
+        """Put a value on the scale that a drop is measured on, where higher is better."""
         return max(0.0, 1 - value) if self.name == "wer" else value
 
     @property
@@ -40,8 +44,30 @@ class Metric:
             return ""
         return f"not settled: needs about {self.items_needed:,} items" if self.items_needed else "too close to settle"
 
-    def __str__(self) -> str:
+    @property
+    def change(self) -> float:
+        """The gain as a share of the reference's score; it is negative when the result is worse."""
+        return -self.drop
+
+    @property
+    def change_name(self) -> str:
+        """An error rate is judged by the share that is right, which moves the other way."""
+        return "change" if self.as_score(1) else f"change in 1 - {self.name}"
+
+    @property
+    def change_interval(self) -> tuple[float, float]:
+        return -self.interval[1], -self.interval[0]
+
+    @property
+    def sentence(self) -> str:
+        """The value beside the reference's, as a sentence of its own."""
+        name = self.name.upper() if len(self.name) <= 3 else self.name[0].upper() + self.name[1:]
         if self.is_distance:
-            return f"{self.name} {self.value:.2g}"
-        change = "no drop" if not self.drop else f"a {'drop' if self.drop > 0 else 'gain'} of {abs(self.drop):.2%}"
-        return f"{self.name} {self.format(self.value)} against {self.format(self.reference)}, {change}"
+            return f"{name}: {self.format(self.value)}."
+        return f"{name}: {self.format(self.value)} (reference {self.format(self.reference)})."
+
+    def __str__(self) -> str:
+        text = f"{self.name} {self.format(self.value)}"
+        if self.is_distance:
+            return text
+        return f"{text} (reference {self.format(self.reference)}, {self.change_name} {signed(self.change)})"

@@ -73,7 +73,7 @@ def _fall(name: str, before: Metric, after: Metric) -> list[str]:
 
 
 def _on_all_items(metric: Metric) -> tuple[float, float]:
-    """The result's value and the reference's. The first is estimated from its drop, if items were set aside."""
+    """Return the result's value and the reference's. The first is estimated from its drop if items were set aside."""
     if (whole := metric.reference_on_all) is None:
         return metric.value, metric.reference
     score = metric.as_score(whole)

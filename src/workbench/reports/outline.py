@@ -1,4 +1,4 @@
-"""What every kind of answer has in common: a title, one table, a conclusion and remarks."""
+"""What every kind of answer has in common: a title, a table or a list of facts, a conclusion and remarks."""
 
 import abc
 import json
@@ -6,37 +6,34 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files
+from workbench.core import files, late
 from workbench.core.errors import WorkbenchError
 from workbench.reports.sharing import shareable
 
 
 @dataclass
 class Outline:
-    title: str
-    rows: list[list[str]]  # the headings first
+    title: str = ""
+    rows: list[list[str]] = field(default_factory=list)  # the headings first
     advice: str = ""
     remarks: list[str] = field(default_factory=list)
     text_columns: int = 3  # on the left; the others hold figures
     statuses: list[str] = field(default_factory=list)  # for each row, the status whose colour its last text cell takes
     failure: str = ""  # why a check fails; it comes last, in every format
+    facts: list[tuple[str, str]] = field(default_factory=list)  # (name, text); a text's later lines are code
 
 
 class Outlined(abc.ABC):
-    """It prints, and shows in a notebook, as its outline."""
+    """A result that prints, and shows in a notebook, as its outline."""
 
     @abc.abstractmethod
-    def _outline(self) -> Outline: ...
+    def outline(self) -> Outline: ...
 
     def __repr__(self) -> str:
-        from workbench.views import outlines
-
-        return outlines.as_text(self._outline())
+        return late.as_text(self.outline())
 
     def _repr_html_(self) -> str:
-        from workbench.views import outlines
-
-        return outlines.as_html(self._outline())
+        return late.as_html(self.outline())
 
 
 def file_type(path: files.PathLike, what: str, suffixes: tuple[str, ...]) -> str:
@@ -57,13 +54,11 @@ MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")
 
 def save_measurement(subject: Any, what: str, path: files.PathLike, header: dict[str, Any]) -> Path:
     """Save a tuning or a profile. `header` names the format of its JSON."""
-    from workbench.views import outlines
-
     subject = shareable(subject)
     render = {
         ".json": lambda: json.dumps(header | asdict(subject), indent=1) + "\n",
-        ".csv": lambda: outlines.as_csv(subject.to_frame()),
-        ".md": lambda: outlines.as_markdown(subject._outline()),
-        ".html": lambda: outlines.as_page([subject._outline()], subject.plot()),
+        ".csv": lambda: late.as_csv(subject.to_frame()),
+        ".md": lambda: late.as_markdown(subject.outline()),
+        ".html": lambda: late.as_page([subject.outline()], subject.plot()),
     }
     return write(path, render[file_type(path, what, MEASUREMENT_SUFFIXES)]())

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files
+from workbench.core import files, late
 from workbench.reports.outline import Outline, Outlined, save_measurement
+from workbench.reports.wording import figure
 
 FORMAT, _VERSION = "inference-workbench profile", 1
 COPIES, CASTS, BETWEEN = "(copies)", "(casts)", "(between operators)"
@@ -46,26 +47,24 @@ class Profile(Outlined):
         return pd.DataFrame(rows, columns=["layer", "ms", "share", "operators"])
 
     def plot(self, why: Any = None) -> Any:
-        """The slowest layers. Given what `explain` returned, each has its error beside it."""
-        from workbench.views import shipping_figures
-
-        return shipping_figures.profile_figure(self, why)
+        """Draw the slowest layers. Given what `explain` returned, draw each layer's error beside it."""
+        return late.profile_figure(self, why)
 
     def save(self, path: files.PathLike) -> Path:
         """Write .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
         return save_measurement(self, "profile", path, {"format": FORMAT, "version": _VERSION})
 
-    def _slowest(self) -> list[LayerTime]:
+    def slowest(self) -> list[LayerTime]:
         ordered = sorted(self.rows, key=lambda row: -row.ms)
         rest = ordered[_MOST_SHOWN - 1 :]
         others = LayerTime([f"({len(rest)} more)"], sum(row.ms for row in rest))
         return ordered if len(ordered) <= _MOST_SHOWN else [*ordered[: _MOST_SHOWN - 1], others]
 
-    def _outline(self) -> Outline:
+    def outline(self) -> Outline:
         total, rows = self.total_ms, [["layer", "operators", "ms", "share"]]
-        rows += [[x.layer, ", ".join(x.operators[:3]), f"{x.ms:.3g}", f"{x.ms / total:.1%}"] for x in self._slowest()]
+        rows += [[x.layer, ", ".join(x.operators[:3]), figure(x.ms), f"{x.ms / total:.1%}"] for x in self.slowest()]
         title = f"{self.model} on {self.backend} {self.precision}, {self.hardware}"
-        advice = f"The rows add up to {total:.3g} ms, and a call takes {self.latency_ms:.3g} ms."
+        advice = f"The rows add up to {figure(total)} ms, and a call takes {figure(self.latency_ms)} ms."
         return Outline(title, rows, advice, self.notes, text_columns=2)
 
 

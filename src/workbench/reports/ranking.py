@@ -10,7 +10,7 @@ _PAST_A_LIMIT = (Code.OUT_OF_TOLERANCE, Code.METRIC_DROP, Code.DIVERGENCE, "")  
 
 
 def better_rejected(result: Result, others: Iterable[Result]) -> Result | None:
-    """A result on the same hardware that differs, and is both faster and more accurate than this one."""
+    """Find a result on the same hardware that differs, and is both faster and more accurate than this one."""
     for other in others:
         if other.status != "differs" or other.code not in _PAST_A_LIMIT or other.hardware != result.hardware:
             continue
@@ -20,7 +20,7 @@ def better_rejected(result: Result, others: Iterable[Result]) -> Result | None:
 
 
 def _is_more_accurate(one: Result, other: Result) -> bool:
-    """By the task's metric if both have it, and otherwise by their signal-to-noise ratios."""
+    """Compare the task's metric if both have it, and otherwise their signal-to-noise ratios."""
     if other.is_reference:
         return False
     if one.metric and other.metric and one.metric.name == other.metric.name and one.metric.drop != other.metric.drop:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files, sources
+from workbench.core import files, late, sources
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import precision_name
@@ -13,6 +13,7 @@ from workbench.reports import latency, profile, ranking, report_file, tuning
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
 from workbench.reports.result import Result
+from workbench.reports.wording import counted, qualified
 
 SUFFIXES = (".json", ".csv", ".html", ".md", ".xml")
 _COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
@@ -38,7 +39,7 @@ class Report(Outlined):
     created: str = ""
     # The inputs and the settings themselves, which an Explorer takes over. They are neither saved nor pickled.
     arguments: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
-    _made_from: list[str] = field(default_factory=list, compare=False)  # the files that `save` must not replace
+    made_from: list[str] = field(default_factory=list, compare=False)  # the files that `save` must not replace
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"arguments": None}
@@ -53,7 +54,7 @@ class Report(Outlined):
 
     @property
     def limits(self) -> dict[str, Any]:
-        """Those that the user gave."""
+        """The limits that the user gave."""
         names = ("tolerance", "atol", "min_sqnr_db", "accept")
         return {name: value for name in names if (value := self.request.settings.get(name)) is not None}
 
@@ -77,9 +78,9 @@ class Report(Outlined):
         raise NoSuchResult(f"No result {key!r}. Use report[backend, precision]: {', '.join(x.name for x in self)}.")
 
     def rankings(self) -> dict[str, list[Result]]:
-        """For each kind of hardware, the timed results that agree, fastest first.
+        """Return the timed results that agree, fastest first, for each kind of hardware.
 
-        One that is slower and less accurate than a result that differs is left out.
+        A result that is slower and less accurate than one that differs is left out.
         """
         ranked: dict[str, list[Result]] = {}
         for result in sorted(self._timed_and_agreeing(), key=lambda x: x.latency_ms or 0):
@@ -91,11 +92,11 @@ class Report(Outlined):
         return [result for result in self if result.status == "agrees" and result.samples_ms]
 
     def best(self, hardware: str | None = None) -> Result | None:
-        """The first result of the rankings; None if they are empty."""
+        """Return the fastest result that agrees, or None if there is none."""
         return next(iter(self.leaders(hardware)), None)
 
     def leaders(self, hardware: str | None = None) -> list[Result]:
-        """The best result, and those that the timing cannot tell from it."""
+        """Return the best result, and any that are tied with it."""
         rankings = self.rankings()
         if hardware is None and len(rankings) > 1:
             raise WorkbenchError(f"These timings come from different hardware. Pass one of: {list(rankings)}.")
@@ -107,15 +108,21 @@ class Report(Outlined):
         sentences = []
         for hardware, ranked in self.rankings().items():
             best, *others = self.leaders(hardware)
-            names = [x.name + (f" ({x.caveat})" if x.caveat else "") for x in (best, *others)]
+            names = [qualified(x.name, x.caveat) for x in (best, *others)]
             sentence = f"Best on {hardware}: {names[0]} at {best.speed}"
             if baseline := next((x for x in ranked if x.is_reference and x not in (best, *others)), None):
                 sentence += f", {(baseline.latency_ms or 0) / (best.latency_ms or 1):.1f}x as fast as {baseline.name}"
-            sentences.append(sentence + (f", in a tie with {' and '.join(names[1:])}." if others else "."))
-            if best.metric and not best.is_reference:
-                sentences.append(f"It has {best.metric}.")
-            elif (changed := best.top1_changed) is not None and not best.is_reference:
-                sentences.append(f"It changes {changed or 'no'} top-1 answer{'s' * (changed > 1)}.")
+            if others:
+                sentence += f", in a tie with {' and '.join(names[1:])}"
+            sentences.append(f"{sentence}.")
+            if best.is_reference:
+                continue
+            if best.metric:
+                sentences.append(best.metric.sentence)
+            elif best.top1_changed:
+                sentences.append(f"It changes {counted(best.top1_changed, 'top-1 answer')}.")
+            elif best.top1_changed == 0:
+                sentences.append("It changes no top-1 answer.")
         sentences += self._passed_over()
         agreeing = sum(result.status == "agrees" for result in self)
         untimed = f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
@@ -124,7 +131,7 @@ class Report(Outlined):
         return f"{' '.join(sentences) or untimed} {untried}".rstrip()
 
     def _passed_over(self) -> list[str]:
-        """A sentence for each result that agrees, and would have been the best but for a rejected one."""
+        """Explain each result that agrees and is faster than the best, but is not recommended."""
         sentences = []
         for result in self._timed_and_agreeing():
             best, rival = self.best(result.hardware), ranking.better_rejected(result, self.results)
@@ -133,24 +140,27 @@ class Report(Outlined):
                 sentences.append(f"{result.name} is within its limit, but is not recommended: {why}.")
         return sentences
 
-    def _failures(self) -> list[Result]:
-        """The results that fail a check by themselves, whether or not they were asked for by name."""
+    def failures(self) -> list[Result]:
+        """Return the results that fail a check by themselves, whether or not they were asked for by name."""
         return [x for x in self if x.status in ("differs", "failed") or (x.code in _UNPROVEN and not x.is_reference)]
 
     def problems(self) -> list[str]:
-        """Why `assert_agrees` would fail."""
-        failures = self._failures()
+        """Return the reasons why `assert_agrees` would fail."""
+        failures = self.failures()
         found = [f"{x.name} {x.label}: {x.reason}" for x in failures]
         failing, unchecked = {x.name for x in failures}, list[str]()
         for name in self.named_backends + self.named_precisions:
             group = [x for x in self if name in (x.backend, x.precision)]
-            counted = ([x for x in group if not x.is_reference] if name in self.named_precisions else group) or group
-            said_already = counted and all(x.backend in unchecked for x in counted)
-            if not said_already and not any(x.status == "agrees" or x.name in failing for x in counted):
-                reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in counted))
+            if name in self.named_precisions:
+                group = [x for x in group if not x.is_reference] or group
+            said_already = group and all(x.backend in unchecked for x in group)
+            if not said_already and not any(x.status == "agrees" or x.name in failing for x in group):
+                reasons = "; ".join(dict.fromkeys(f"{x.status}: {x.reason}" for x in group))
                 found.append(f"{name} was asked for, but never checked ({reasons})")
                 unchecked.append(name)
-        others = [x for x in self if not x.is_reference] or self.results * bool(self.named_backends)
+        others = [x for x in self if not x.is_reference]
+        if not others and self.named_backends:  # The reference's own backend was asked for by name.
+            others = self.results
         if not found and not any(x.status == "agrees" for x in others):
             reasons = "; ".join(f"{x.name} {x.status}: {x.reason}" for x in others)
             found.append(f"Nothing was checked ({reasons or 'only the reference ran'})")
@@ -164,7 +174,9 @@ class Report(Outlined):
         import pandas as pd
 
         ran = ("provider", "device", "dtype", "quantised_share")
-        later = ["size_mb", *["tokens_per_s", "first_token_ms"] * any(x.decoding for x in self)]
+        later = ["size_mb"]
+        if any(x.decoding for x in self):
+            later += ["tokens_per_s", "first_token_ms"]
         rows = [
             [
                 *(getattr(x, name) for name in _COLUMNS),
@@ -187,28 +199,23 @@ class Report(Outlined):
             for result in self
         ]
         table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32", "raised_to_8_bits", *later])
-        return table.join(pd.DataFrame(metrics).rename(columns=lambda name: name + "_metric" * (name in table)))
+        return table.join(
+            pd.DataFrame(metrics).rename(columns=lambda name: f"{name}_metric" if name in table else name)
+        )
 
-    def _outline(self) -> Outline:
-        from workbench.views import tables
-
-        return tables.report_outline(self)
+    def outline(self) -> Outline:
+        return late.report_outline(self)
 
     def plot(self) -> Any:
-        """The verdict grid, and speed against error."""
-        from workbench.views import report_figures
-
-        return report_figures.report_figure(self)
+        """Draw the grid of verdicts, and speed against error."""
+        return late.report_figure(self)
 
     def save(self, path: files.PathLike) -> Path:
         """Write .json (which `wb.load_report` reads), .csv, a self-contained .html page, .md or JUnit .xml."""
-        from workbench.views import junit, page, tables
-
-        render: dict[str, Any] = {".json": report_file.to_json, ".csv": tables.report_csv, ".html": page.report_page}
-        render |= {".md": tables.report_markdown, ".xml": lambda x: junit.as_xml([junit.report_suite(x)])}
         inputs = sources.files_of(self.arguments[0]) if self.arguments else []
-        sources.protect(self._made_from + inputs, [Path(path).expanduser()])
-        return write(path, render[file_type(path, "report", SUFFIXES)](self))
+        sources.protect(self.made_from + inputs, [Path(path).expanduser()])
+        suffix = file_type(path, "report", SUFFIXES)
+        return write(path, report_file.to_json(self) if suffix == ".json" else late.report_document(self, suffix))
 
 
 def load_report(path: files.PathLike) -> Any:

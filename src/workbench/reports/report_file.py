@@ -9,12 +9,12 @@ from typing import Any
 from workbench.core import files
 from workbench.core.codes import Note, code_of
 from workbench.reports.decoding import Continuation, Decoding
+from workbench.reports.latency import MachineLoad
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
 from workbench.reports.result import FIGURES, Result
 from workbench.reports.sharing import shareable
-from workbench.reports.slowdown import MachineLoad
 
 _FORMAT, _VERSION = "inference-workbench report", 3
 Data = dict[str, Any]
@@ -23,7 +23,7 @@ Data = dict[str, Any]
 def to_json(report: Any) -> str:
     report = shareable(report)
     content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
-    del content["arguments"], content["_made_from"]
+    del content["arguments"], content["made_from"]
     content["results"] = [_encode(result) for result in report]
     text = json.dumps({"format": _FORMAT, "version": _VERSION} | content, indent=1, allow_nan=False)
     # A list of numbers goes on one line. JSON has no line break inside a string, so this cannot touch one.
@@ -31,7 +31,7 @@ def to_json(report: Any) -> str:
 
 
 def read(path: files.PathLike) -> Data:
-    """The fields of a Report."""
+    """Return the fields of a Report."""
     version, data = files.read_json(path, _FORMAT, _VERSION)
     if version == 1:
         data = _from_version_1(data)
@@ -84,7 +84,7 @@ def _decode_notes(notes: list[Data]) -> list[str]:
 
 
 def _from_version_1(data: Data) -> Data:
-    """It had no codes, threads or fingerprints; of the settings only the limits; and the first call in prose."""
+    """Version 1 had no codes, threads or fingerprints. It kept only the limits, and the first call as prose."""
     arguments = re.split(r", (?=[^,\[\]]+: )", prose) if (prose := data.pop("inputs")) else []
     data["request"] = {
         "backends": data.pop("named_backends"),

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core import late
 from workbench.core.codes import Code, Note, code_of
 from workbench.reports import latency
 from workbench.reports.decoding import Decoding
+from workbench.reports.latency import BUSY, MachineLoad
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
-from workbench.reports.slowdown import BUSY, MachineLoad
+from workbench.reports.wording import figure, qualified
 
 FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
 
@@ -32,21 +34,21 @@ class Figures:
     worst_input: int = 0  # 0 is `inputs`, 1 is the first of `more_inputs` that ran
     worst_output: str = ""
     allowance: float | None = None  # absolute, for that input and output
-    rms_allowance: float | None = None  # likewise, for the root mean square error, where SQNR decides
-    metrics: dict[str, Metric] = field(default_factory=dict)  # the task's, with the one that decided first
+    rms_allowance: float | None = None  # the same for the root mean square error, where SQNR decides
+    metrics: dict[str, Metric] = field(default_factory=dict)  # the one that decided comes first
     class_losses: list[dict[str, Any]] = field(default_factory=list)  # worst first
-    changed_items: list[dict[str, Any]] = field(default_factory=list)  # likewise
+    changed_items: list[dict[str, Any]] = field(default_factory=list)  # worst first
     decoding: Decoding | None = None  # if it was given prompts
     all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
     references: list[Any] = _unsaved(default_factory=list)
     input_labels: list[str] = field(default_factory=list)
-    copied: list[str] | None = None  # those of `inputs` that the engine copies, where it reads the rest in place
+    copied: list[str] | None = None  # the inputs that the engine copies; it reads the others in place
     focus: Any = _unsaved(default=None)  # what was judged of the worst input's outputs
-    worst_batches: list[int] = _unsaved(default_factory=list)  # of the data
+    worst_batches: list[int] = _unsaved(default_factory=list)  # their positions in the dataset
 
     @property
     def outputs(self) -> Any:
-        """For `inputs`, on the CPU, nested as the model returns them."""
+        """The outputs for `inputs`, on the CPU and nested as the model returns them."""
         return self.all_outputs[0] if self.all_outputs else None
 
     @property
@@ -60,7 +62,7 @@ class Figures:
 
     @property
     def metric(self) -> Metric | None:
-        """The one that decided."""
+        """The metric that decided the status."""
         return next(iter(self.metrics.values()), None)
 
 
@@ -75,9 +77,9 @@ class Result(Figures):
     code: str = ""  # what kind of reason it is: a `Code`
     is_reference: bool = False
     kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
-    raised_to_8_bits: list[str] = field(default_factory=list)  # likewise, among 4-bit weights
+    raised_to_8_bits: list[str] = field(default_factory=list)  # the same, for a repair of 4-bit weights
     samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
-    conditions: MachineLoad | None = None  # under which they were taken
+    conditions: MachineLoad | None = None  # during the timing
     size_mb: float | None = None  # of the engine's weights
     build_s: float | None = None
     from_cache: bool = False
@@ -101,7 +103,7 @@ class Result(Figures):
 
     @property
     def tokens_per_s(self) -> float | None:
-        """Of the whole batch, after its first token."""
+        """The tokens that the whole batch generates in a second, after its first token."""
         return 1e3 * self.decoding.batch_size / self.latency_ms if self.decoding and self.latency_ms else None
 
     @property
@@ -111,10 +113,8 @@ class Result(Figures):
     @property
     def speed(self) -> str:
         if self.tokens_per_s:
-            return (
-                f"{self.tokens_per_s:,.0f} tokens/s" if self.tokens_per_s > 99 else f"{self.tokens_per_s:.3g} tokens/s"
-            )
-        return f"{self.latency_ms:.3g} ms" if self.samples_ms else ""
+            return f"{figure(self.tokens_per_s)} tokens/s"
+        return f"{figure(self.latency_ms)} ms" if self.samples_ms else ""
 
     @property
     def repaired_layers(self) -> list[str]:
@@ -122,7 +122,7 @@ class Result(Figures):
 
     @property
     def caveat(self) -> str:
-        """How it ran otherwise than asked, and how sure its metric is."""
+        """Any way in which the run fell short of the request, and any doubt about the metric."""
         by_metric = self.status == "agrees" or self.code in (Code.METRIC_DROP, Code.TOO_FEW_ITEMS)
         unsettled = self.metric and by_metric and self.metric.caveat
         return "; ".join(x for x in (self.ran_as and self.ran_as.caveat, unsettled) if x)
@@ -131,51 +131,47 @@ class Result(Figures):
     def label(self) -> str:
         """The status, with whatever qualifies it."""
         remark = self.caveat or ("the reference itself" if self.is_reference and self.status == "agrees" else "")
-        return f"{self.status} ({remark})" if remark else self.status
+        return qualified(self.status, remark)
 
     @property
     def variant(self) -> str:
-        return self.precision + " repaired" * bool(self.repaired_layers)
+        return f"{self.precision} repaired" if self.repaired_layers else self.precision
 
     @property
     def name(self) -> str:
         return f"{self.backend} {self.variant}"
 
     def __repr__(self) -> str:
-        figures = [f"max error {self.max_error:.2g}"] if self.max_error is not None else []
-        figures = [str(self.metric)] * (not self.reason) if self.metric else figures
-        figures += [self.speed] if self.samples_ms else []
+        figures = []
+        if self.metric and not self.reason:  # A reason states the metric itself.
+            figures.append(str(self.metric))
+        if not self.metric and self.max_error is not None:
+            figures.append(f"max error {self.max_error:.2g}")
+        if self.samples_ms:
+            figures.append(self.speed)
         return "; ".join(filter(None, [f"{self.name}: {self.label}", ", ".join(figures), self.reason]))
 
     def changed(self) -> Any:
-        """A frame of the items whose answer changed, worst first."""
+        """Return a frame of the items whose answer changed, worst first."""
         import pandas as pd
 
         return pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
 
     def plot(self) -> Any:
-        """The outputs beside the reference, and the errors against the tolerance; for prompts, KL by position."""
-        if self.decoding:
-            from workbench.views import decoding_figures
-
-            return decoding_figures.position_figure(self)
-        from workbench.views import output_figures
-
-        return output_figures.result_figure(self)
+        """Draw the outputs beside the reference, and the errors. For prompts, draw the KL at each position."""
+        return late.result_figure(self)
 
     def side_by_side(self) -> Any:
-        """For a notebook: the reference's texts and this engine's, with each token shaded by its divergence."""
+        """Show the reference's texts beside this engine's, with each token shaded by its divergence."""
         from IPython.display import HTML
 
-        from workbench.views.continuations import continuations_html
-
-        return HTML(continuations_html(self))
+        return HTML(late.continuations_html(self))
 
     def set_timing(self, samples_ms: list[float], conditions: MachineLoad | None = None) -> None:
         self.samples_ms, self.conditions = latency.thinned(samples_ms), conditions
         self.notes = [note for note in self.notes if code_of(note) != Code.NOISY_TIMING]
         if conditions and conditions.waiting > BUSY:
-            busy = f"Other programs had its cores for {conditions.waiting:.0%} of the timing, so it may be too slow."
+            busy = "The CPU was busy with other programs, so this time is too high."
             self.notes.append(Note(busy, Code.NOISY_TIMING))
         elif samples_ms and not latency.is_tight(samples_ms, 0.2):
             noisy = "The timing was noisy: its median is uncertain by more than 10%."

@@ -14,7 +14,7 @@ _MESSAGES = ("host", "log", "reason", "notes", "changes", "regressions")  # else
 
 
 def shareable(value: Subject, field: str = "") -> Subject:
-    """The original keeps its paths, with which a notebook shows the pictures. `field` is the name of `value`."""
+    """Copy a value, which `field` names. The original keeps its paths, so that a notebook can show its pictures."""
     if isinstance(value, str):
         return _text(value, field)  # type: ignore[return-value]
     if isinstance(value, list):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.comparison.suite import Check
+from workbench.reports.suite import Check
 
 __all__ = ["original_checks", "stronger_checks"]
 

@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 from workbench.reports.diff import Diff
 from workbench.reports.report import Report
-from workbench.reports.sharing import shareable
 
 
 class Case(NamedTuple):
@@ -20,9 +19,8 @@ Suite = tuple[str, list[Case]]
 
 
 def report_suite(report: Report) -> Suite:
-    report = shareable(report)
     outcomes = {x.name: "" if x.status == "agrees" else "skipped" for x in report}
-    outcomes |= {x.name: "failure" for x in report._failures()}
+    outcomes |= {x.name: "failure" for x in report.failures()}
     cases = [Case(x.name, outcomes[x.name], f"{x.label}: {x.reason}", "\n".join([repr(x), *x.notes])) for x in report]
     gaps = report.problems()[sum(case.outcome == "failure" for case in cases) :]
     return report.model, cases + [Case("everything that was asked for", "failure", "; ".join(gaps))] * bool(gaps)

@@ -1,18 +1,21 @@
 """An explanation, layer by layer: errors above, and ranges of values below."""
 
 import math
-from typing import Any
 
 import plotly.graph_objects as go
 import torch
 
 from workbench.core.precisions import precision_of
-from workbench.views import style
+from workbench.diagnosis.explanation import Explanation
+from workbench.diagnosis.steps import Layer
+from workbench.views import decoding_figures, style
 
 _MOST_LABELS = 40
 
 
-def explanation_figure(why: Any) -> go.Figure:
+def explanation_figure(why: Explanation) -> go.Figure:
+    if why.layers and why.layers[0].kl is not None:
+        return decoding_figures.layers_figure(why)
     titles = ["Which layer makes the error, and which only inherit it?", "Do the values fit the number format?"]
     if not why.layers:
         figure = style.panels(titles[:1], height=160)
@@ -56,7 +59,7 @@ def explanation_figure(why: Any) -> go.Figure:
         2,
         1,
     )
-    precision = why.result.precision
+    precision = why.result.precision if why.result else "fp32"
     limits = torch.finfo(precision_of(precision).dtype)
     if limits.max < 1e30 or max(row.largest or 0 for row in rows) > 1e30:
         edges = go.Scatter(x=[-0.5, len(rows) - 0.5, None] * 2, y=[limits.max] * 3 + [limits.smallest_normal] * 3)
@@ -78,7 +81,7 @@ def explanation_figure(why: Any) -> go.Figure:
     return figure.update_xaxes(zeroline=False).update_yaxes(type="log", title="magnitude", row=2)
 
 
-def _blamed(rows: list[Any], why: Any) -> Any:
+def _blamed(rows: list[Layer], why: Explanation) -> Layer | None:
     """The row of the operator at fault, or else of its layer."""
     inside = [row for row in rows if row.layer.partition(": ")[0] == why.culprit]
     operators = [row for row in inside if row.operator == why.operator]

@@ -15,6 +15,15 @@ templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=
 _TABLE = templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.5">
 {% if it.title %}<div>{{ it.title }}</div>{% endif %}
+{% if it.facts %}
+<div style="display: grid; grid-template-columns: max-content auto; gap: 2px 12px; margin: 6px 0">
+{% for name, fact in it.facts %}{% set text, _, code = fact.partition("\\n") %}
+<b>{{ name }}</b><span style="overflow-wrap: anywhere; min-width: 0">
+{{- text }}{% if code %}<pre style="white-space: pre-wrap; margin: 4px 0">{{ code }}</pre>{% endif %}</span>
+{% endfor %}
+</div>
+{% endif %}
+{% if it.rows %}
 <div style="overflow-x: auto">
 <table style="border-collapse: collapse; margin: 6px 0; table-layout: auto; font-size: 12px; color: inherit">
 <tr>{% for heading in it.rows[0] %}
@@ -29,6 +38,7 @@ _TABLE = templates.from_string("""
 {% endfor %}
 </table>
 </div>
+{% endif %}
 {% if it.advice %}<div><b>{{ it.advice }}</b></div>{% endif %}
 {% for remark in it.remarks %}<div style="font-size: 90%; overflow-wrap: anywhere">{{ remark }}</div>{% endfor %}
 {% if it.failure %}<div><b>{{ it.failure }}</b></div>{% endif %}
@@ -63,12 +73,15 @@ def as_text(outline: Outline) -> str:
     widths = [max(map(len, column)) for column in zip(*outline.rows, strict=True)]
     align = [str.ljust if index < outline.text_columns else str.rjust for index in range(len(widths))]
     lines = ["  ".join(align[i](cell, widths[i]) for i, cell in enumerate(row)).rstrip() for row in outline.rows]
-    ending = filter(None, (outline.advice, outline.failure))
-    return printable("\n".join([outline.title, *lines, *(f"- {x}" for x in outline.remarks), *ending]))
+    indent = max((len(name) for name, _ in outline.facts), default=0) + 2
+    facts = [f"{name + ':':<{indent}}{text}".replace("\n", "\n" + " " * indent) for name, text in outline.facts]
+    remarks = [f"- {remark}" for remark in outline.remarks]
+    parts = [outline.title, *facts, *lines, *remarks, outline.advice, outline.failure]
+    return printable("\n".join(filter(None, parts)))
 
 
 def as_html(outline: Outline, chosen: Sequence[bool] = ()) -> str:
-    count = len(outline.rows) - 1
+    count = len(outline.rows[1:])
     colours = list(map(style.colour_of, outline.statuses)) or [""] * count
     return _TABLE.render(it=outline, rows=zip(outline.rows[1:], colours, chosen or [False] * count, strict=True))
 

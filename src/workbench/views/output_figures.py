@@ -12,14 +12,16 @@ from workbench.judging import numeric
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import pairs
 from workbench.reports.result import Result
-from workbench.views import style
+from workbench.views import decoding_figures, style
 
 _POINTS = 400
 _MOST_IN_HISTOGRAM = 2_000_000
 
 
 def result_figure(result: Result) -> go.Figure:
-    """Shows the input and the output on which the result did worst."""
+    """Draw the input and the output on which the result did worst, or for prompts the KL at each position."""
+    if result.decoding:
+        return decoding_figures.position_figure(result)
     path, got, want = _worst_pair(result)
     where = f" on {result.input_labels[result.worst_input]}" if len(result.input_labels) > 1 else ""
     figure = style.panels(

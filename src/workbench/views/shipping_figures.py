@@ -53,7 +53,7 @@ def _points(settings: list[Setting], **look: Any) -> go.Scatter:
 def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
     if why is not None and not hasattr(why, "layers"):
         raise WorkbenchError(f"A profile is drawn beside what wb.explain returns, not a {type(why).__name__}.")
-    rows = profile._slowest()[::-1]
+    rows = profile.slowest()[::-1]
     by_kl = bool(why and why.layers and why.layers[0].kl is not None)
     titles = [f"Where do the {profile.latency_ms:.3g} ms go?", *["What does each layer lose alone?"] * bool(why)]
     figure = style.panels(titles, height=130 + 20 * len(rows), shared_yaxes=True, horizontal_spacing=0.04)

@@ -8,13 +8,14 @@ import torch
 
 from workbench.backends import registry
 from workbench.comparison.choices import backend_list
-from workbench.comparison.suite import Check, SuiteReport, compare_suite
+from workbench.comparison.suite import compare_suite
 from workbench.core.devices import device_name
 from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import fingerprint, known_fingerprint
 from workbench.core.precisions import PRECISIONS, precision_name
 from workbench.inputs import ir_values
 from workbench.loaders.torchscript import IrModel
+from workbench.reports.suite import Check, SuiteReport
 from workbench.views import panel, style, suite_figures
 
 _OWN = "your IR"

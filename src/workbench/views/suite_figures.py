@@ -5,12 +5,12 @@ import math
 import plotly.graph_objects as go
 import torch
 
-from workbench.comparison.suite import SuiteReport
 from workbench.core import trees
 from workbench.core.signature import Spec
 from workbench.inputs.arguments import samples
 from workbench.judging.pairing import pairs
 from workbench.loaders import load
+from workbench.reports.suite import SuiteReport
 from workbench.views import style
 
 _SHOWN = 6

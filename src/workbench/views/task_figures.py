@@ -11,7 +11,7 @@ _MARKS = {"agrees": "circle", "differs": "x"}
 
 
 def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
-    """In the second panel: each drop with its interval, and the budget. Untimed results stand side by side."""
+    """Draw each change with its interval, and the budget, in the second panel. Untimed results stand side by side."""
     scored = [(x, x.metric) for x in report if x.metric and x.status in _MARKS]
     timed = all(result.samples_ms for result, _ in scored)
     if not scored:
@@ -20,17 +20,17 @@ def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
     leaders = [result for hardware in report.rankings() for result in report.leaders(hardware)]
     if timed:
         column = style.latency_axis(figure, [result.latency_ms or 1 for result, _ in scored], " (a star is best)")
-        ends = [100 * min(x, 1) for _, metric in scored for x in (*metric.interval, metric.max_drop or 0)]
+        ends = [_percent(x) for _, metric in scored for x in (*metric.change_interval, -(metric.max_drop or 0))]
         heights = np.linspace(min(ends), max(ends), 2 * len(scored) + 1)[1::2].tolist()
-        named = [(x.latency_ms or 1, 100 * min(metric.drop, 1), x.name) for x, metric in scored]
+        named = [(x.latency_ms or 1, _percent(metric.change), x.name) for x, metric in scored]
         style.name_points(figure, named, column, heights)
     for (result, metric), shade in zip(scored, style.series_colours(), strict=False):
-        drop, low, high = (100 * min(x, 1) for x in (metric.drop, *metric.interval))
+        change, low, high = map(_percent, (metric.change, *metric.change_interval))
         symbol = "star" if result in leaders else _MARKS[result.status]
         point = go.Scatter(
             x=[result.latency_ms if timed else style.plain(result.name)],
-            y=[drop],
-            error_y={"array": [high - drop], "arrayminus": [drop - low], "thickness": 1.5},
+            y=[change],
+            error_y={"array": [high - change], "arrayminus": [change - low], "thickness": 1.5},
             marker={"symbol": symbol, "color": shade, "size": 15 if result in leaders else 10},
             hovertext=[style.plain(f"{result.name}: {metric}")],
         )
@@ -40,9 +40,13 @@ def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
     metric = scored[0][1]
     budget = {"annotation_text": "budget", "annotation_font_color": style.LIMIT, "line_color": style.LIMIT}
     figure.add_hline(
-        100 * (metric.max_drop or 0), line_dash="dash", row=2, col=1, annotation_position="top left", **budget
+        -100 * (metric.max_drop or 0), line_dash="dash", row=2, col=1, annotation_position="top left", **budget
     )
-    figure.update_yaxes(title=style.plain(f"drop in {metric.name}, % (95% interval)"), row=2)
+    figure.update_yaxes(title=style.plain(f"{metric.name}: {metric.change_name}, % (95% interval)"), row=2)
+
+
+def _percent(change: float) -> float:
+    return 100 * max(change, -1)
 
 
 def classes_figure(result: Result) -> go.Figure:

@@ -1,0 +1,41 @@
+"""The text of a saved report or diff, in each format that is meant to be read."""
+
+from dataclasses import replace
+
+from workbench.reports.diff import Diff
+from workbench.reports.outline import Outline
+from workbench.reports.report import Report
+from workbench.reports.sharing import shareable
+from workbench.views import junit, outlines, page, tables
+
+
+def report_document(report: Report, suffix: str) -> str:
+    if suffix == ".html":
+        return page.report_page(report)  # It reads the pictures from their paths before it removes those.
+    shared = shareable(report)
+    if suffix == ".xml":
+        return junit.as_xml([junit.report_suite(shared)])
+    if suffix == ".md":
+        return outlines.as_markdown(tables.summary_outline(shared))
+    return outlines.as_csv(shared.to_frame().assign(model=shared.model, reference=shared.reference))
+
+
+def diff_document(diff: Diff, suffix: str, *, with_report: bool) -> str:
+    shared = shareable(diff)
+    if suffix == ".xml":
+        suites = [junit.diff_suite(shared)]
+        if with_report:
+            suites.append(junit.report_suite(shared.after))
+        return junit.as_xml(suites)
+    if suffix == ".md":
+        parts = gate_outlines(shared) if with_report else [shared.outline()]
+        return "\n".join(map(outlines.as_markdown, parts))
+    return outlines.as_page(gate_outlines(shared), shared.after.plot())
+
+
+def gate_outlines(diff: Diff) -> list[Outline]:
+    """Return the diff and then the new report, which recommends nothing if the gate fails."""
+    change, report = diff.outline(), tables.summary_outline(diff.after)
+    if not diff.regressions:
+        return [change, report]
+    return [replace(change, failure=""), replace(report, advice="", failure=change.failure)]
