@@ -16,7 +16,7 @@ _STEADY = 0.05  # the width of its own interval
 
 
 class BaselineBenchmark:
-    """Arithmetic, Python and memory traffic, on one thread: a second pool's threads would spin beside the engine's."""
+    """It does arithmetic, Python and memory traffic on one thread, since a second pool would disturb the engine's."""
 
     def __init__(self, *, lockstep: bool) -> None:
         tiles, row = np.full((24, 48, 48), 0.5, np.float32), np.ones(200_000, np.float32)
@@ -30,7 +30,7 @@ class BaselineBenchmark:
         self._lockstep, self._start = lockstep, _scheduled()
 
     def take_turn(self, samples: int) -> None:
-        """After a burst of so many calls."""
+        """Run the benchmark once, after a burst of so many calls."""
         times = []
         for work in self._work:
             marks = [time.perf_counter()]
@@ -42,19 +42,19 @@ class BaselineBenchmark:
 
     @property
     def is_steady(self) -> bool:
-        """If not, the machine has neighbours, and a tight timing may only have caught one slow spell."""
+        """Whether its own time is steady. If not, a tight timing of the engine may only have caught a slow spell."""
         return is_tight(self._beside_each_sample, _STEADY)
 
     def conditions(self, samples: list[float]) -> MachineLoad:
-        """A block's median over its yardstick is the median of its calls, each over the turn that followed it."""
+        """Return a benchmark time for each block of samples, with each call held against the turn that followed it."""
         blocks = np.array_split(np.array([samples, self._beside_each_sample]), min(BLOCKS, len(samples)), 1)
-        yardstick = [float(f"{np.median(ours) / np.median(ours / fixed):.4g}") for ours, fixed in blocks]
+        times = [float(f"{np.median(ours) / np.median(ours / fixed):.4g}") for ours, fixed in blocks]
         ran, waited = _scheduled() - self._start
-        return MachineLoad(yardstick, round(max(0.0, float(waited / (ran + waited or 1))), 2), self._lockstep)
+        return MachineLoad(times, round(max(0.0, float(waited / (ran + waited or 1))), 2), self._lockstep)
 
 
 def _scheduled() -> np.ndarray:
-    """How long this process's threads have run, and have waited for a core. Zeros where the kernel does not say."""
+    """Return how long this process's threads have run and have waited for a core, or zeros if that is not known."""
     total = np.zeros(2)
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):

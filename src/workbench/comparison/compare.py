@@ -71,9 +71,8 @@ def compare(
     accept: `(outputs, reference outputs) -> bool`, in place of the numeric test.
     timeout: seconds for each trial.
     options: optimisers to switch off, as `explain` suggests them.
-    task: "classification", "embedding", "detection", "segmentation", "transcription", or
-        `(outputs, labels) -> a score for each item`. Its metric then decides.
-        A hub model's own is taken if there is a dataset.
+    task: a task's name, such as "classification", or `(outputs, labels) -> a score for each item`. Its metric then
+        decides. A hub model's own is taken if there is a dataset.
     max_drop: the share of the reference's metric that may be lost.
     outputs: the names or positions of those to judge.
     max_kl: for prompts, the mean KL divergence from the reference that is allowed, in nats.

@@ -23,7 +23,7 @@ class _SideBySide(nn.Module):
 
 
 class MergedModels(Model):
-    """Takes each model's named inputs, and returns a list of their outputs."""
+    """This model takes each model's named inputs, and returns a list of their outputs."""
 
     kind = "torch"
     description = "several models merged into one"

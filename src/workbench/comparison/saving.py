@@ -21,7 +21,7 @@ def save_engine(comparison: Comparison, result: Result, path: files.PathLike) ->
 
 
 def write_engine(comparison: Comparison, result: Result, path: files.PathLike) -> str:
-    """Returns any warning."""
+    """Write the engine, and return any warning about settings that its file cannot hold."""
     place = Path(path).expanduser().absolute()
     return on_this_machine(comparison, result, "saving", _write, place, comparison.setup.source_files())
 

@@ -16,7 +16,7 @@ Call = Callable[[], object]
 
 
 def burst(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -> list[float]:
-    """Milliseconds for each call, of which there is at least one."""
+    """Return the milliseconds of each call in so many seconds. There is at least one call."""
     finish = (lambda: None) if device == "cpu" else (lambda: torch.cuda.synchronize(device))
     samples: list[float] = []
     finish()
@@ -30,7 +30,7 @@ def burst(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -
 
 
 def turn(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -> list[float]:
-    """A burst after another engine's."""
+    """Run a burst that follows another engine's."""
     wait_for_idle_threads()
     burst(call, device, _BURST_S)  # the caches still hold the previous model
     return burst(call, device, seconds, most)
@@ -46,9 +46,9 @@ def warm_up(call: Call, device: str, seconds: float = 0.1) -> None:
 
 
 def measure(
-    calls: Sequence[Call], device: str, yardsticks: Sequence[BaselineBenchmark] = (), *, briefly: bool = False
+    calls: Sequence[Call], device: str, benchmarks: Sequence[BaselineBenchmark] = (), *, briefly: bool = False
 ) -> list[list[float]]:
-    """Milliseconds for each call. Several calls take turns in short bursts, so that they meet the same noise."""
+    """Return each call's milliseconds. Several calls take turns in short bursts, so that they meet the same noise."""
     for call in calls:
         warm_up(call, device, 0.02 if briefly else 0.1)
     gc.collect()
@@ -60,15 +60,15 @@ def measure(
         each = (time.perf_counter() - start) / len(calls)
         if rounds >= BLOCKS and device != "cpu" and each > _ENOUGH_ON_GPU * budget:
             return True
-        if rounds >= BLOCKS and all(map(is_tight, results)) and all(x.is_steady for x in yardsticks if device == "cpu"):
+        if rounds >= BLOCKS and all(map(is_tight, results)) and all(x.is_steady for x in benchmarks if device == "cpu"):
             return True
         return rounds >= 3 and each >= budget
 
     while not is_done():
         for index, (call, samples) in enumerate(zip(calls, results, strict=True)):
             samples += (new := (turn if len(calls) > 1 else burst)(call, device, _BURST_S))
-            if yardsticks:
-                yardsticks[index].take_turn(len(new))
+            if benchmarks:
+                benchmarks[index].take_turn(len(new))
         rounds += 1
         if len(results[0]) >= 5000:
             break

@@ -125,9 +125,9 @@ def _with_simulation(run: Run, engine: Engine, workload: Workload, trial: Trial)
 def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = False) -> list[Timing]:
     device = engines[0].device
     in_parallel = device == "cpu" and torch.get_num_threads() > 1
-    yardsticks = [BaselineBenchmark(lockstep=in_parallel and engine.on_torch_threads) for engine in engines]
-    found = timing.measure(calls, device, yardsticks, briefly=briefly)
-    return [(samples, yardstick.conditions(samples)) for samples, yardstick in zip(found, yardsticks, strict=True)]
+    benchmarks = [BaselineBenchmark(lockstep=in_parallel and engine.on_torch_threads) for engine in engines]
+    found = timing.measure(calls, device, benchmarks, briefly=briefly)
+    return [(samples, yardstick.conditions(samples)) for samples, yardstick in zip(found, benchmarks, strict=True)]
 
 
 def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[Timing]]:

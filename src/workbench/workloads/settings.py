@@ -69,7 +69,7 @@ class Settings:
         return cls(**given)
 
     def as_plain_data(self) -> dict[str, Any]:
-        """The settings for a saved report, which names files without their folders."""
+        """Return the settings for a saved report, which names files without their folders."""
         plain = {name: _plain(value) for name, value in vars(self).items()}
         return plain | {name: last_name(plain[name]) for name in _MAY_BE_PATHS if isinstance(plain[name], str)}
 

@@ -26,7 +26,7 @@ Call = Callable[[int, Sample], Any]  # a batch's number and inputs -> its output
 
 
 class _Expected(NamedTuple):
-    """The reference on one batch."""
+    """What the reference gave for one batch."""
 
     outputs: Any
     is_thinned: bool

@@ -78,6 +78,6 @@ def _generate(module: Any, prompts: Prompts, number: int) -> tuple[list[int], to
 
 
 def _by_step(output: Any, name: str) -> torch.Tensor:
-    """Empty where a model has a `generate` of its own that returns only tokens."""
+    """The result is empty where a model has a `generate` of its own that returns only tokens."""
     steps = [x.flatten().float().cpu() for x in getattr(output, name, None) or ()]
     return torch.stack(steps) if steps else torch.empty(0)

@@ -49,7 +49,7 @@ class Reference:
         return cls("none", unusable=Note(f"the reference could not run: {reason}", Code.NO_REFERENCE))
 
     def with_outputs(self, expected: list[Any]) -> "Reference":
-        """The user's own outputs in place of these, with what running the model showed about it."""
+        """Put the user's own outputs in place of these, and keep what running the model showed about it."""
         unusable, noise = self.unusable if self.random else "", [] if self.rejected else self.noise
         return replace(self, name="the expected outputs", outputs=expected, noise=noise, unusable=unusable, rejected={})
 
@@ -85,7 +85,7 @@ def _silent_outputs(calls: list[dict[str, Any]]) -> str:
 
 
 def _holds_a_value(numbers: Any) -> bool:
-    """One that is finite and not zero. The first few settle it for nearly every output."""
+    """Say whether any value is finite and not zero. The first few settle it for nearly every output."""
     return any(part.nan_to_num(0, 0, 0).any() for part in numbers.flatten().split(1 << 16))
 
 
@@ -207,7 +207,7 @@ def first_calls(engine: Engine, model: Model, samples: list[Sample], reference: 
 
 
 def _is_opaque(leaf: Any) -> bool:
-    """A value that does not even equal its own copy."""
+    """Say whether a value does not even equal its own copy."""
     try:
         return numeric.as_numbers(leaf) is None and bool(numeric.judge(copy.deepcopy(leaf), leaf, "fp32").reason)
     except Exception:
