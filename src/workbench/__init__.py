@@ -7,11 +7,15 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from workbench.core import file_formats
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError
 from workbench.judging import tasks as _tasks  # noqa: F401  (it fills the registry of tasks)
 
 # ONNX Runtime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# The loaders cannot import the backends, which bring the file formats, so the two are joined here.
+file_formats.add_source(lambda: importlib.import_module("workbench.backends.registry").file_formats())
 
 if TYPE_CHECKING:
     from workbench import inputs

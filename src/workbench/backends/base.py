@@ -15,6 +15,7 @@ from workbench.backends.onnx_conversion.onnx_export import OPTIMISER
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core.devices import require_device
 from workbench.core.errors import Unavailable, Unsupported
+from workbench.core.file_formats import FileFormat
 from workbench.core.precisions import PRECISIONS, precision_of
 from workbench.core.torch_compat import DISPATCH_IMPORTS
 from workbench.loaders import load
@@ -51,12 +52,16 @@ class Backend:
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
     choices: tuple[str, ...] = ()  # further options that are on by default, and that `explain` leaves alone
-    # For reproducers: a name for a saved engine, and code that loads it from FILE as `run(*tensors)`.
-    script: tuple[str, str] | None = None
+    file_format: FileFormat | None = None  # the format that its engines are saved in, which `wb.load` then reads
+    references: dict[str, str] = {}  # the `Model.kind`s whose reference it runs, with a report's name for each
+    reference_device: str | None = None  # where it runs a reference, if not on the comparison's device
 
     @property
     def option_names(self) -> list[str]:
         return [*(switch.name for switch in self.switches), *self.choices]
+
+    def takes(self, model: Model) -> bool:
+        return model.kind in self.formats
 
     def build(self, plan: Plan) -> Engine | Callable[..., Any]:
         """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
@@ -101,14 +106,14 @@ class Backend:
             raise Unsupported("fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or a later one")
         if model.obstacle:
             raise Unsupported(model.obstacle)
-        if model.kind not in self.formats:
+        if not self.takes(model):
             raise Unsupported(f"{self.name} cannot take {model.description}")
         if model.device and precision_of(precision).reduced:
             raise Unsupported(f"{model.description} is compiled already, so its precision cannot change")
 
     def suffix(self, model: Model) -> str:
-        """Of a saved engine. Empty if it cannot be saved."""
-        return Path(self.script[0]).suffix if self.script else ""
+        """Return the suffix of a saved engine, which is empty if it cannot be saved."""
+        return self.file_format.suffixes[0] if self.file_format else ""
 
     def is_reference(self, model: Model) -> bool:
         """At fp32, is this the very thing that `model` is judged against?"""

@@ -15,7 +15,8 @@ from workbench.backends.base import Backend
 from workbench.backends.decoding.decoding_step import example_call
 from workbench.backends.decoding.generator import Generator
 from workbench.backends.engines.callable import CallableEngine
-from workbench.backends.engines.engine import Engine, FlatEngine
+from workbench.backends.engines.engine import Engine
+from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.probe import probe
 from workbench.backends.onnx_conversion import onnx_int8
 from workbench.backends.torch_conversion import torch_int8

@@ -1,5 +1,8 @@
 """The backends, by name."""
 
+import functools
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from workbench.backends.base import Backend
@@ -11,21 +14,12 @@ from workbench.backends.pytorch.compile import Compile
 from workbench.backends.pytorch.eager import Eager
 from workbench.backends.pytorch.torchscript import TorchScript
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, unknown
+from workbench.core.file_formats import FileFormat
 from workbench.core.precisions import AS_IS, FP32, FP64, precision_of
 from workbench.loaders.model import Model
 
 BUILT_IN = {x.name: x for x in (Eager(), TorchScript(), Compile(), Aoti(), OnnxRuntime(), OpenVino(), TensorRt())}
 BACKENDS: dict[str, Backend] = dict(BUILT_IN)
-
-# For each format: the backend that runs it as it is, and how a report names its reference.
-_NATIVE = {
-    "torch": ("eager", "eager fp32"),
-    "exported": ("eager", "the exported program in eager fp32"),
-    "torchscript": ("torchscript", "TorchScript's interpreter"),
-    "onnx": ("onnxruntime", "ONNX Runtime on the CPU with optimisation off"),
-    "aoti": ("aoti", "AOTInductor"),
-    "openvino": ("openvino", "OpenVINO"),
-}
 
 
 def register_backend(backend: Backend | type[Backend]) -> Any:
@@ -44,22 +38,43 @@ def find(name: str) -> Backend:
         raise unknown("backend", name, BACKENDS) from None
 
 
+def file_formats() -> list[FileFormat]:
+    """Return the backends' formats, the latest first, since a new format may refine an older one."""
+    owners: dict[FileFormat, Backend] = {}
+    for backend in (*BUILT_IN.values(), *BACKENDS.values()):
+        if backend.file_format:
+            owners.setdefault(backend.file_format, backend)
+    return [replace(known, read=functools.partial(_read, owner)) for known, owner in reversed(owners.items())]
+
+
+def _read(backend: Backend, path: Path) -> Model:
+    """The model carries its backend, because a worker's registry has only the built-in ones."""
+    assert backend.file_format
+    model = backend.file_format.read(path)
+    if not any(model.kind in built_in.references for built_in in BUILT_IN.values()):
+        model.read_by = backend
+    return model
+
+
 def native(model: Model) -> Backend:
-    return BUILT_IN[_NATIVE[model.kind][0]]
+    """Return the backend that runs the model as it is. Replacing a built-in backend does not change a reference."""
+    return model.read_by or next(x for x in BUILT_IN.values() if model.kind in x.references)
 
 
 def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bool], str]:
-    """The backend, device and options of a model's reference, and its name."""
+    """Return the backend, device and options of a model's reference, and its name."""
     backend = native(model)
-    device = model.device or ("cpu" if model.kind == "onnx" else device)
-    return backend, device, {switch.name: False for switch in backend.switches}, _NATIVE[model.kind][1]
+    device = device if "cuda" in backend.devices else "cpu"
+    device = model.device or backend.reference_device or device
+    options = {switch.name: False for switch in backend.switches}
+    return backend, device, options, backend.references.get(model.kind, backend.name)
 
 
 def conversion(backend: Backend, model: Model, precision: str) -> str:
     """The precision to build at: as_is for a file that is asked for at fp32, or at the one it was saved at."""
     if precision_of(precision) is AS_IS and not model.is_engine:
         return FP32.name
-    as_saved = precision == model.stored_at and (model.kind == "onnx" or backend.name == native(model).name)
+    as_saved = precision == model.stored_at and (model.has_editable_graph or backend.name == native(model).name)
     return AS_IS.name if model.is_engine and (as_saved or precision_of(precision) is FP32) else precision
 
 

@@ -50,7 +50,7 @@ def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     from workbench.workloads.settings import settings_among
 
     model, inputs, settings = wb.load(arguments.model), arguments.inputs, settings_among(vars(arguments))
-    if arguments.weights and arguments.reference and model.kind != "torch":
+    if arguments.weights and arguments.reference and not model.is_python:
         settings["reference"] = wb.load(arguments.reference, weights=arguments.weights)
     elif arguments.weights:
         model = wb.load(model, weights=arguments.weights)

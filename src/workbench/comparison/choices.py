@@ -39,7 +39,7 @@ def pairs_to_try(
         return registry.obstacle(backend, model, precision, device, workload.decodes) is None
 
     if not backends:
-        quick = [x for x in registry.BACKENDS.values() if x.quick and model.kind in x.formats]
+        quick = [x for x in registry.BACKENDS.values() if x.quick and x.takes(model)]
         backends = [backend for backend in quick if possible(backend, "fp32")] or quick or [registry.native(model)]
     usual = usual_precisions(
         gpu=device != "cpu", bf16=cpu_has_bf16(), calibrated=workload.can_calibrate, decoding=workload.decodes

@@ -12,7 +12,6 @@ import torch
 
 from workbench.backends import registry
 from workbench.backends.engines.engine import Engine
-from workbench.backends.simulation import simulated_as, simulation_of
 from workbench.comparison import timing
 from workbench.comparison.baseline_benchmark import BaselineBenchmark
 from workbench.core import progress
@@ -114,12 +113,12 @@ def _with_simulation(run: Run, engine: Engine, workload: Workload, trial: Trial)
     if not trial.target.reduced:  # A half file that is asked for at fp32 cannot be more exact than its own types.
         trial = replace(trial, precision=engine.plan.model.holds)
     try:
-        if not trial.target.reduced or (twin := simulation_of(engine)) is None:
+        if not trial.target.reduced or (twin := engine.simulation()) is None:
             return run
         observed = workload.run_simulated(twin, trial, run.observed)
     except Unsupported as error:
         return replace(run, not_simulated=str(error))
-    return replace(run, simulated=Simulated(observed, simulated_as(twin, run.ran_as, trial.precision), trial.precision))
+    return replace(run, simulated=Simulated(observed, twin.simulated_as(run.ran_as, trial.precision), trial.precision))
 
 
 def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = False) -> list[Timing]:

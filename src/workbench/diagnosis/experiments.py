@@ -8,7 +8,6 @@ from typing import Any
 
 from workbench.backends.building import build_engine, calibrate
 from workbench.backends.engines.engine import Engine
-from workbench.backends.simulation import simulation_of
 from workbench.comparison.merged_models import in_halves
 from workbench.core import progress
 from workbench.core.codes import Code
@@ -39,7 +38,7 @@ class Failure:
 def _engines(model: Model, workload: TensorWorkload, trial: Trial) -> list[Engine]:
     """The real engine, followed by its simulation if it hides a half type."""
     engine = build_engine(trial.backend, workload.plan(model, trial))
-    twin = simulation_of(engine) if trial.target.reduced else None
+    twin = engine.simulation() if trial.target.reduced else None
     return [engine, twin] if twin else [engine]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from workbench.backends.openvino.backend import runtime
+from workbench.backends.openvino.ir_file import OpenVinoModel
 from workbench.core import trees
 from workbench.diagnosis.steps import Graph, Step, Values
 from workbench.inputs.arguments import Sample
-from workbench.loaders.compiled import OpenVinoModel
 
 
 def _key(port: Any) -> str:

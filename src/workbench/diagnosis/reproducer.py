@@ -22,22 +22,21 @@ import os
 import sys
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import numpy as np
 import torch
 
 HERE = Path(__file__).parent
-FILE, DEVICE, PRECISION, TOLERANCE = str(HERE / {file!r}), {device!r}, {precision!r}, {tolerance!r}
-torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {tf32}
-torch.set_grad_enabled(False)
+FILE, TOLERANCE = str(HERE / {file!r}), {tolerance!r}
+SETTINGS = {settings!r}
 
 {load}
 
-
+run = load(FILE, SETTINGS)
 wrong = False
 for inputs, expected in zip(torch.load(HERE / "inputs.pt"), torch.load(HERE / "expected.pt")):
-    outputs = run(*(x.to(DEVICE) for x in inputs))
-    for got, want in zip([outputs] if torch.is_tensor(outputs) else outputs, expected):
-        got, allowed = torch.as_tensor(got).cpu().double(), TOLERANCE * want.is_floating_point()
+    outputs = run([(x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in inputs])
+    for got, want in zip(outputs, expected):
+        got, allowed = torch.as_tensor(got).double(), TOLERANCE * want.is_floating_point()
         allowed *= max(want.double().nan_to_num(0, 0, 0).abs().flatten().tolist(), default=0)
         try:
             torch.testing.assert_close(got, want.double(), rtol=0, atol=allowed, equal_nan=True)
@@ -73,15 +72,15 @@ def _calibration(experiments: Experiments) -> Any:
 
 def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
     trial, (piece, tolerance) = experiments.trial, _visibly_wrong(experiments, finding)
-    if trial.backend.script is None:
-        raise WorkbenchError(f"the backend {trial.backend.name} declares no script to load its engines with")
+    if trial.backend.file_format is None:
+        raise WorkbenchError(f"the backend {trial.backend.name} has no file format to save its engines in")
     if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
         raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
-    name, load = trial.backend.script
+    name = f"piece{trial.backend.suffix(piece.model)}"
     plan = TensorWorkload(piece.samples, calibration=_calibration(experiments)).plan(piece.model, trial)
     engine = build_engine(trial.backend, plan)
     inputs = [
-        [x.cpu().contiguous() for x in trees.tensors(engine.prepared_inputs(sample.inputs)).values()]
+        [x.detach().cpu().contiguous() for x in trees.tensors(engine.prepared_inputs(sample.inputs)).values()]
         for sample in piece.samples
     ]
     with cache.Scratch() as folder:
@@ -90,8 +89,9 @@ def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
         for file_name, tensors in (("inputs.pt", inputs), ("expected.pt", expected)):
             with files.for_torch(folder / file_name) as file:
                 torch.save(tensors, file)
-        settings = {"file": name, "device": trial.device, "precision": trial.precision, "tolerance": tolerance}
-        (folder / "reproduce.py").write_text(_SCRIPT.format(load=load, tf32=trial.target.tf32, **settings))
+        serving = engine.serving()
+        script = _SCRIPT.format(file=name, tolerance=tolerance, settings=serving.settings, load=serving.source())
+        (folder / "reproduce.py").write_text(script)
         with contextlib.suppress(WorkbenchError):  # what the converter was given, for its maintainers
             export.save(export.program(plan.unconverted(device="cpu"))[0], folder / "source.pt2")
         return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -96,7 +96,7 @@ def sample(model: Model, given: Any, label: str) -> Sample:
             return tensor.to(wanted)
         if tensor.dtype != torch.float64 or wanted not in FLOAT_FORMATS or wanted == torch.float64:
             return tensor
-        if isinstance(leaf, torch.Tensor) and model.kind == "aoti":
+        if isinstance(leaf, torch.Tensor) and not model.converts_float64:
             return tensor
         converted = f"Input {path!r} was float64, and was converted to {dtype_name(wanted)}."
         result.notes.append(Note(converted, Code.CONVERTED_INPUT))

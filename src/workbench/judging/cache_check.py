@@ -25,6 +25,8 @@ class CacheErrors:
 
 def entry_errors(written: list[torch.Tensor], expected: list[torch.Tensor]) -> np.ndarray:
     """Each tensor is [heads, steps, width], and a layer has two. The first step writes only the prompt."""
+    if not written:  # The decoder hides its cache, so only its logits are checked.
+        return np.empty((0, 0))
 
     def error(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
         return (got.float() - want.float()).norm(dim=(0, 2)) / want.float().norm(dim=(0, 2)).clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""A file, a hub name or a Python object -> Model."""
+"""Turn a file, a hub name or a Python object into a Model."""
 
 import os
 from pathlib import Path
@@ -10,13 +10,12 @@ from workbench.core import files
 from workbench.core.errors import WorkbenchError
 from workbench.core.progress import captured
 from workbench.loaders import hub
-from workbench.loaders.compiled import AotiModel, OpenVinoModel
 from workbench.loaders.exported import ExportedModel
-from workbench.loaders.identify import identify, is_ir
+from workbench.loaders.identify import identify
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.loaders.python import TorchModel, from_source_file
-from workbench.loaders.torchscript import IrModel, ScriptModel
+from workbench.loaders.torchscript import IrModel, ScriptModel, is_ir
 from workbench.loaders.weights import with_weights
 
 
@@ -85,16 +84,4 @@ def _from_text(text: str) -> Model:
     if path.is_dir():
         return hub.load_folder(path)
     with captured():
-        match identify(path):
-            case "onnx":
-                return OnnxModel(path).with_maps_as_tables()
-            case "torchscript":
-                return ScriptModel(path.read_bytes(), path.name)
-            case "exported":
-                return ExportedModel(path.read_bytes(), path.name)
-            case "ir":
-                return IrModel.read(path)
-            case "openvino":
-                return OpenVinoModel(path)
-            case kind:
-                return AotiModel(path, bare=kind == "library")
+        return identify(path).read(path)

@@ -1,14 +1,18 @@
 """Programs saved by `torch.export.save`."""
 
 import io
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.core import trees
 from workbench.core.errors import WorkbenchError, one_line, root_cause
+from workbench.core.file_formats import FileFormat
 from workbench.core.signature import METADATA_KEY, Signature, Spec
 from workbench.core.torch_compat import is_dtype_assertion, pytree
+from workbench.loaders.identify import archive_members
 from workbench.loaders.model import Model
 
 
@@ -65,3 +69,14 @@ def input_specs(program: torch.export.ExportedProgram) -> list[Any]:
     kinds = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     values = [node.meta.get("val") for node, spec in kinds if spec.kind.name == "USER_INPUT"]
     return [Spec.of(value) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _recognises(path: Path) -> bool:
+    return any(re.fullmatch(r"models/.*\.json|serialized_exported_program\.json", x) for x in archive_members(path))
+
+
+def _read(path: Path) -> ExportedModel:
+    return ExportedModel(path.read_bytes(), path.name)
+
+
+EXPORTED = FileFormat("an exported program", (".pt2", ".pt", ".pth"), _recognises, _read)

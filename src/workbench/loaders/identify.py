@@ -1,64 +1,73 @@
 """Tell a model file's format from its content. Extensions are ambiguous, and loading a file can run code."""
 
-import re
 import zipfile
 from pathlib import Path
 
 from workbench.core.errors import WorkbenchError
+from workbench.core.file_formats import FileFormat, known_formats
 from workbench.core.files import first_bytes
 
 _HOW = "Build the model in Python, load the weights into it, and pass the module or `file.py:function`."
-_IR = re.compile(r"\ufeff?(\s*#.*\n)*\s*graph\s*\(")
 
 
-def is_ir(text: str) -> bool:
-    return bool(_IR.match(text))
+def identify(path: Path) -> FileFormat:
+    formats = known_formats()
+    for known in formats:
+        if known.recognises(path):
+            return known
+    raise _refusal(path, list(dict.fromkeys(known.name for known in formats)))
 
 
-def identify(path: Path) -> str:
+def archive_members(path: Path) -> dict[str, str]:
+    """Map the name of each member, without its top folder, to its full name. It is empty unless the file is a zip."""
+    if not first_bytes(path).startswith(b"PK"):
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name.partition("/")[2] or name: name for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        raise _damaged_archive(path) from None
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:10] == b'{"'
+
+
+def _refusal(path: Path, known: list[str]) -> WorkbenchError:
+    """Say what a file is, when it is in none of the known formats."""
     head = first_bytes(path)
     if head.startswith(b"PK"):
-        return _identify_archive(path)
-    if head.startswith(b"\x7fELF"):
-        return "library"
-    if is_ir(head.decode(errors="replace")):
-        return "ir"
-    if head.startswith(b"<?xml") and b"<net " in head:
-        return "openvino"
-    if head[8:10] == b'{"':
-        raise WorkbenchError(f"{path.name} is a safetensors file: a state dict of weights, with no model. {_HOW}")
+        return _archive_refusal(path)
+    if is_safetensors(head):
+        return WorkbenchError(f"{path.name} is a safetensors file: a state dict of weights, with no model. {_HOW}")
     if head.startswith(b"\x80"):
-        raise _pickled(path, first_bytes(path, 1 << 24))
-    if head.startswith(b"\x08"):  # protobuf's tag for ir_version
-        return "onnx"
+        return _pickled(path, first_bytes(path, 1 << 24))
     if path.suffix == ".py":
-        raise WorkbenchError(f"Say which function in {path.name} is the model or builds it: {path.name}:function.")
-    raise WorkbenchError(
-        f"{path} is not a model file that the workbench knows: ONNX, TorchScript, IR text, an exported program, "
-        f"an AOTInductor package or library, or OpenVINO IR. It starts with {head[:16]!r}."
+        return WorkbenchError(f"Say which function in {path.name} is the model or builds it: {path.name}:function.")
+    return WorkbenchError(
+        f"{path} is not a model file that the workbench knows: {', '.join(known[:-1])}, or {known[-1]}. "
+        f"It starts with {head[:16]!r}."
     )
 
 
-def _identify_archive(path: Path) -> str:
+def _archive_refusal(path: Path) -> WorkbenchError:
+    members = archive_members(path)
+    if "model.json" in members:
+        return WorkbenchError(
+            f"{path.name} is TorchScript in a format too old for this torch to load (from torch 1.2 or "
+            "earlier). Save it again from its source with a current torch."
+        )
+    if "data.pkl" not in members:
+        return WorkbenchError(f"{path} is a zip archive with no model in it.")
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {name.partition("/")[2] or name: name for name in archive.namelist()}
-            if any("aotinductor/" in name and name.endswith(".so") for name in members):
-                return "package"
-            if "constants.pkl" in members:
-                return "torchscript"
-            if any(re.fullmatch(r"models/.*\.json|serialized_exported_program\.json", name) for name in members):
-                return "exported"
-            if "model.json" in members:
-                raise WorkbenchError(
-                    f"{path.name} is TorchScript in a format too old for this torch to load (from torch 1.2 or "
-                    "earlier). Save it again from its source with a current torch."
-                )
-            if "data.pkl" in members:
-                raise _pickled(path, archive.read(members["data.pkl"]))
+            return _pickled(path, archive.read(members["data.pkl"]))
     except zipfile.BadZipFile:
-        raise WorkbenchError(f"{path} is a truncated or damaged archive. Save or copy it again.") from None
-    raise WorkbenchError(f"{path} is a zip archive with no model in it.")
+        return _damaged_archive(path)
+
+
+def _damaged_archive(path: Path) -> WorkbenchError:
+    return WorkbenchError(f"{path} is a truncated or damaged archive. Save or copy it again.")
 
 
 def _pickled(path: Path, data: bytes) -> WorkbenchError:

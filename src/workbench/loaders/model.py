@@ -36,6 +36,7 @@ class Model:
     fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
     weights_file = ""  # the checkpoint that `weights=` named
     processor: Any = None  # what `preprocess` was made from: a transformers processor, or timm's settings
+    read_by: Any = None  # the backend that recognised its file, if that is not a built-in one
     _format = FP32.name  # the coarsest number format in a file
 
     def __init__(self, name: str) -> None:

@@ -11,10 +11,12 @@ from onnx import external_data_helper
 from workbench.core import cache, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import existing
+from workbench.core.file_formats import FileFormat
+from workbench.core.files import existing, first_bytes
 from workbench.core.precisions import precision_of
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.loaders import onnx_contents
+from workbench.loaders.identify import is_safetensors
 from workbench.loaders.model import FileModel
 
 _TORCH_NAMES = {
@@ -57,7 +59,7 @@ class OnnxModel(FileModel):
         self.opset = opset_of(proto)
         self.seeded, self._format = bool(_seeds(proto)), onnx_contents.coarsest_format(proto)
         self.has_halves = bool(onnx_contents.half_formats(proto))
-        self.dropouts, self._tables = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
+        self.dropouts, self.map_outputs = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
@@ -87,7 +89,7 @@ class OnnxModel(FileModel):
         if not self.obstacle or not (names := onnx_contents.maps_to_tables(proto := self._proto())):
             return self
         model = OnnxModel.of(proto)
-        model.name, model._tables = self.name, names
+        model.name, model.map_outputs = self.name, names
         return model
 
     def without_dropout(self) -> "OnnxModel":
@@ -114,8 +116,10 @@ class OnnxModel(FileModel):
         if self.dropouts:
             kept = "ONNX Runtime's optimiser removes it, but another runtime would keep it. Export after model.eval()."
             notes.append(Note(f"{self.name} has a Dropout in train mode. {kept}", Code.TRAIN_MODE))
-        if self._tables:
-            table = f"The ZipMap that gives {', '.join(self._tables)} is left out, and its table is compared instead."
+        if self.map_outputs:
+            table = (
+                f"The ZipMap that gives {', '.join(self.map_outputs)} is left out, and its table is compared instead."
+            )
             notes.append(Note(table, Code.CONVERTED_OUTPUT))
         return notes
 
@@ -175,3 +179,15 @@ def _sidecars(proto: onnx.ModelProto, path: Path, fetch: Callable[[str], object]
         if existing(file).stat().st_size < size:
             raise WorkbenchError(f"{file} is truncated: {path.name} needs {size:,} bytes of it. Copy it again.")
     return list(needed)
+
+
+def _recognises(path: Path) -> bool:
+    head = first_bytes(path)
+    return head.startswith(b"\x08") and not is_safetensors(head)  # That byte is protobuf's tag for ir_version.
+
+
+def _read(path: Path) -> OnnxModel:
+    return OnnxModel(path).with_maps_as_tables()
+
+
+ONNX = FileFormat("ONNX", (".onnx",), _recognises, _read)

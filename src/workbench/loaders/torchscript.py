@@ -10,11 +10,16 @@ import torch
 from workbench.core import torch_compat
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.file_formats import FileFormat
+from workbench.core.files import first_bytes
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.core.torch_compat import jit_load
 from workbench.loaders import ir_syntax
+from workbench.loaders.identify import archive_members
 from workbench.loaders.interpreter import Interpreter
 from workbench.loaders.model import Model
+
+_IR = re.compile(r"\ufeff?(\s*#.*\n)*\s*graph\s*\(")
 
 
 class ScriptModel(Model):
@@ -109,3 +114,23 @@ def _spec(kind: Any) -> Spec | None:
     if not isinstance(kind, torch.TensorType) or kind.dim() is None:
         return None
     return Spec(kind.dtype(), tuple(ANY_SIZE if size is None else size for size in kind.varyingSizes() or ()))
+
+
+def is_ir(text: str) -> bool:
+    return bool(_IR.match(text))
+
+
+def _holds_ir(path: Path) -> bool:
+    return is_ir(first_bytes(path).decode(errors="replace"))
+
+
+def _recognises(path: Path) -> bool:
+    return "constants.pkl" in archive_members(path) or _holds_ir(path)
+
+
+def _read(path: Path) -> ScriptModel:
+    return IrModel.read(path) if _holds_ir(path) else ScriptModel(path.read_bytes(), path.name)
+
+
+# torch gives each of its three suffixes to several formats.
+TORCHSCRIPT = FileFormat("TorchScript", (".pt", ".pth", ".pt2", ".ts", ".torchscript"), _recognises, _read)

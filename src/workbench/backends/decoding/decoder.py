@@ -12,9 +12,11 @@ from workbench.backends.engines import torch_trace
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.probe import watch
 from workbench.backends.engines.profiling import KernelTime, MakeCall
+from workbench.backends.engines.serving import unsaved_torch_settings
 from workbench.backends.engines.weights import count_weights, module_bytes
 from workbench.backends.torch_conversion.export import module_path
 from workbench.core.arithmetic import arithmetic
+from workbench.core.errors import Unsupported
 from workbench.core.signature import Inputs
 from workbench.loaders.language import encoder_path
 from workbench.recipes.plan import ROOT, Plan
@@ -24,16 +26,72 @@ BuildParts = Callable[[], list[Engine]]  # the step and any encoder, as engines 
 
 
 class Decoder(abc.ABC):
-    """The cache has a fixed capacity and is written in place. What `step` returns lasts until the next step."""
+    """All that greedy search needs of a runtime. What `step` returns lasts until the next step."""
+
+    on_torch_threads = True  # rather than on a pool of the runtime's own
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.device = plan, plan.device
+
+    def capacity(self, positions: int) -> int:
+        """Return the length of the cache for a batch that needs so many positions."""
+        return positions
+
+    @abc.abstractmethod
+    def start(self, mask: torch.Tensor, memory: Tensors) -> None:
+        """Begin a batch with an empty cache. The mask spans the cache, and is 0 only at padding."""
+
+    @abc.abstractmethod
+    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
+        """Return the logits for the last `keep` of `ids`, which follow `offset` places of the cache."""
+
+    @abc.abstractmethod
+    def observe(self) -> RanAs: ...
+
+    def uncached(self, ids: torch.Tensor, memory: Tensors, keep: int) -> torch.Tensor:
+        """Make one pass over unpadded rows, which reads nothing that an earlier step wrote."""
+        self.start(torch.ones_like(ids), memory)
+        return self.step(ids, 0, keep)
+
+    def cache_entries(self, start: int, stop: int) -> Tensors:
+        """Copy each layer's keys and values at these positions. A runtime that hides its cache returns none.
+
+        Such a cache is still checked by its logits, but a fault cannot be traced to a layer.
+        """
+        return []
+
+    def encode(self, inputs: Inputs) -> Tensors:
+        raise Unsupported("this backend does not decode a model that has an encoder")
+
+    def simulation(self) -> "Decoder | None":
+        """See `Engine.simulation`. The methods below are also those of the engine that holds this decoder."""
+        return None
+
+    def simulated_as(self, real: RanAs, precision: str) -> RanAs:
+        return real
+
+    def weight_bytes(self) -> int | None:
+        return None
+
+    def save(self, path: Path) -> None:
+        raise Unsupported("This backend's decoder cannot be saved.")
+
+    def unsaved_settings(self) -> list[str]:
+        return []
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        raise Unsupported("This backend's decoder does not report its kernels.")
+
+
+class TensorCacheDecoder(Decoder):
+    """A decoder whose cache is a list of our own tensors, which have a fixed capacity and are written in place."""
 
     def __init__(self, plan: Plan, shapes: list[tuple[int, int]], dtype: torch.dtype) -> None:
-        self.plan, self.device, self.cache_shapes, self.dtype = plan, plan.device, shapes, dtype
+        super().__init__(plan)
+        self.cache_shapes, self.dtype = shapes, dtype
         self.cache: Tensors = []
         self.memory: Tensors = []
         self.mask = torch.empty(0)
-
-    def capacity(self, positions: int) -> int:
-        return positions
 
     def start(self, mask: torch.Tensor, memory: Tensors) -> None:
         self.mask, self.memory = mask.to(self.device), memory
@@ -48,42 +106,20 @@ class Decoder(abc.ABC):
         inputs |= {"offset": torch.tensor([offset], device=self.device), "keep": places, "cache": self.cache}
         return inputs | ({"memory": self.memory} if self.memory else {})
 
-    @abc.abstractmethod
-    def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
-        """The logits for the last `keep` of `ids`, which follow `offset` places of the cache."""
-
-    def uncached(self, ids: torch.Tensor, memory: Tensors, keep: int) -> torch.Tensor:
-        """One pass over unpadded rows, which reads nothing that an earlier step wrote."""
-        self.start(torch.ones_like(ids), memory)
-        return self.step(ids, 0, keep)
+    def cache_entries(self, start: int, stop: int) -> Tensors:
+        return [x[:, :, start:stop].clone() for x in self.cache]
 
     @abc.abstractmethod
-    def encode(self, inputs: Inputs) -> Tensors: ...
-
-    @abc.abstractmethod
-    def parts(self) -> list[Engine]: ...
-
-    def observe(self) -> RanAs:
-        return self.parts()[0].ran_as
-
-    def weight_bytes(self) -> int | None:
-        return sum(part.weight_bytes() or 0 for part in self.parts())
+    def parts(self) -> list[Engine]:
+        """Return the step, and the encoder if there is one, as engines that can be saved."""
 
     def save(self, path: Path) -> None:
         for part, place in zip(self.parts(), (path, encoder_path(path)), strict=False):
             part.write(place)
 
-    def unsaved_settings(self) -> list[str]:
-        return self.parts()[0].unsaved_settings()
 
-    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
-        """The step wraps the model, whose layers are meant."""
-        found = self.parts()[0].kernel_times(make_call, calls)
-        return [x._replace(layers=tuple(module_path(name) or ROOT for name in x.layers)) for x in found]
-
-
-class ModuleDecoder(Decoder):
-    """Around anything that takes a transformers model's own arguments."""
+class ModuleDecoder(TensorCacheDecoder):
+    """A decoder around anything that takes a transformers model's own arguments."""
 
     with_gradients = False  # for a search that needs them
 
@@ -123,19 +159,23 @@ class ModuleDecoder(Decoder):
     def weight_bytes(self) -> int | None:
         return module_bytes(self.step_module) or None
 
+    def unsaved_settings(self) -> list[str]:
+        return unsaved_torch_settings(self.plan)
+
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         torch_trace.label_layers(None if self.fused else self.step_module.model)
         return torch_trace.kernel_times(make_call, calls, self.device, script=False, flat=False)
 
 
-class ExportedDecoder(Decoder):
-    """Around an exported step, which returns the cache anew. A subclass has its runtime write it in place."""
+class ExportedDecoder(TensorCacheDecoder):
+    """A decoder around an exported step, which returns a new cache. A subclass has its runtime write it in place."""
 
     def __init__(self, plan: Plan, parts: list[Engine]) -> None:
         self._parts, signature = parts, getattr(parts[0], "signature", None) or parts[0].plan.model.signature
         assert signature
         specs: list[Any] = [spec for path, spec in signature.specs.items() if path.startswith("cache")]
         super().__init__(plan, [(spec.shape[1], spec.shape[3]) for spec in specs], specs[0].dtype)
+        self.on_torch_threads = parts[0].on_torch_threads
 
     def step(self, ids: torch.Tensor, offset: int, keep: int = 1) -> torch.Tensor:
         outputs = self._parts[0](**self._arguments(ids, offset, keep))
@@ -153,3 +193,21 @@ class ExportedDecoder(Decoder):
         if not step.plan.inputs and self.cache:  # a loaded file has no example of its own
             step.last_call = (), self._arguments(torch.zeros(len(self.mask), 1, dtype=torch.long), 0, 1)
         return step.ran_as
+
+    def simulation(self) -> Decoder | None:
+        simulated = [part.simulation() or part for part in self._parts]
+        return None if simulated == self._parts else ExportedDecoder(self.plan, simulated)
+
+    def simulated_as(self, real: RanAs, precision: str) -> RanAs:
+        return self._parts[0].simulated_as(real, precision)
+
+    def weight_bytes(self) -> int | None:
+        return sum(part.weight_bytes() or 0 for part in self._parts)
+
+    def unsaved_settings(self) -> list[str]:
+        return self._parts[0].unsaved_settings()
+
+    def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
+        """Name each layer by its path in the model, and not in the step that wraps it."""
+        found = self._parts[0].kernel_times(make_call, calls)
+        return [x._replace(layers=tuple(module_path(name) or ROOT for name in x.layers)) for x in found]

@@ -1,5 +1,6 @@
 """An engine that continues prompts."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from workbench.backends.decoding.decoder import Decoder, ExportedDecoder
+from workbench.backends.decoding.decoder import Decoder
 from workbench.backends.decoding.greedy import GreedySearch
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.profiling import KernelTime, MakeCall
@@ -24,7 +25,7 @@ class Generator(Engine):
     def __init__(self, decoder: Decoder, reader: PromptReader, batch_size: int) -> None:
         super().__init__(decoder.plan)
         self.decoder, self._reader, self._batch_size, self._turn = decoder, reader, batch_size, threading.Lock()
-        self.on_torch_threads = not isinstance(decoder, ExportedDecoder) or decoder.parts()[0].on_torch_threads
+        self.on_torch_threads = decoder.on_torch_threads
 
     def generate(self, texts: Any, new_tokens: int = 64) -> list[str]:
         """Greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was built for."""
@@ -54,9 +55,17 @@ class Generator(Engine):
         return self.decoder.weight_bytes()
 
     def unsaved_settings(self) -> list[str]:
-        return (
-            self.decoder.unsaved_settings() if isinstance(self.decoder, ExportedDecoder) else super().unsaved_settings()
-        )
+        return self.decoder.unsaved_settings()
+
+    def simulation(self) -> Engine | None:
+        if (decoder := self.decoder.simulation()) is None:
+            return None
+        simulated = copy.copy(self)
+        simulated.decoder = decoder
+        return simulated
+
+    def simulated_as(self, real: RanAs, precision: str) -> RanAs:
+        return self.decoder.simulated_as(real, precision)
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         return self.decoder.kernel_times(make_call, calls)

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from workbench.backends.engines import torch_trace
-from workbench.backends.engines.file_formats import TORCHSCRIPT, FileFormat
 from workbench.backends.engines.profiling import KernelTime, MakeCall
-from workbench.backends.engines.serving import Serving
+from workbench.backends.engines.serving import Serving, unsaved_torch_settings
 from workbench.core import files, progress, trees
 from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
-from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
-from workbench.core.precisions import precision_of
-from workbench.core.signature import Inputs, Signature, Spec, bind
+from workbench.core.errors import InputError, Unsupported, WorkbenchError
+from workbench.core.file_formats import FileFormat
+from workbench.core.signature import Inputs, Spec, bind
+from workbench.loaders.torchscript import TORCHSCRIPT
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -29,6 +29,7 @@ class Engine(abc.ABC):
     optimises_itself = False  # the runtime rewrites itself during the first few calls
     on_torch_threads = True  # rather than on a pool of the runtime's own
     file_format: FileFormat | None = None  # that it is saved in
+    is_wrapped = False  # the model was traced inside a wrapper, whose name starts each layer's path
     always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
 
     def __init__(self, plan: Plan) -> None:
@@ -64,6 +65,17 @@ class Engine(abc.ABC):
         """Free the runtime's copy of the model, where `observe` makes one of its own. It cannot be called again."""
         return
 
+    def simulation(self) -> "Engine | None":
+        """Return an engine that rounds to the half types which this CPU does not compute in, or None if it does.
+
+        Raise `Unsupported` if a simulation is needed and cannot be made.
+        """
+        return None
+
+    def simulated_as(self, real: RanAs, precision: str) -> RanAs:
+        """Return what the real engine ran as, with the formats that this one simulates for it."""
+        return real
+
     def _float_type(self, path: str) -> torch.dtype | None:
         return self.plan.float_type(path)
 
@@ -87,14 +99,12 @@ class Engine(abc.ABC):
         raise Unsupported(f"A {self.backend} engine cannot be bundled.")
 
     def unsaved_settings(self) -> list[str]:
-        """The settings that the verdict depends on, and that its file cannot hold. These are torch's."""
-        target = precision_of(self.precision)
-        tf32 = f"set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to {target.tf32}"
-        return [tf32] * (self.device != "cpu" and self.plan.dtype == torch.float32)
+        """Return advice on each setting that the verdict depends on, and that the engine's file cannot hold."""
+        return unsaved_torch_settings(self.plan)
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
         """Of every kernel in so many calls. The engine may be slower afterwards."""
-        script, flat = self.file_format is TORCHSCRIPT, self.plan.model.flat or isinstance(self, FlatEngine)
+        script, flat = self.file_format is TORCHSCRIPT, self.plan.model.flat or self.is_wrapped
         torch_trace.label_layers(getattr(self, "function", None), flat=flat)
         return torch_trace.kernel_times(make_call, calls, self.device, script=script, flat=flat)
 
@@ -190,69 +200,6 @@ def _writable(target: Any, path: str, result: torch.Tensor) -> torch.Tensor:
             )
         reach += stride * (size - 1)
     return tensor
-
-
-class FlatEngine(Engine):
-    """An engine whose runtime takes and returns a list of contiguous tensors, and may not check them."""
-
-    _strided = False  # the runtime reads any layout
-
-    def __init__(self, plan: Plan, signature: Signature) -> None:
-        super().__init__(plan)
-        self.signature = signature
-        self._specs = signature.specs
-        # The form of a call that passed its checks; and each input's path, its place, and whether it fits as it is.
-        self._known: tuple[Any, list[tuple[str, int, bool]]] = None, []
-
-    @abc.abstractmethod
-    def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.last_call = args, kwargs
-        tensors = self._ready(args, kwargs)
-        try:
-            outputs = self._run(tensors)
-        except Exception as error:
-            self._raise_clearer(error, tensors)
-            raise
-        return self.signature.unflatten(outputs)
-
-    def _float_type(self, path: str) -> torch.dtype | None:
-        dtype = self._specs.get(path, Spec()).dtype
-        return dtype if dtype in FLOAT_FORMATS else None
-
-    def _raise_clearer(self, error: Exception, tensors: list[torch.Tensor]) -> None:
-        """Raise a clearer error than the runtime's."""
-        if not isinstance(error, WorkbenchError):
-            raise WorkbenchError(f"{self.backend} could not run these inputs: {one_line(error)}") from error
-
-    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        self.copied, found = [*self.always_copied], list[torch.Tensor]()
-        form, (known, route) = form_of(args, kwargs, found), self._known
-        if form == known:  # a call can be shorter than the checks below, so they are not repeated
-            return [found[index] if as_is else self._converted(path, found[index]) for path, index, as_is in route]
-        given = self.signature.flatten(bind(self.signature.names, args, kwargs))
-        ready = {path: self._converted(path, value) for path, value in given.items()}
-        self.signature.check(ready)
-        places = {id(tensor): index for index, tensor in enumerate(found)}
-        if len(places) == len(found) and all(id(value) in places for value in given.values()):
-            self._known = form, [(path, places[id(value)], value is ready[path]) for path, value in given.items()]
-        return list(ready.values())
-
-    def _converted(self, path: str, value: Any) -> Any:
-        dtype = self._specs[path].dtype
-        if isinstance(value, np.ndarray | np.generic):
-            value = trees.as_tensor(value)
-            convertible = value.dtype in (torch.float32, torch.float64) and dtype in FLOAT_FORMATS
-        elif isinstance(value, torch.Tensor):
-            convertible = value.dtype == torch.float32 and dtype in (torch.float16, torch.bfloat16)
-        else:
-            return value
-        tensor = value.to(self._place, dtype if convertible else None)
-        tensor = tensor if self._strided else tensor.contiguous()
-        if tensor is not value and not self.always_copied:
-            self.copied.append(path)
-        return tensor.detach() if tensor.requires_grad else tensor
 
 
 def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Tensor]) -> Any:

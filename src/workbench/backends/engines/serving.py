@@ -3,15 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from workbench.core.precisions import BF16, precision_of
 from workbench.recipes.plan import Plan
 
 
 @dataclass
 class Serving:
+    """The one loader of a runtime's files, for a bundle's check.py and for a reproducer. Both import os and sys."""
+
     packages: list[str]
     settings: dict[str, Any]  # of the runtime, as plain data
     code: str  # defines `load(path, settings)`, which returns a function from a list of arrays to a list of arrays
+
+    def source(self, arguments: str = "*x") -> str:
+        """Return the code. A torch model is called with `arguments`, which are made from the list of tensors `x`."""
+        return self.code.replace("ARGUMENTS", arguments)
 
 
 _TORCH = """import torch
@@ -37,8 +45,17 @@ def load(path, settings):
 def with_torch(plan: Plan, threads: int, opening: str, imports: str = "", context: str = "") -> Serving:
     """`opening` is an expression for the model at `path`. NumPy has no bf16, so such tensors travel as fp32."""
     runs_at = precision_of(plan.runs_at)
-    packages = ["torch", *["torchao"] * runs_at.quantised]
-    imports += "\nimport torchao.quantization  # its tensors and operators\n" * runs_at.quantised
+    packages = ["torch"]
+    if runs_at.quantised:
+        packages.append("torchao")
+        imports += "\nimport torchao.quantization  # its tensors and operators\n"
     settings = {"device": plan.device, "threads": threads, "tf32": runs_at.tf32, "bf16": plan.dtype == BF16.dtype}
     code = _TORCH.format(imports=imports, opening=opening, context=context and f", {context}")
     return Serving(packages, settings, code)
+
+
+def unsaved_torch_settings(plan: Plan) -> list[str]:
+    if plan.device == "cpu" or plan.dtype != torch.float32:
+        return []
+    tf32 = precision_of(plan.runs_at).tf32
+    return [f"set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to {tf32}"]

@@ -15,17 +15,19 @@ import torch
 from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
 from workbench.backends.decoding.decoder import Decoder, ExportedDecoder
 from workbench.backends.decoding.decoding_step import Tensors
-from workbench.backends.engines import file_formats
-from workbench.backends.engines.engine import Engine, FlatEngine
+from workbench.backends.engines.engine import Engine
+from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.kernels import Kernels
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving
 from workbench.backends.onnx_conversion import onnx_int8, onnx_source
+from workbench.backends.onnxruntime.simulation import simulate
 from workbench.backends.openvino import openvino_trace, openvino_weights
+from workbench.backends.openvino.ir_file import OPENVINO, OpenVinoModel
 from workbench.core import progress, trees
 from workbench.core.errors import Unsupported, one_line, require_extra
+from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
-from workbench.loaders.compiled import OpenVinoModel
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes.plan import Plan
@@ -73,7 +75,7 @@ def _formats(ports: list[Any]) -> list[str | None]:
 
 
 class OpenVinoEngine(FlatEngine):
-    file_format = file_formats.OPENVINO
+    file_format = OPENVINO
     on_torch_threads = False
 
     def __init__(self, plan: Plan, file: OnnxModel | OpenVinoModel) -> None:
@@ -159,7 +161,15 @@ class OpenVinoEngine(FlatEngine):
                 kernels.copied.append(name)
         return kernels.summary("openvino", "cpu", self.precision)
 
-    def computes_in_its_types(self) -> bool:
+    def simulation(self) -> Engine | None:
+        if self._computes_in_its_types():
+            return None
+        if not isinstance(self.file, OnnxModel):
+            raise Unsupported("this CPU computes an OpenVINO file in another type than its own. Check its ONNX source")
+        hinted = precision_of(self.plan.runs_at)
+        return simulate(self, self.file, refused=hinted if hinted.half else None)
+
+    def _computes_in_its_types(self) -> bool:
         """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
         if self.plan.runs_at in _HINTS:
             return self._granted == self.plan.runs_at
@@ -231,18 +241,8 @@ class OpenVino(Backend):
     requires = ("openvino",)
     switches = (EXPORT_OPTIMISER,)
     choices = (onnx_int8.PORTABLE,)
-    script = (
-        "piece.xml",
-        """sys.modules["openvino_telemetry"] = None
-import openvino
-
-hint = {"fp16": "f16", "bf16": "bf16"}.get(PRECISION, "f32")
-compiled = openvino.Core().compile_model(FILE, "CPU", {"INFERENCE_PRECISION_HINT": hint})
-
-
-def run(*tensors):
-    return compiled([x.numpy() for x in tensors]).to_tuple()""",
-    )
+    file_format = OPENVINO
+    references = {"openvino": "OpenVINO"}
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.onnx_conversion.source_graph import Kernel, layers_of, source_of
-from workbench.loaders.compiled import OpenVinoModel
+from workbench.backends.openvino.ir_file import OpenVinoModel
 from workbench.loaders.onnx_file import OnnxModel
 
 

@@ -13,12 +13,14 @@ from unittest import mock
 
 import torch
 
-from workbench.backends.engines import cuda_graph, file_formats
-from workbench.backends.engines.engine import Engine, FlatEngine, Runner
+from workbench.backends.engines import cuda_graph
+from workbench.backends.engines.engine import Engine, Runner
+from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.kernels import Kernels
 from workbench.backends.engines.probe import probe
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving, with_torch
+from workbench.backends.pytorch.aoti_file import AOTI, AOTI_LIBRARY, TRAILER, AotiModel
 from workbench.backends.pytorch.compile import InductorBackend, inductor_settings
 from workbench.backends.torch_conversion import export
 from workbench.core import cache, trees
@@ -26,7 +28,6 @@ from workbench.core.arithmetic import arithmetic, plain_torch
 from workbench.core.errors import InputError, Unsupported, one_line
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
 from workbench.core.torch_compat import pytree
-from workbench.loaders.compiled import TRAILER, AotiModel
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -40,7 +41,7 @@ class AotiEngine(FlatEngine):
         self._path = Path(shutil.copyfile(file.path, self._folder.path / ("model.so" if file.bare else "model.pt2")))
         self._runner = _open(self._path, file.bare, torch.empty(0, device=plan.device).device)
         self._foreign = file.signature is None
-        self.file_format = file_formats.AOTI_LIBRARY if file.bare else file_formats.AOTI
+        self.file_format = AOTI_LIBRARY if file.bare else AOTI
         super().__init__(plan, file.signature or _call_signature(self._runner))
         self._call: Runner = self._first_call
 
@@ -129,7 +130,8 @@ def _call_signature(runner: Any) -> Signature:
 class Aoti(InductorBackend):
     name = "aoti"
     decodes = False
-    script = ("compiled.pt2", "import torch._inductor.codecache\n\nrun = torch._inductor.aoti_load_package(FILE)")
+    file_format = AOTI
+    references = {"aoti": "AOTInductor"}
     formats = (*InductorBackend.formats, "aoti")
 
     def build(self, plan: Plan) -> Engine:

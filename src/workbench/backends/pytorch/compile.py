@@ -23,6 +23,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.signature import Inputs, Signature
 from workbench.core.torch_compat import EXPORT_IMPORTS
+from workbench.loaders.exported import EXPORTED
 from workbench.loaders.model import Model
 from workbench.recipes.plan import ROOT, Plan
 from workbench.reports.ran_as import RanAs
@@ -193,7 +194,7 @@ class CompiledDecoder(ModuleDecoder):
 
 class Compile(InductorBackend):
     name = "compile"
-    script = ("piece.pt2", 'run = torch.compile(torch.export.load(FILE).module(), options={"freezing": True})')
+    file_format = EXPORTED
 
     def build(self, plan: Plan) -> Engine:
         return CompiledEngine(plan)

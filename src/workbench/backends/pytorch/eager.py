@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from workbench.backends.base import TorchBackend
-from workbench.backends.engines import file_formats
 from workbench.backends.engines.callable import CallableEngine
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.probe import probe, watch
@@ -18,8 +17,9 @@ from workbench.backends.torch_conversion.torch_module import cast, prepare
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs
 from workbench.core.torch_compat import EXPORT_IMPORTS, JIT_LOAD_SOURCE
+from workbench.loaders.exported import EXPORTED
 from workbench.loaders.model import Model
-from workbench.loaders.torchscript import ScriptModel
+from workbench.loaders.torchscript import TORCHSCRIPT, ScriptModel
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -28,7 +28,7 @@ class ModuleEngine(CallableEngine):
     """A torch module, observed on a fresh copy so that its state is left alone."""
 
     _fused = False
-    file_format = file_formats.EXPORTED
+    file_format = EXPORTED
 
     def unload(self) -> None:
         if not self._is_observed_in_place:
@@ -61,7 +61,7 @@ class ModuleEngine(CallableEngine):
 class ScriptEngine(CallableEngine):
     """A TorchScript file or IR, as it is."""
 
-    file_format = file_formats.TORCHSCRIPT
+    file_format = TORCHSCRIPT
 
     def __init__(self, plan: Plan, *, optimise: bool) -> None:
         super().__init__(plan, self._script(plan), "torchscript" if optimise else "eager")
@@ -101,7 +101,8 @@ def script_serving(engine: Engine, *, optimise: bool) -> Serving:
 class Eager(TorchBackend):
     name = "eager"
     quick = True
-    script = ("piece.pt2", "run = torch.export.load(FILE).module()")
+    file_format = EXPORTED
+    references = {"torch": "eager fp32", "exported": "the exported program in eager fp32"}
 
     def build(self, plan: Plan) -> Engine:
         if plan.model.is_scripted:

@@ -8,8 +8,8 @@ import torch
 from torch.jit import TracerWarning
 
 from workbench.backends.base import Switch, TorchBackend
-from workbench.backends.engines import file_formats
-from workbench.backends.engines.engine import Engine, FlatEngine, still_cached
+from workbench.backends.engines.engine import Engine, still_cached
+from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.probe import watch
 from workbench.backends.engines.serving import Serving
 from workbench.backends.engines.weights import module_bytes
@@ -22,8 +22,9 @@ from workbench.core.arithmetic import arithmetic
 from workbench.core.codes import Code, Note
 from workbench.core.errors import Unsupported, one_line
 from workbench.core.signature import METADATA_KEY, Inputs, Signature
-from workbench.core.torch_compat import JIT_LOAD_SOURCE, jit_load, jit_trace
+from workbench.core.torch_compat import jit_load, jit_trace
 from workbench.loaders.model import Model
+from workbench.loaders.torchscript import TORCHSCRIPT
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -35,7 +36,7 @@ _FROZEN = (
 
 class TraceEngine(FlatEngine):
     _strided = optimises_itself = True
-    file_format = file_formats.TORCHSCRIPT
+    file_format = TORCHSCRIPT
 
     def __init__(self, plan: Plan, file: Path) -> None:
         self.file, extra = file, {METADATA_KEY: b""}
@@ -78,7 +79,8 @@ class TorchScript(TorchBackend):
     name = "torchscript"
     decodes = False
     quick = traces = True
-    script = ("piece.pt", f"{JIT_LOAD_SOURCE}\n\nrun = load(FILE)")
+    file_format = TORCHSCRIPT
+    references = {"torchscript": "TorchScript's interpreter"}
     precisions = ("fp32", "tf32", "fp16", "bf16", "as_is")  # torchao's tensors cannot be traced
     switches = (Switch("runtime_optimiser", "runtime fusion", "Run it under torch.jit.optimized_execution(False)"),)
 

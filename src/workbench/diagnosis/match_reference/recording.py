@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.backends.openvino.ir_file import OpenVinoModel
 from workbench.core import trees
 from workbench.core.torch_compat import TorchDispatchMode
 from workbench.diagnosis.modules import hooks
@@ -20,7 +21,6 @@ from workbench.diagnosis.operators import OperatorSteps
 from workbench.diagnosis.steps import Activations, Graph, Step, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
-from workbench.loaders.compiled import OpenVinoModel
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes.plan import ROOT

@@ -36,5 +36,5 @@ if __name__ == "__main__":
 
 
 def source(contents: Checks) -> str:
-    runner = contents.serving.code.replace("ARGUMENTS", contents.arguments)
+    runner = contents.serving.source(contents.arguments)
     return f"{_HEAD}{runner}\n\n{contents.code}{_MAIN}"

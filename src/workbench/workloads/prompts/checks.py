@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.decoding.decoder import TensorCacheDecoder
 from workbench.backends.decoding.generator import Generator
 from workbench.core import trees
 from workbench.core.disk_list import DiskList
+from workbench.core.errors import Unsupported
 from workbench.inputs.prompting import Prompts
 from workbench.inputs.prompting.reader import batch_of
 from workbench.loaders.language import encoder_path
@@ -85,6 +87,8 @@ def _allowed_changes(result: Result, steps: int) -> int:
 
 
 def _save_engine(engine: Generator, path: Path) -> Checks:
+    if not isinstance(engine.decoder, TensorCacheDecoder):
+        raise Unsupported(f"A {engine.backend} decoder cannot be bundled, since check.py has to hold its cache.")
     engine.write(path)
     step, *encoder = (part.serving() for part in engine.decoder.parts())
     held = "float16" if engine.decoder.dtype.itemsize == 2 and not step.settings.get("bf16") else "float32"

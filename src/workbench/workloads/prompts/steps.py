@@ -72,7 +72,7 @@ def _check_batch(engine: Engine, prompts: Prompts, wanted: DiskList, batch: rang
         return logits.to("cpu", torch.float32, copy=True)
 
     def entries() -> list[torch.Tensor]:
-        return [x[:, :, search.width : search.width + tokens.shape[1] - 1].clone() for x in search.decoder.cache]
+        return search.decoder.cache_entries(search.width, search.width + tokens.shape[1] - 1)
 
     stepped, written = torch.stack(list(map(on_host, search.follow(tokens))), 1), entries()
     if stepped.shape[-1] != expected[0].logits.shape[-1]:

@@ -87,7 +87,7 @@ def _save_engine(engine: Engine, samples: list[Sample], path: Path) -> tuple[Che
     """Also returns each call's tensors, in the file's order and types."""
     contents = Checks(engine.serving(), {}, _CHECK)
     engine.write(path)
-    saved = load(path)
+    saved = engine.file_format.read(path) if engine.file_format else load(path)
     calls = [trees.to_host(engine.prepared_inputs(sample.inputs)) for sample in samples[:_MOST_CALLS]]
     signature = getattr(engine, "signature", None) or (saved.signature if saved.flat else None)
     flat = [signature.flatten(inputs) if signature else trees.tensors(inputs) for inputs in calls]
