@@ -26,7 +26,10 @@ from workbench.recipes.plan import Plan
 
 @dataclass(frozen=True)
 class Switch:
-    """Something that `options={name: False}` turns off. `explain` tries each, and blames `cause` if that helps."""
+    """A switch is something that `options={name: False}` turns off.
+
+    `explain` tries each, and blames `cause` if that helps.
+    """
 
     name: str
     cause: str
@@ -64,18 +67,21 @@ class Backend:
         return model.kind in self.formats
 
     def build(self, plan: Plan) -> Engine | Callable[..., Any]:
-        """An Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
+        """Return an Engine, or any callable that takes the model's arguments. Raise `Unsupported` to decline."""
         raise NotImplementedError(f"the backend {self.name!r} has no build method")
 
     def decoder(self, plan: Plan) -> Decoder:
-        """For prompts. By default, what `build` returns is called with a transformers model's cache arguments."""
+        """Return a decoder for prompts.
+
+        By default, what `build` returns is called with a transformers model's cache arguments.
+        """
         if not plan.model.is_python:
             return ExportedDecoder(plan, self.decoding_parts(plan))
         built = self.build(plan)
         return ModuleDecoder(plan, getattr(built, "function", built), self.name, lambda: self.decoding_parts(plan))
 
     def decoding_parts(self, plan: Plan) -> list[Engine]:
-        """The decoding step, and the encoder if there is one, each built like any other model."""
+        """Return the decoding step, and the encoder if there is one, each built like any other model."""
         if plan.model.is_python:
             plans = step_plans(plan)
         else:
@@ -87,7 +93,7 @@ class Backend:
         return built  # type: ignore[return-value]
 
     def module(self, plan: Plan) -> torch.nn.Module:
-        """A fresh torch module at the plan's precision, on its device."""
+        """Return a fresh torch module at the plan's precision, on its device."""
         return prepare(plan if plan.target.reduced or not plan.model.is_engine else plan.unconverted())
 
     def check(self, model: Model, precision: str, device: str) -> None:
@@ -116,11 +122,11 @@ class Backend:
         return self.file_format.suffixes[0] if self.file_format else ""
 
     def is_reference(self, model: Model) -> bool:
-        """At fp32, is this the very thing that `model` is judged against?"""
+        """Say whether this backend at fp32 is the very thing that `model` is judged against."""
         return False
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
-        """What workers should have imported already: modules, or `module:function` to call."""
+        """Return what workers should have imported already: modules, or `module:function` to call."""
         return DISPATCH_IMPORTS
 
 

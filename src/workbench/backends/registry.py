@@ -71,7 +71,7 @@ def reference_for(model: Model, device: str) -> tuple[Backend, str, dict[str, bo
 
 
 def conversion(backend: Backend, model: Model, precision: str) -> str:
-    """The precision to build at: as_is for a file that is asked for at fp32, or at the one it was saved at."""
+    """Return the precision to build at: as_is for a file that is asked for at fp32, or at the one it was saved at."""
     if precision_of(precision) is AS_IS and not model.is_engine:
         return FP32.name
     as_saved = precision == model.stored_at and (model.has_editable_graph or backend.name == native(model).name)
@@ -79,7 +79,7 @@ def conversion(backend: Backend, model: Model, precision: str) -> str:
 
 
 def as_declared(backend: Backend, precision: str) -> str:
-    """To a backend that does not list as_is, such as a user's own, fp32 stands for it. So it does for fp64."""
+    """Return fp32 for as_is or fp64, if the backend does not list them. A user's own backend seldom does."""
     return FP32.name if precision_of(precision) in (AS_IS, FP64) and precision not in backend.precisions else precision
 
 
@@ -97,7 +97,7 @@ def require(backend: Backend, model: Model, precision: str, device: str, decodin
 def obstacle(
     backend: Backend, model: Model, precision: str, device: str, decoding: bool = False
 ) -> Unavailable | Unsupported | None:
-    """Why this cannot be tried, if that is known without building."""
+    """Return why this cannot be tried, if that is known without building."""
     try:
         require(backend, model, precision, device, decoding)
     except (Unavailable, Unsupported) as error:

@@ -20,7 +20,7 @@ from workbench.loaders.weights import with_weights
 
 
 def load(source: Any, *, weights: Any = None) -> Model:
-    """`wb.load` documents it."""
+    """Open a model. `wb.load` describes the arguments."""
     if weights is not None:
         model = with_weights(load(source), weights)
         model.read_from = None
@@ -51,7 +51,7 @@ def load(source: Any, *, weights: Any = None) -> Model:
 
 
 def files_now(model: Model) -> list[tuple[str, int, int]]:
-    """The present stamps of the files that the model came from."""
+    """Return the present stamps of the files that the model came from."""
     if not model.read_from:
         return []
     paths = model.read_from[0], *(file for file, _, _ in model.read_from[1])
@@ -59,7 +59,7 @@ def files_now(model: Model) -> list[tuple[str, int, int]]:
 
 
 def reloaded(model: Model) -> Model:
-    """The model itself, or a new one if a file that it came from has changed."""
+    """Return the model itself, or a new one if a file that it came from has changed."""
     if not model.read_from or files_now(model) == sorted(model.read_from[1]):
         return model
     new = load(model.read_from[0])

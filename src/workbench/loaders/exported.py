@@ -65,7 +65,7 @@ class ExportedModel(Model):
 
 
 def input_specs(program: torch.export.ExportedProgram) -> list[Any]:
-    """A Spec or a constant for each of the program's flat inputs."""
+    """Return a Spec or a constant for each of the program's flat inputs."""
     kinds = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     values = [node.meta.get("val") for node, spec in kinds if spec.kind.name == "USER_INPUT"]
     return [Spec.of(value) if isinstance(value, torch.Tensor) else value for value in values]

@@ -54,7 +54,7 @@ class GenerationSettings:
 
 
 def settings_of(module: Any) -> GenerationSettings:
-    """Read them from a transformers model that can generate."""
+    """Read the settings from a transformers model that can generate."""
     config, given = module.config.get_text_config(), module.generation_config
     _refuse_what_cannot_be_followed(given)
     stop = [] if given.eos_token_id is None else torch.as_tensor(given.eos_token_id).flatten().tolist()

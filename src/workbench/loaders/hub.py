@@ -72,12 +72,13 @@ def _load(repository: Repository, file: str) -> Model:
         _add_preprocessing(model, repository, config)
     if not model.task:
         model.task, model.class_names = task_and_classes(config)
-    model.name, model.origin = repository.name + f"/{file}" * bool(file), repository.origin(weights or file)
+    model.name = f"{repository.name}/{file}" if file else repository.name
+    model.origin = repository.origin(weights or file)
     return model
 
 
 def _fetch_weights(repository: Repository, inside: str) -> str | None:
-    """The name of the torch checkpoint, if there is one."""
+    """Return the name of the torch checkpoint, if there is one."""
     name = next(filter(repository.file, (inside + name for name in _WEIGHTS)), None)
     if name and name.endswith(".json"):
         for shard in sorted(set(repository.json(name)["weight_map"].values())):
@@ -121,7 +122,7 @@ def _transformers(repository: Repository, config: dict[str, Any]) -> Model:
 
 
 def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> tuple[Any, list[str]]:
-    """A transformers module, and the checkpoint's weights that it has no place for."""
+    """Return a transformers module, and the checkpoint's weights that it has no place for."""
     large = sum(file.stat().st_size for file in (repository.folder / inside).glob("*.safetensors")) > _MOST_TO_CAST
     settings = {"dtype": "auto" if large else torch.float32, "output_loading_info": True, "trust_remote_code": False}
     module, loaded = architecture.from_pretrained(repository.folder / inside, **settings)
@@ -142,7 +143,8 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    first = ", ".join(names[:3])
+    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
 
 
 def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], inside: str) -> Model:
@@ -159,7 +161,9 @@ def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], insi
 
 
 def _add_preprocessing(model: Model, repository: Repository, config: dict[str, Any]) -> None:
-    """The tokenizer and the picture processor that the repository has, for a model that takes their outputs."""
+    """Give the model the tokenizer and the picture processor that the repository has, for a model that takes their
+    outputs.
+    """
     specs = model.signature.specs if model.signature else model.hints
     ranks = {len(spec.shape) for spec in specs.values() if spec and spec.shape}
     if "pretrained_cfg" in config:
@@ -186,7 +190,7 @@ def _add_preprocessing(model: Model, repository: Repository, config: dict[str, A
 
 
 def hints_for(module: Any) -> dict[str, Spec | None]:
-    """The inputs that a transformers model needs."""
+    """Return the inputs that a transformers model needs."""
     config, main = module.config, module.main_input_name
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = getattr(vision, "image_size", 224)

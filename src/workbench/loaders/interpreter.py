@@ -46,7 +46,7 @@ class _Block:
 
 
 class _Scope(nn.Module):
-    """Stands where one of the script's submodules did, so that exported operators carry its path."""
+    """This module stands where one of the script's submodules did, so that exported operators carry its path."""
 
     def forward(self, step: _Step, args: list[Any]) -> Any:
         return _call_operator(step, args)
@@ -103,7 +103,8 @@ class Interpreter(nn.Module):
         inputs += tuple((self.defaults | named)[name] for name in self.names[len(inputs) :])
         flat = pytree.tree_leaves(inputs)
         device = next((x.device for x in flat if isinstance(x, torch.Tensor)), torch.device("cpu"))
-        outputs = self._run(self.program, [None] * self.has_self + list(inputs), {}, device)
+        arguments = [None, *inputs] if self.has_self else list(inputs)
+        outputs = self._run(self.program, arguments, {}, device)
         return pytree.tree_map(lambda value: _tensor(value, device), outputs[0])
 
     def _run(self, block: _Block, inputs: list[Any], values: dict[int, Any], device: torch.device) -> list[Any]:
@@ -197,7 +198,8 @@ def _tuple_maker(node: Any) -> Callable[[Iterable[Any]], tuple[Any, ...]]:
     depth = 0
     for token in re.findall(r"[()]|\w+(?= : )", text.partition(" = prim::")[0]):
         depth += {"(": 1, ")": -1}.get(token, 0)
-        fields += [token] * (depth == 1 and token not in "()")
+        if depth == 1 and token not in "()":
+            fields.append(token)
     return collections.namedtuple("Outputs", fields)._make  # type: ignore[attr-defined]
 
 

@@ -49,7 +49,7 @@ def _marked_line(text: str, message: str) -> int | None:
 
 
 def _first_refused_line(text: str) -> int | None:
-    """The first statement at which the graph so far no longer parses."""
+    """Return the first statement at which the graph so far no longer parses."""
     lines = text.splitlines()
     statements = [(n, line) for n, line in enumerate(lines, 1) if _STATEMENT.match(line)]
     for number, line in statements:
@@ -67,7 +67,7 @@ def _indent(line: str) -> int:
 
 
 def _slips(text: str) -> Iterator[tuple[int, str]]:
-    """The usual slips of the hand, in the order of their lines."""
+    """Return the usual slips of the hand, in the order of their lines."""
     code = ((n, re.sub(r'"(\\.|[^"])*"', '""', line).partition("#")[0]) for n, line in enumerate(text.splitlines(), 1))
     lines = [(number, line.rstrip()) for number, line in code if line.strip()]
     for number, line in lines:
@@ -96,7 +96,9 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 
 def check_operators(text: str, graph: Any) -> None:
-    """What the parser lets through would later be blamed on the inputs, or on a backend."""
+    """Check the operators now, since a fault that the parser lets through would later be blamed on the inputs, or on a
+    backend.
+    """
     found = ((n, _STATEMENT.match(line)) for n, line in enumerate(text.splitlines(), 1))
     statements = [(number, statement["kind"]) for number, statement in found if statement]
     for node in _nodes(graph):

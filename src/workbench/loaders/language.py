@@ -29,7 +29,9 @@ def generation_settings_of(model: Model) -> GenerationSettings:
 
 
 def part_of(model: Model, part: str) -> Any:
-    """Its "tokenizer" or "feature_extractor": the one that it was given or saved with, or else its repository's."""
+    """Return the model's "tokenizer" or "feature_extractor": the one that it was given or saved with, or else its
+    repository's.
+    """
     if (found := getattr(model, part)) is not None:
         return found
     import transformers
@@ -56,7 +58,7 @@ def encoder_path(engine: Path) -> Path:
 
 
 def save_settings(engine: Path, generation: GenerationSettings, parts: dict[str, Any], **more: Any) -> None:
-    """The digest tells whether the file beside them is still that engine."""
+    """Write the settings beside an engine, with a digest that tells whether it is still the same file."""
     content = {"format": _FORMAT, "version": _VERSION, "engine": cache.file_digest(engine), "rules": asdict(generation)}
     for name, part in ((name, part) for name, part in parts.items() if part is not None):
         with cache.Scratch() as folder:
@@ -69,7 +71,7 @@ def save_settings(engine: Path, generation: GenerationSettings, parts: dict[str,
 
 
 def saved_settings(model: Model) -> dict[str, Any]:
-    """Empty unless the model is a saved engine that decodes."""
+    """Return the saved decoding settings, which are empty unless the model is a saved engine that decodes."""
     if not model.read_from or not (path := settings_path(engine := Path(model.read_from[0]))).is_file():
         return {}
     version, content = files.read_json(path, _FORMAT, _VERSION)

@@ -55,14 +55,14 @@ class Model:
         self.preprocess_together: Callable[[list[Any]], Inputs] | None = None  # where pictures are padded to one size
         self.class_names: list[str] = []  # by class number
         self.tokenizer: Any = None
-        self.feature_extractor: Any = None  # of a model that listens
+        self.feature_extractor: Any = None  # of a speech model
         self.prompt = ""  # what goes before each text
         self.task: str | None = None  # if its repository says what it is for
         self.origin = ""  # a sentence that names the files and revision of a hub model
         self.read_from: tuple[str, Any] | None = None  # the path that was loaded, with its stamp at the time
 
     def source_files(self) -> list[str]:
-        """The files that it was read from. Those of a folder are left out, since an export may well go there."""
+        """Return the files that it was read from. Those of a folder are left out, since an export may well go there."""
         named, stamps = self.read_from or ("", ())
         found = [] if os.path.isdir(named) else [file for file, _, _ in stamps]
         return [*found, *filter(None, [self.weights_file])]
@@ -75,13 +75,16 @@ class Model:
         return state | dict.fromkeys(["example", "preprocess", "preprocess_together", "tokenizer", "feature_extractor"])
 
     def __copy__(self) -> Self:
-        """Unlike a pickle, it keeps the preprocessing."""
+        """Unlike a pickle, a copy keeps the preprocessing."""
         copied = object.__new__(type(self))
         vars(copied).update(vars(self))
         return copied
 
     def module(self, device: str = "cpu") -> torch.nn.Module:
-        """A fresh copy as a torch module that `torch.export` can read. `device` is for those that name one inside."""
+        """Return a fresh copy as a torch module that `torch.export` can read.
+
+        `device` is for those that name one inside.
+        """
         raise Unsupported(f"this backend needs a torch model, and {self.name} is {self.description}")
 
     @property
@@ -96,12 +99,15 @@ class Model:
 
     @property
     def first_precision(self) -> str:
-        """To check it at, if none is named: as_is for a file that another tool has quantised or cast."""
+        """The precision to check at when none is named.
+
+        It is as_is for a file that another tool has quantised or cast.
+        """
         return FP32.name if self.holds == self.stored_at else AS_IS.name
 
     @property
     def is_engine(self) -> bool:
-        """A file whose number formats are fixed, so that asking for fp32 converts nothing."""
+        """Whether it is a file whose number formats are fixed, so that asking for fp32 converts nothing."""
         return self.flat or isinstance(self, FileModel)
 
     @property
@@ -123,15 +129,15 @@ class Model:
         return [Note(self.origin, Code.ORIGIN)] if self.origin else []
 
     def reseeded(self) -> "Model":
-        """The same model, with any random seed that is built into it changed."""
+        """Return the same model, with any random seed that is built into it changed."""
         return self
 
     def size(self) -> int:
-        """About how many bytes its weights take."""
+        """Return about how many bytes its weights take."""
         return len(getattr(self, "data", b""))
 
     def portable(self) -> "Model":
-        """The same model, in a form that needs no shared disk."""
+        """Return the same model, in a form that needs no shared disk."""
         return self
 
     def positional_names(self, count: int) -> list[str]:
@@ -153,45 +159,45 @@ class FileModel(Model):
         self.path = path
         self.sidecars: list[str] = []  # relative to the file's folder
         self.keep_alive: Any = None  # the temporary folder that holds the file, if any
-        self._packed: dict[str, bytes] = {}
+        self.packed_files: dict[str, bytes] = {}
 
-    def _files(self) -> dict[str, Path]:
+    def files(self) -> dict[str, Path]:
         return {name: self.path.parent / name for name in [self.path.name, *self.sidecars]}
 
     def source_files(self) -> list[str]:
-        return [*super().source_files(), *map(str, self._files().values())]
+        return [*super().source_files(), *map(str, self.files().values())]
 
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self._files().values())
+        return sum(file.stat().st_size for file in self.files().values())
 
     def __content__(self) -> list[str]:
-        return [cache.file_digest(file) for file in self._files().values()]
+        return [cache.file_digest(file) for file in self.files().values()]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"keep_alive": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _packed={})
-        if state["_packed"]:
+        vars(self).update(state, packed_files={})
+        if state["packed_files"]:
             self.keep_alive = cache.Scratch()
             self.path = self.keep_alive.path / self.path.name
-            for name, file in self._files().items():
+            for name, file in self.files().items():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(state["_packed"][name])
+                file.write_bytes(state["packed_files"][name])
 
     def without_links(self) -> Self:
-        """A copy if a sidecar is a link, as in the hub's cache: OpenVINO and onnx_ir refuse to follow one."""
+        """Return a copy if a sidecar is a link, as in the hub's cache: OpenVINO and onnx_ir refuse to follow one."""
         if not any(x.is_symlink() or x.stat().st_nlink > 1 for x in map(self.path.parent.joinpath, self.sidecars)):
             return self
         copied = copy.copy(self)
         copied.keep_alive = cache.Scratch()
         copied.path = copied.keep_alive.path / self.path.name
-        for source, target in zip(self._files().values(), copied._files().values(), strict=True):
+        for source, target in zip(self.files().values(), copied.files().values(), strict=True):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
         return copied
 
     def portable(self) -> "FileModel":
         packed = copy.copy(self)
-        packed._packed = {name: file.read_bytes() for name, file in self._files().items()}
+        packed.packed_files = {name: file.read_bytes() for name, file in self.files().items()}
         return packed

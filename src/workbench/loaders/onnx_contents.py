@@ -34,7 +34,10 @@ def _constants(proto: onnx.ModelProto) -> dict[str, TensorProto]:
 
 
 def _element_types(proto: onnx.ModelProto) -> set[int]:
-    """Those that its inputs, constants and casts bring in. Every other tensor takes its type from one of these."""
+    """Return the element types that the file's inputs, constants and casts bring in.
+
+    Every other tensor takes its type from one of these.
+    """
     attributes = [x for node in _nodes(proto) for x in node.attribute]
     types = {weight.data_type for graph in _graphs(proto.graph) for weight in graph.initializer}
     types |= {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
@@ -47,7 +50,7 @@ def half_formats(proto: onnx.ModelProto) -> list[str]:
 
 
 def coarsest_format(proto: onnx.ModelProto) -> str:
-    """Of its weights and its arithmetic, as the name of a precision."""
+    """Return the coarsest format of the weights and the arithmetic, as the name of a precision."""
     nodes, constants = _nodes(proto), _constants(proto)
     types = {TensorProto.DataType.Name(x) for x in _element_types(proto) if x in TensorProto.DataType.values()}
     packed = {_packed_bits(node, constants) for node in nodes} - {0}
@@ -63,7 +66,10 @@ def coarsest_format(proto: onnx.ModelProto) -> str:
 
 
 def _packed_bits(node: onnx.NodeProto, constants: dict[str, TensorProto]) -> int:
-    """The bits of each weight that the node unpacks, or 0. Narrower element types than a byte count as 8 here."""
+    """Return the bits of each weight that the node unpacks, or 0.
+
+    Narrower element types than a byte count as 8 here.
+    """
     if node.op_type in ("MatMulBnb4", "MatMulFpQ4"):
         return 4
     if node.op_type in ("MatMulNBits", "GatherBlockQuantized", "QMoE"):
@@ -87,14 +93,17 @@ def _scales_bytes_into_weights(nodes: list[onnx.NodeProto], constants: dict[str,
 
 
 def active_dropouts(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Those whose `training_mode` is a constant that is true."""
+    """Return the Dropout nodes whose `training_mode` is a constant that is true."""
     nodes, constants = _nodes(proto), _constants(proto)
     true = {name for name, x in constants.items() if x.data_type == x.BOOL and any(x.raw_data or x.int32_data)}
     return [node for node in nodes if node.op_type == "Dropout" and true.intersection(node.input[2:])]
 
 
 def small_whole_numbers(proto: onnx.ModelProto) -> list[int]:
-    """Those in its small constants, where a size that tracing froze would be. Scalars come first."""
+    """Return the integers in the file's small constants, where a size that tracing froze would be.
+
+    Scalars come first.
+    """
     tensors = [_attribute(node, "value").t for node in proto.graph.node if node.op_type == "Constant"]
     inline = (
         x for x in (*tensors, *proto.graph.initializer) if x.data_type in (x.INT64, x.FLOAT) and not x.external_data
@@ -104,7 +113,7 @@ def small_whole_numbers(proto: onnx.ModelProto) -> list[int]:
 
 
 def maps_to_tables(proto: onnx.ModelProto) -> list[str]:
-    """Have each ZipMap output give its table instead, with the classes in sorted order. Returns their names."""
+    """Make each ZipMap output give its table instead, with the classes in sorted order. Returns their names."""
     outputs, changed = {value.name: value for value in proto.graph.output}, []
     for node in proto.graph.node:
         if node.op_type == "ZipMap" and (name := node.output[0]) in outputs:

@@ -24,7 +24,7 @@ from workbench.loaders.tasks import task_and_classes
 
 
 class TorchModel(Model):
-    """Refers to the user's live object, so that later edits count; it is copied before anything runs."""
+    """This model refers to the user's live object, so that later edits count; it is copied before anything runs."""
 
     kind = "torch"
     description = "a torch model"
@@ -73,7 +73,7 @@ class TorchModel(Model):
 
     def notes(self) -> list[str]:
         mode = "The model is in train mode, and was left so. Call model.eval() if it is meant for inference."
-        return super().notes() + [Note(mode, Code.TRAIN_MODE)] * self.training
+        return [*super().notes(), Note(mode, Code.TRAIN_MODE)] if self.training else super().notes()
 
 
 def _as_module(source: Callable[..., Any]) -> nn.Module:
@@ -93,7 +93,7 @@ class FunctionModule(nn.Module):
     def _adopt(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             if not any(value is child for child in self.children()):
-                self.add_module(name + "_" * hasattr(self, name), value)
+                self.add_module(f"{name}_" if hasattr(self, name) else name, value)
         elif isinstance(value, types.MethodType):
             self._adopt(name, value.__self__)
         elif isinstance(value, functools.partial):
@@ -119,7 +119,8 @@ class FunctionModule(nn.Module):
 
 
 def from_source_file(path: Path, name: str) -> tuple[Any, Any, Stamps]:
-    """The model called `name` in a Python file, its example inputs if it has any, and the files that it came from.
+    """Return the model called `name` in a Python file, its example inputs if it has any, and the files that it came
+    from.
 
     A function without arguments, or a class, is called: it returns the model, or the model and its inputs.
     """

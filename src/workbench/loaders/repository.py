@@ -14,7 +14,7 @@ _NAME = re.compile(r"(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|conver
 
 
 class Repository:
-    """A local folder. Its files are all there is."""
+    """A local folder, from which nothing is downloaded."""
 
     timm_prefix = "local-dir"
 
@@ -22,7 +22,7 @@ class Repository:
         self.folder, self.name = folder, str(folder)
 
     def file(self, name: str) -> Path | None:
-        """None only if the repository is known not to have it."""
+        """Return the file's path, or None if the repository is known not to have it."""
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise WorkbenchError(f"{self.name} names the file {name}, which lies outside it.")
         return path if (path := self.folder / name).exists() else None
@@ -36,10 +36,10 @@ class Repository:
         return json.loads(path.read_bytes()) if (path := self.file(name)) else None
 
     def fetch(self, pattern: str) -> None:
-        """Have every file whose name matches in `folder`, for a library that will read it from there."""
+        """Put every file whose name matches in `folder`, for a library that will read it from there."""
 
     def origin(self, file: str) -> str:
-        """A note on where the weights came from."""
+        """Return a note on where the weights came from."""
         return ""
 
 
@@ -51,7 +51,7 @@ class HubRepository(Repository):
     def __init__(self, repository: str, revision: str | None) -> None:
         import huggingface_hub as hub
 
-        self._repository, self.name = repository, repository + f"@{revision}" * bool(revision)
+        self._repository, self.name = repository, f"{repository}@{revision}" if revision else repository
         with self._downloading("its config.json"):
             self.folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns="config.json"))
         self._commit = self.folder.name
@@ -96,7 +96,7 @@ class HubRepository(Repository):
 
 
 def on_the_hub(name: str) -> tuple[HubRepository, str]:
-    """The repository and the file, if any, of `owner/name@revision/path`; the last two parts are optional."""
+    """Return the repository and the file, if any, of `owner/name@revision/path`; the last two parts are optional."""
     if not (parts := _NAME.fullmatch(name.strip("/"))):
         raise WorkbenchError(
             f"A hub name looks like hf://owner/name or hf://owner/name@revision/file, not hf://{name}."

@@ -13,7 +13,9 @@ from workbench.workers import forkserver
 
 
 class SentenceEncoder(nn.Module):
-    """Takes tensors as an exported file does, where sentence-transformers passes one dict from stage to stage."""
+    """This module takes tensors as an exported file does, where sentence-transformers passes one dict from stage to
+    stage.
+    """
 
     def __init__(self, transformer: nn.Module, stages: list[nn.Module], width: int | None = None) -> None:
         super().__init__()
@@ -29,7 +31,7 @@ class SentenceEncoder(nn.Module):
 
 
 def stages_of(repository: Repository) -> list[dict[str, str]]:
-    """The entries of modules.json, each with its `kind`; none if it holds no more than a transformers model."""
+    """Return the entries of modules.json, each with its `kind`; none if it holds no more than a transformers model."""
     stages = [x | {"kind": x["type"].rpartition(".")[2]} for x in repository.json("modules.json") or []]
     kinds = [stage["kind"] for stage in stages]
     if kinds in ([], ["Transformer"]):
@@ -45,7 +47,7 @@ def stages_of(repository: Repository) -> list[dict[str, str]]:
 
 
 def load(repository: Repository, stages: list[dict[str, str]]) -> Any:
-    """The SentenceTransformer. The files of its first stage must have been fetched."""
+    """Load the SentenceTransformer. The files of its first stage must have been fetched."""
     forkserver.get_ready("sentence_transformers")
     from sentence_transformers import SentenceTransformer
 

@@ -31,7 +31,7 @@ _turn = threading.RLock()
 
 @contextlib.contextmanager
 def as_on_disk(path: Path, name: str) -> Iterator[Stamps]:
-    """For running the file `path` as the module `name`. Afterwards, the set holds every file that went into that."""
+    """Prepare to run the file `path` as the module `name`. Afterwards, the set holds every file that went into that."""
     with _turn:
         _add_to_path(str(path.parent))
         outdated, stamps = _outdated(path.parent), source_reads.named_checkpoints(str(path))
@@ -78,7 +78,7 @@ def _imported_here(module: types.ModuleType) -> bool:
 
 
 def _own_files(module: types.ModuleType) -> Stamps:
-    """Its source and the checkpoints that this names, as they are now."""
+    """Return the module's source file and the checkpoints that it names, as they are now."""
     file = vars(module).get("__file__")
     return {*files.stamp(file), *source_reads.named_checkpoints(file)} if isinstance(file, str) else set()
 

@@ -42,7 +42,7 @@ class Reads:
             frame = frame.f_back
 
     def of(self, module: str) -> Stamps:
-        """Without the files that the code wrote itself, such as logs and downloads."""
+        """Return what was read, without the files that the code wrote itself, such as logs and downloads."""
         return {stamp for stamp in self.by_module[module] if stamp[0] not in self.written}
 
 
@@ -84,12 +84,15 @@ def recorded() -> Iterator[Reads]:
 
 
 def imported_packages(file: str) -> set[str]:
-    """The top-level names that a source file imports anywhere, also inside functions."""
+    """Return the top-level names that a source file imports anywhere, also inside functions."""
     return _names(file, *files.stamp(file))[0]
 
 
 def named_checkpoints(file: str) -> Stamps:
-    """Those that a source file spells out. C++ code such as `torch.jit.load` reads a file without Python's help."""
+    """Return the checkpoints that a source file names.
+
+    C++ code such as `torch.jit.load` reads a file without Python's help.
+    """
     names, folders = _names(file, *files.stamp(file))[1], (Path.cwd(), Path(file).parent)
     paths = (folder / os.path.expanduser(name) for name in names for folder in folders)
     return {stamp for path in paths if os.path.isfile(path) for stamp in files.stamp(path)}

@@ -57,7 +57,7 @@ class ScriptModel(Model):
         return self.data
 
     def script(self, device: str = "cpu") -> Any:
-        """A fresh copy for TorchScript's own interpreter."""
+        """Return a fresh copy for TorchScript's own interpreter."""
         return jit_load(io.BytesIO(self.data), map_location=device)
 
     def module(self, device: str = "cpu") -> torch.nn.Module:

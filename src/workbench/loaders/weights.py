@@ -16,7 +16,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.")  # from DataParallel, torch.comp
 
 
 def with_weights(model: Model, weights: files.PathLike | Mapping[str, Any]) -> Model:
-    """The model in eval mode. Every weight must be there, and none left over."""
+    """Return the model in eval mode. Every weight must be there, and none left over."""
     if not isinstance(model, TorchModel) or not isinstance(model.source, torch.nn.Module):
         raise WorkbenchError(f"weights= is for an nn.Module or its class, and {model.name} is {model.description}.")
     module, name = snapshot.duplicate(model.source), "the weights" if isinstance(weights, Mapping) else weights

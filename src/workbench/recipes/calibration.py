@@ -68,7 +68,7 @@ def method_name(given: str) -> str:
 
 
 def resolve(given: Any, model: Model, original: Model | None = None) -> Calibration | list[Inputs] | None:
-    """What a user passed as `calibration`: batches, a dataset, a Calibration or its file."""
+    """Read what a user passed as `calibration`: batches, a dataset, a Calibration or its file."""
     if given is None or isinstance(given, Calibration):
         return given
     if isinstance(given, str | os.PathLike) and not _holds_data(Path(given).expanduser()):
@@ -90,7 +90,7 @@ def _holds_data(path: Path) -> bool:
 
 
 def ranges_for(plan: Plan, table: str, measure: Callable[[Plan, str], Ranges]) -> Ranges:
-    """The plan's saved ranges, or ones measured now on its batches."""
+    """Return the plan's saved ranges, or ones measured now on its batches."""
     if isinstance(plan.calibration, Calibration):
         return plan.calibration.tables.get(table, {})
     return measure(plan.unconverted(inputs=plan.calibration or plan.inputs, device="cpu"), method_for(plan.calibration))
@@ -118,7 +118,10 @@ def missing(place: str) -> WorkbenchError:
 
 
 def collect(run: Callable[[Callable[[str, np.ndarray], None]], None], method: str) -> Ranges:
-    """Ranges of the activations that `run` reports. Histograms take a second pass, so that memory stays flat."""
+    """Return the ranges of the activations that `run` reports.
+
+    Histograms take a second pass, so that memory stays flat.
+    """
     ranges: Ranges = {}
     histograms: dict[str, Any] = {}
 
@@ -161,7 +164,9 @@ def _percentile(histogram: np.ndarray, share: float = 0.99999) -> int:
 
 
 def _least_divergence(histogram: np.ndarray, levels: int = 128) -> int:
-    """How many bins to keep, so that the quantised distribution is closest (Kullback-Leibler) to the clipped one."""
+    """Return how many bins to keep, so that the quantised distribution is closest (Kullback-Leibler) to the clipped
+    one.
+    """
 
     def divergence(bins: int) -> float:
         kept = histogram[:bins].astype(float)

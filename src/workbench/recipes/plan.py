@@ -70,15 +70,15 @@ class Plan:
         return (BF16 if in_bf16 else precision_of(self.runs_at)).dtype
 
     def unconverted(self, **changes: Any) -> "Plan":
-        """A plan for the graph that a lower precision is made from."""
+        """Return a plan for the graph that a lower precision is made from."""
         return self.at(AS_IS.name if self.model.is_engine else FP32.name, **changes)
 
     def at(self, precision: str, **changes: Any) -> "Plan":
-        """A plan for an intermediate step, which shares this one's log."""
+        """Return a plan for an intermediate step, which shares this one's log."""
         return replace(self, precision=precision, calibration=None, keep=(), fp32_output_layers=(), **changes)
 
     def placed(self, inputs: Inputs) -> Inputs:
-        """A contiguous copy at the plan's precision, on its device."""
+        """Return a contiguous copy at the plan's precision, on its device."""
 
         def place(path: str, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
@@ -117,7 +117,7 @@ class Plan:
         return min(self.inputs, key=degenerate)
 
     def signature(self) -> Signature:
-        """What the engine will take. Its outputs are filled in by whoever runs the model."""
+        """Return what the engine will take. Its outputs are filled in by whoever runs the model."""
         inputs = trees.leaves(self.example)
         for path, axes in self.dynamic.items():
             tensor = inputs[path]
@@ -141,7 +141,10 @@ class Plan:
         return [path for path, value in constants.items() if not may_be_left_out(path, value)]
 
     def cached(self, step: str, make: Callable[[Path], object], *depends_on: Any) -> Path:
-        """The folder that `make` fills, from the cache if this exact build is there. Its warnings are given again."""
+        """Return the folder that `make` fills, from the cache if this exact build is there.
+
+        Its warnings are given again.
+        """
         shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
         settings = (
             self.precision,

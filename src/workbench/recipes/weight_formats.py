@@ -15,7 +15,10 @@ class Format(NamedTuple):
 def format_for(
     target: Precision, inputs: int, outputs: int, *, head: bool = False, kept: bool = False
 ) -> Format | None:
-    """None leaves the layer in floats. A language model's head, and a layer that no group fits, get 8 bits."""
+    """Return a layer's format, or None to leave it in floats.
+
+    A language model's head, and a layer that no group fits, get 8 bits.
+    """
     assert target.weights and INT8_WEIGHTS.weights
     if inputs < 2 or (kept and not target.wider):
         return None

@@ -26,7 +26,7 @@ BuildParts = Callable[[], list[Engine]]  # the step and any encoder, as engines 
 
 
 class Decoder(abc.ABC):
-    """All that greedy search needs of a runtime. What `step` returns lasts until the next step."""
+    """A decoder is all that greedy search needs of a runtime. What `step` returns lasts until the next step."""
 
     on_torch_threads = True  # rather than on a pool of the runtime's own
 

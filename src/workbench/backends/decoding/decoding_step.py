@@ -30,7 +30,7 @@ class _Wrapper(nn.Module):
         self.cache_name = "cache" if "cache" in self.takes else "past_key_values"
 
     def first_call(self, inputs: Inputs) -> tuple[Any, Any]:
-        """The outputs, and a cache that grew as it liked."""
+        """Return the outputs, and the cache that the model filled."""
         from transformers import DynamicCache, EncoderDecoderCache
 
         cache, given = DynamicCache(), next(iter(inputs.values()))
@@ -44,7 +44,7 @@ class _Wrapper(nn.Module):
 
 class Encoder(_Wrapper):
     def forward(self, **inputs: torch.Tensor) -> Tensors:
-        """The `memory` of a step: the encoder's states, their mask, and each layer's keys and values for them."""
+        """Return the `memory` of a step: the encoder's states, their mask, and each layer's keys and values for them."""
         from workbench.backends.decoding.static_cache import tensors_of
 
         outputs, cache = self.first_call(inputs)
@@ -65,7 +65,8 @@ class DecodingStep(_Wrapper):
         cache: Tensors,
         memory: Tensors | None = None,
     ) -> dict[str, Any]:
-        """The logits at the places `keep` of `input_ids`, whose keys and values go into the cache from `offset` on.
+        """Return the logits at the places `keep` of `input_ids`, whose keys and values go into the cache from `offset`
+        on.
 
         The mask spans the cache, and is 0 only at padding. An empty `cache` means a pass without one.
         """
@@ -97,7 +98,7 @@ class _Wrapped(TorchModel):
 
 
 def example_call(original: Any) -> Inputs:
-    """A forward pass that does not depend on the prompts, so that one build serves them all."""
+    """Return a forward pass that does not depend on the prompts, so that one build serves them all."""
     config = original.config
     if original.main_input_name == "input_features":
         return {"input_features": torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions)}
@@ -105,7 +106,7 @@ def example_call(original: Any) -> Inputs:
 
 
 def cache_shapes(wrapper: _Wrapper, inputs: Inputs) -> list[tuple[int, int]]:
-    """The heads and the width of each tensor in the cache."""
+    """Return the heads and the width of each tensor in the cache."""
     from workbench.backends.decoding.static_cache import tensors_of
 
     try:
@@ -120,7 +121,7 @@ def cache_shapes(wrapper: _Wrapper, inputs: Inputs) -> list[tuple[int, int]]:
 
 
 def step_plans(plan: Plan) -> list[Plan]:
-    """To export: the step, and then the encoder if there is one. Every size that can vary is dynamic."""
+    """Return plans that export the step, and then the encoder if there is one. Every size that can vary is dynamic."""
     original: Any = plan.model.source  # type: ignore[attr-defined]
     step, encoder = DecodingStep(original, original), Encoder(original, original)
     step.in_place = False
@@ -144,7 +145,9 @@ def step_plans(plan: Plan) -> list[Plan]:
         return inputs
 
     longer = {name: torch.cat([x, x]) if x.is_floating_point() else x.repeat(2, 2) for name, x in plan.example.items()}
-    parts = [(step, [call(2, 5, 11, 3, 7), call(3, 6, 13, 4, 9)])] + [(encoder, [plan.example, longer])] * bool(memory)
+    parts: list[tuple[_Wrapper, list[Inputs]]] = [(step, [call(2, 5, 11, 3, 7), call(3, 6, 13, 4, 9)])]
+    if memory:
+        parts.append((encoder, [plan.example, longer]))
     return [_plan_for(plan, *part) for part in parts]
 
 

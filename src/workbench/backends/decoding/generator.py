@@ -28,7 +28,9 @@ class Generator(Engine):
         self.on_torch_threads = decoder.on_torch_threads
 
     def generate(self, texts: Any, new_tokens: int = 64) -> list[str]:
-        """Greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was built for."""
+        """Return the greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was
+        built for.
+        """
         if not (isinstance(new_tokens, int) and new_tokens > 0):
             raise InputError(f"new_tokens is a whole number above 0, not {new_tokens!r}.")
         items = items_of(texts, self._reader.takes_sound)

@@ -36,16 +36,19 @@ class GreedySearch:
         return self.decoder.encode(self._batch) if self.generation.has_encoder else []
 
     def _blank(self) -> torch.Tensor:
-        """Room for the token of each row and step."""
+        """Return room for the token of each row and step."""
         return torch.zeros(len(self.prompt), max(2, self.steps), dtype=torch.long, device=self.decoder.device)
 
     def prefill(self, steps: int = 0) -> torch.Tensor:
-        """The logits of the first step. The cache gets room for `steps`, if that is more than the search takes."""
+        """Return the logits of the first step.
+
+        The cache gets room for `steps`, if that is more than the search takes.
+        """
         self._start(steps)
         return self.decoder.step(self.prompt, 0)[:, 0]
 
     def feed(self, tokens: torch.Tensor, step: int) -> torch.Tensor:
-        """The logits of `step`, given the tokens of the one before."""
+        """Return the logits of `step`, given the tokens of the one before."""
         return self.decoder.step(tokens[:, None], self.width + step - 1)[:, 0]
 
     def generate(self) -> list[list[int]]:
@@ -73,22 +76,22 @@ class GreedySearch:
         return [whole[len(row) :] for whole, row in zip(longer, rows, strict=True)]
 
     def follow(self, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
-        """The logits of each step, when it is `tokens` that are chosen."""
+        """Return the logits of each step, when it is `tokens` that are chosen."""
         yield self.prefill(tokens.shape[1])
         for step in range(1, tokens.shape[1]):
             yield self.feed(tokens[:, step - 1], step)
 
     def in_one_pass(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The same logits as `follow` gives, from a single step. It leaves the cache filled."""
+        """Return the same logits as `follow` gives, from a single step. It leaves the cache filled."""
         self._start(tokens.shape[1])
         return self.decoder.step(torch.cat([self.prompt, tokens[:, :-1]], 1), 0, tokens.shape[1])
 
     def uncached(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Likewise, for prompts without padding, and without a cache."""
+        """Return the same logits from a pass without a cache. The prompts must have no padding."""
         return self.decoder.uncached(torch.cat([self.prompt, tokens[:, :-1]], 1), self._memory(), tokens.shape[1])
 
     def step_for_timing(self) -> Callable[[], None]:
-        """Each call takes one step, and after the last it goes back to the second."""
+        """Return a function that takes one step on each call. After the last it goes back to the second."""
         written, step = self._blank(), 0
         written[:, 0] = self._choice.choose(self.prefill(), written[:, :0])
 

@@ -60,7 +60,7 @@ def _grouped_attention(
 
 
 def with_grouped_attention(module: nn.Module) -> nn.Module:
-    """In place of torch's own. A model with any other attention keeps it."""
+    """Replace torch's own attention with the grouped one. A model with any other attention keeps it."""
     AttentionInterface.register(_ATTENTION, _grouped_attention)
     AttentionMaskInterface.register(_ATTENTION, masking_utils.eager_mask)
     parts: list[Any] = list(module.modules())

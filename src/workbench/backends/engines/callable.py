@@ -18,7 +18,7 @@ from workbench.reports.ran_as import RanAs
 
 
 class CallableEngine(Engine):
-    """Anything that takes the model's own arguments."""
+    """An engine around any function that takes the model's own arguments."""
 
     def __init__(self, plan: Plan, function: Callable[..., Any], provider: str) -> None:
         super().__init__(plan)

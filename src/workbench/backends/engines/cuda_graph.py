@@ -14,7 +14,7 @@ from workbench.core.torch_compat import current_stream_id
 
 
 def static_inputs(signature: Signature, device: str) -> list[torch.Tensor] | None:
-    """Buffers for the inputs, if every shape is fixed."""
+    """Return buffers for the inputs, if every shape is fixed."""
     specs = signature.specs.values()
     if any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape) for spec in specs):
         return None
@@ -22,19 +22,19 @@ def static_inputs(signature: Signature, device: str) -> list[torch.Tensor] | Non
 
 
 def note(obstacle: str) -> str:
-    """Whether the engine runs as a graph, given what prevents that, if anything."""
+    """Return a note on whether the engine runs as a graph, given what prevents that, if anything."""
     if obstacle:
         return Note(f"It runs without a CUDA graph: {obstacle}.", Code.NO_CUDA_GRAPH)
     return Note("It runs as a CUDA graph.", Code.CUDA_GRAPH)
 
 
 def capture(run: Runner, inputs: list[torch.Tensor]) -> Runner:
-    """`inputs` become the graph's own buffers."""
+    """Capture `run` as a CUDA graph. `inputs` become the graph's own buffers."""
     return Replay(*_captured(run, inputs))
 
 
 def record(run: Runner, device: str) -> Runner:
-    """For a function that reads fixed tensors of its own. Each replay overwrites the last one's outputs."""
+    """Capture a function that reads fixed tensors of its own. Each replay overwrites the last one's outputs."""
     with torch.cuda.device(device):
         replay, _, outputs, _ = _captured(run, [])
     return lambda _: replay() or outputs

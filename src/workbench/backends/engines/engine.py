@@ -13,7 +13,7 @@ import torch
 from workbench.backends.engines import torch_trace
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving, unsaved_torch_settings
-from workbench.core import files, progress, trees
+from workbench.core import files, late, progress, trees
 from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.file_formats import FileFormat
@@ -24,7 +24,7 @@ from workbench.reports.ran_as import RanAs
 
 
 class Engine(abc.ABC):
-    """Takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
+    """An engine takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
 
     optimises_itself = False  # the runtime rewrites itself during the first few calls
     on_torch_threads = True  # rather than on a pool of the runtime's own
@@ -53,12 +53,12 @@ class Engine(abc.ABC):
     def observe(self, inputs: Inputs) -> RanAs: ...
 
     def weight_bytes(self) -> int | None:
-        """Of its weights, as the runtime holds them."""
+        """Return the size of the weights as the runtime holds them, if that is known."""
         return None
 
     @property
     def size_mb(self) -> float | None:
-        """Of its weights, if that is known."""
+        """The size of the weights in megabytes, if that is known."""
         return None if (size := self.weight_bytes()) is None else size / 1e6
 
     def unload(self) -> None:
@@ -83,7 +83,7 @@ class Engine(abc.ABC):
         return given.dtype in FLOAT_FORMATS and self._float_type(path) or given.dtype
 
     def prepared_inputs(self, inputs: Inputs) -> Inputs:
-        """A copy in the engine's float type and on its device, with the strides that the user gave."""
+        """Return a copy in the engine's float type and on its device, with the strides that the user gave."""
 
         def place(path: str, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
@@ -103,7 +103,7 @@ class Engine(abc.ABC):
         return unsaved_torch_settings(self.plan)
 
     def kernel_times(self, make_call: MakeCall, calls: int) -> list[KernelTime]:
-        """Of every kernel in so many calls. The engine may be slower afterwards."""
+        """Time every kernel in so many calls. The engine may be slower afterwards."""
         script, flat = self.file_format is TORCHSCRIPT, self.plan.model.flat or self.is_wrapped
         torch_trace.label_layers(getattr(self, "function", None), flat=flat)
         return torch_trace.kernel_times(make_call, calls, self.device, script=script, flat=flat)
@@ -130,7 +130,10 @@ class Engine(abc.ABC):
         return files.existing(path)
 
     def write(self, path: files.PathLike, made_from: Sequence[str] = ()) -> str:
-        """Returns any warning. It replaces neither the model's own files nor those in `made_from`."""
+        """Save the engine, and return any warning.
+
+        It replaces neither the model's own files nor those in `made_from`.
+        """
         if self.file_format:
             self.file_format.check_name(Path(path))
         made_from = [*made_from, *self.plan.model.source_files()]
@@ -147,9 +150,7 @@ class Engine(abc.ABC):
 
         It takes `compare`'s arguments, such as `tolerance` or `task`. A loaded engine also needs `inputs`.
         """
-        from workbench.shipping import bundle
-
-        return bundle.of_engine(self, folder, **settings)
+        return late.bundle_engine(self, folder, **settings)
 
     def run_into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Write the outputs into `out`: tensors or arrays of any strides, nested like the outputs."""
@@ -203,7 +204,7 @@ def _writable(target: Any, path: str, result: torch.Tensor) -> torch.Tensor:
 
 
 def form_of(args: tuple[Any, ...], kwargs: dict[str, Any], found: list[torch.Tensor]) -> Any:
-    """All that the checks on a call look at. Its tensors are added to `found`."""
+    """Return all that the checks on a call look at. Its tensors are added to `found`."""
     return _form(args, found), _form(kwargs, found) if kwargs else None
 
 

@@ -19,7 +19,7 @@ class KernelTime(NamedTuple):
 
 
 def plumbing(operator: str) -> tuple[str, ...]:
-    """The row for an operator of ONNX Runtime or OpenVINO that only moves or converts values; else empty."""
+    """Return the row for an operator of ONNX Runtime or OpenVINO that only moves or converts values; else empty."""
     if operator.startswith(_COPIES):
         return (COPIES,)
-    return (CASTS,) * operator.endswith(_CASTS)
+    return (CASTS,) if operator.endswith(_CASTS) else ()

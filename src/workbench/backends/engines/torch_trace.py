@@ -23,7 +23,10 @@ Event = dict[str, Any]
 
 
 def label_layers(module: Any, *, flat: bool = False) -> None:
-    """For good, so give it a copy. Hooks would not do: they switch off the fused path of nn.TransformerEncoder."""
+    """Make each layer name itself to the profiler.
+
+    This cannot be undone, so pass a copy. Hooks would not do: they switch off the fused path of nn.TransformerEncoder.
+    """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule) or "_labelled" in vars(module):
         return
     vars(module)["_labelled"] = True
@@ -46,7 +49,7 @@ def _scoped(function: Callable[..., Any], path: str) -> Callable[..., Any]:
 
 
 def trace(call: Callable[[], object], calls: int, device: str, activities: list[Any], **more: Any) -> dict[str, Any]:
-    """In Chrome's format."""
+    """Profile the calls, and return the trace in Chrome's format."""
     with torch.profiler.profile(activities=activities, **more) as profiler:
         for _ in range(calls):
             call()
@@ -58,7 +61,7 @@ def trace(call: Callable[[], object], calls: int, device: str, activities: list[
 
 
 def device_times(events: list[Event], key: str) -> Counter[Any]:
-    """Microseconds of work on the GPU, by the argument that links it to what launched it."""
+    """Return the microseconds of work on the GPU, by the argument that links it to what launched it."""
     spent = Counter[Any]()
     for event in (x for x in events if x.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")):
         spent[event["args"].get(key)] += event["dur"]
@@ -66,12 +69,13 @@ def device_times(events: list[Event], key: str) -> Counter[Any]:
 
 
 def kernel_times(make_call: MakeCall, calls: int, device: str, *, script: bool, flat: bool) -> list[KernelTime]:
-    """`flat` says that the model was traced inside a wrapper."""
+    """Time each kernel. `flat` says that the model was traced inside a wrapper."""
     call, kinds = make_call(), torch.profiler.ProfilerActivity
     for _ in range(3 if script else 1):  # TorchScript optimises itself in these
         call()
     hierarchy: dict[str, Any] = {"with_modules": True, "with_stack": True} if script else {}
-    events = trace(call, calls, device, [kinds.CPU, *[kinds.CUDA] * (device != "cpu")], **hierarchy)["traceEvents"]
+    activities = [kinds.CPU] if device == "cpu" else [kinds.CPU, kinds.CUDA]
+    events = trace(call, calls, device, activities, **hierarchy)["traceEvents"]
     on_device = device_times(events, "External id")
     found = []
     for layer, (outer, *inner) in _operators(events, flat):
@@ -86,7 +90,7 @@ def kernel_times(make_call: MakeCall, calls: int, device: str, *, script: bool, 
 
 
 def _operators(events: list[Event], flat: bool) -> list[tuple[str, list[Event]]]:
-    """Each outermost operator with those inside it, and its layer."""
+    """Return each outermost operator with those inside it, and its layer."""
     found: list[tuple[str, list[Event]]] = []
     scopes, busy_until = list[Event](), 0.0
     spans = (x for x in events if x.get("cat") in ("cpu_op", "user_annotation"))

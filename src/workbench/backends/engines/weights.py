@@ -19,7 +19,7 @@ def _bytes(tensor: Any) -> int:
 
 
 def count_weights(module: nn.Module) -> dict[str, int]:
-    """Of all its matrices and kernels but embedding tables, by format; "" is any float."""
+    """Count the weights of all matrices and kernels but embedding tables, by format; "" is any float."""
     counts = Counter[str]()
     for part in (x for x in module.modules() if not isinstance(x, nn.Embedding | nn.EmbeddingBag)):
         for weight in (x for x in part.parameters(recurse=False) if x.ndim > 1):

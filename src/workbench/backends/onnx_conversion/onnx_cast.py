@@ -62,7 +62,7 @@ def cast(model: ir.Model, dtype: torch.dtype, keep: Collection[str] = ()) -> Non
 
 
 def widen_nodes(model: ir.Model, names: Collection[str]) -> None:
-    """Have those of these nodes that compute in a half type compute in fp32, and pass fp32 to each other."""
+    """Make the given half-precision nodes compute in fp32, and pass fp32 to each other."""
     graph, wide = model.graph, dict[ir.Value, ir.Value]()
 
     def widened(value: ir.Value, reader: ir.Node) -> ir.Value:
@@ -92,7 +92,7 @@ def _narrowed(graph: ir.Graph, node: ir.Node, value: ir.Value) -> ir.Value:
 
 
 def _convertible(node: ir.Node, target: ir.DataType) -> tuple[list[int], list[int]]:
-    """The input slots that can take the target type, and the output slots that then have it."""
+    """Return the input slots that can take the target type, and the output slots that then have it."""
     opset = max(node.graph.opset_imports.get(x, 0) for x in ("", "ai.onnx")) if node.graph else 0
     has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
     if node.domain or has_subgraph or not onnx.defs.has(node.op_type, opset):

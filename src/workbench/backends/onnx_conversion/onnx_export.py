@@ -58,7 +58,7 @@ def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depe
 
 
 def least_opset(plan: Plan) -> int:
-    """22 is the first with a bf16 convolution."""
+    """Return the oldest opset that will do. Opset 22 is the first with a bf16 convolution."""
     return 22 if plan.target.dtype == torch.bfloat16 else 0
 
 
@@ -68,7 +68,10 @@ def _upgrade(plan: Plan, path: Path) -> None:
 
 
 def _holds_a_torchvision_detector(model: Model) -> bool:
-    """Only these are traced. With another model, a trace would quietly freeze what torch.export refuses."""
+    """Only torchvision's detectors are traced.
+
+    With another model, a trace would quietly freeze what torch.export refuses.
+    """
     parts = model.source.modules() if isinstance(model, TorchModel) and isinstance(model.source, nn.Module) else ()
     return any(type(part).__module__.startswith("torchvision.models.detection.") for part in parts)
 
@@ -113,7 +116,7 @@ def _export_program(plan: Plan, path: Path) -> Signature:
 
 
 def _export_script(plan: Plan, path: Path) -> Signature:
-    """The older exporter, which keeps a script's branches and loops."""
+    """Use the older exporter, which keeps a script's branches and loops."""
     assert isinstance(plan.model, ScriptModel)
     signature, example = plan.signature(), plan.placed(plan.example)
     with export.as_unsupported("The ONNX exporter"):

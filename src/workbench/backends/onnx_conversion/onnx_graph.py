@@ -20,7 +20,10 @@ _SINGLE_FILE_LIMIT = 1_900_000_000  # protobuf stops at 2 GiB
 
 
 def read(file: OnnxModel, *, opset: int = 0, typed: bool = True) -> ir.Model:
-    """At least at `opset`, with a type for each tensor and a name for each node. Sidecars are mapped, not read."""
+    """Read the file at `opset` or a later one, with a type for each tensor and a name for each node.
+
+    Sidecars are mapped, not read.
+    """
     file = file.without_links()
     proto = onnx.load(file.path, format="protobuf", load_external_data=False)
     _densify(proto.graph)
@@ -43,7 +46,7 @@ def read(file: OnnxModel, *, opset: int = 0, typed: bool = True) -> ir.Model:
 
 
 def _densify(graph: onnx.GraphProto) -> None:
-    """onnx_ir would drop sparse weights."""
+    """Make sparse weights dense, since onnx_ir would drop them."""
     while graph.sparse_initializer:
         sparse = graph.sparse_initializer.pop()
         values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
@@ -53,14 +56,14 @@ def _densify(graph: onnx.GraphProto) -> None:
 
 
 def write(model: ir.Model, path: Path) -> Path:
-    """Weights go to a sidecar, which loads with fewer copies."""
+    """Write the model with its weights in a sidecar, which loads with fewer copies."""
     layout = {"size_threshold_bytes": 1023, "alignment": 64, "align_threshold": 0}
     ir.save(model, path, "protobuf", f"{path.name}.data", convert_attributes=True, **layout)  # type: ignore[arg-type]
     return path
 
 
 def write_to_ship(model: ir.Model, path: Path) -> None:
-    """As one file if it fits, and without the builder's folders in its stack traces and metadata."""
+    """Write the model as one file if it fits, and without the builder's folders in its stack traces and metadata."""
     for node in (*model.graph.all_nodes(), *(node for x in model.functions.values() for node in x.all_nodes())):
         node.metadata_props.update({key: without_folders(text) for key, text in node.metadata_props.items()})
         node.doc_string = node.doc_string and privacy.without_folders(without_folders(node.doc_string))
@@ -75,7 +78,7 @@ def write_to_ship(model: ir.Model, path: Path) -> None:
 
 
 def nested(node: ir.Node) -> Iterator[ir.Node]:
-    """The node, and every node in its subgraphs."""
+    """Return the node, and every node in its subgraphs."""
     yield node
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
@@ -83,12 +86,12 @@ def nested(node: ir.Node) -> Iterator[ir.Node]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """The values of its own graph that a node reads, in its subgraphs too."""
+    """Return the values of its own graph that a node reads, in its subgraphs too."""
     return list(dict.fromkeys(x for inner in nested(node) for x in inner.inputs if x and x.graph is node.graph))
 
 
 def constants(graph: ir.Graph) -> set[ir.Value]:
-    """The values that do not depend on the inputs."""
+    """Return the values that do not depend on the inputs."""
     found = set(graph.initializers.values())
     for node in graph:
         if found.issuperset(reads(node)) and not node.op_type.startswith("Random"):
@@ -107,7 +110,7 @@ def add_weight(graph: ir.Graph, tensor: ir.TensorProtocol, name: str) -> ir.Valu
 
 
 def owner(node: ir.Node) -> str | None:
-    """The path of the torch module that a node was exported from."""
+    """Return the path of the torch module that a node was exported from."""
     if (recorded := node.metadata_props.get("pkg.torch.onnx.name_scopes")) is None:
         return None
     scopes = ast.literal_eval(recorded)[:-1]

@@ -66,7 +66,9 @@ def _is_kept(node: ir.Node, keep: Collection[str]) -> bool:
 
 
 def _activations(graph: ir.Graph, nodes: list[ir.Node]) -> dict[ir.Value, list[str]]:
-    """Those that these nodes read or write, each with its names in a calibration, which no shape affects."""
+    """Return the activations that these nodes read or write, each with its names in a calibration, which no shape
+    affects.
+    """
     places: dict[ir.Value, list[str]] = {}
     seen: Counter[str] = Counter()
     for node in (node for node in graph if node.op_type in _WEIGHTED + _JOINING and _takes_floats(node)):
@@ -194,9 +196,10 @@ def _copy_tied_weights(nodes: list[ir.Node]) -> None:
 
 
 def _matmul_biases(graph: ir.Graph, nodes: list[ir.Node]) -> list[list[str | None]]:
-    """The names of each MatMul, the bias added to it, and its operands. A shared bias is copied, to take its scale.
+    """Return the names of each MatMul, the bias added to it, and its operands.
 
-    ONNX Runtime fuses the two into a Gemm. With a float bias, that is several times slower than fp32.
+    A shared bias is copied, to take its scale. ONNX Runtime fuses the two into a Gemm. With a float bias, that is
+    several times slower than fp32.
     """
     found = []
     for product in (node for node in nodes if node.op_type == "MatMul"):
@@ -215,7 +218,7 @@ def _matmul_biases(graph: ir.Graph, nodes: list[ir.Node]) -> list[list[str | Non
 
 
 def _balanced(kernel: np.ndarray, levels: int) -> np.ndarray:
-    """A convolution's weight on its int8 grid, rounded so that the errors of each kernel and channel cancel.
+    """Return a convolution's weight on its int8 grid, rounded so that the errors of each kernel and channel cancel.
 
     Neighbouring activations are alike and mostly positive, so it is the sum of the errors that reaches the output.
     """
@@ -238,6 +241,6 @@ def is_portable(plan: Plan) -> bool:
 
 
 def needs(plan: Plan) -> list[str]:
-    """What the machine that serves this build must have."""
+    """Return what the machine that serves this build must have."""
     saturates = plan.target.activations and not is_portable(plan)
     return ["use a CPU with VNNI, since its int8 sums overflow on other x86 CPUs"] if saturates else []

@@ -45,12 +45,12 @@ def _values(graph: ir.Graph) -> list[ir.Value]:
 
 
 def declared_halves(graph: ir.Graph) -> Types:
-    """The tensors that the graph declares in a half type."""
+    """Return the tensors that the graph declares in a half type."""
     return {value: value.dtype for value in _values(graph) if value.dtype and value.dtype in HALVES}
 
 
 def floats_as(graph: ir.Graph, half: ir.DataType) -> Types:
-    """The tensors that a runtime stores in `half` when it is told to run this graph in that type.
+    """Return the tensors that a runtime stores in `half` when it is told to run this graph in that type.
 
     Arithmetic on sizes and small constants stays in fp32, and so do the statistics of a library's normalisation layer.
     """
@@ -70,7 +70,7 @@ def floats_as(graph: ir.Graph, half: ir.DataType) -> Types:
 
 
 def _is_in_a_norm(node: ir.Node) -> bool:
-    """These layers compute in fp32 by their own code, and OpenVINO fuses each into a kernel that does so too."""
+    """Normalisation layers compute in fp32 by their own code, and OpenVINO fuses each into a kernel that does so too."""
     classes = node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
     return node.op_type in _STATISTICS and bool(_LIBRARY_NORM.search(classes))
 
@@ -152,7 +152,7 @@ def rounded_file(model: ir.Model, types: Types) -> OnnxModel:
 
 
 def _is_rounded(value: ir.Value, types: Types) -> bool:
-    """Whether it can hold only numbers of its half type already, as a constant and a copy do."""
+    """Say whether the tensor can hold only numbers of its half type already, as a constant and a copy do."""
     if node := value.producer():
         return node.op_type in _COPIES and all(x in types for x in node.inputs if x and x.dtype == value.dtype)
     return value.is_initializer() or value.dtype in HALVES
@@ -178,7 +178,7 @@ def _cast(value: ir.Value, kind: ir.DataType) -> ir.Node:
 
 
 def _insert_casts(value: ir.Value, *kinds: ir.DataType) -> None:
-    """Have everything that reads `value` get it through these casts."""
+    """Make everything that reads `value` get it through these casts."""
     graph, uses, casts = value.graph, list(value.uses()), list[ir.Node]()
     assert graph is not None
     for kind in kinds:
@@ -193,7 +193,7 @@ def _insert_casts(value: ir.Value, *kinds: ir.DataType) -> None:
 
 
 def _take_name(value: ir.Value, name: str | None) -> None:
-    """Take it from the tensor that `value` is a cast of."""
+    """Give `value` the name of the tensor that `value` is a cast of."""
     source: ir.Value | None = value
     while source and source.name != name and (cast := source.producer()):
         source = cast.inputs[0]

@@ -15,7 +15,7 @@ _PRELOAD_EXPORTER = f"{preload_onnx_exporter.__module__}:{preload_onnx_exporter.
 
 def imports(model: Model, precision: str) -> tuple[str, ...]:
     exporter = () if model.kind == "onnx" else (*EXPORT_IMPORTS, _PRELOAD_EXPORTER)
-    return exporter + ("onnxruntime.quantization",) * precision_of(precision).quantised
+    return (*exporter, "onnxruntime.quantization") if precision_of(precision).quantised else exporter
 
 
 def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:

@@ -74,7 +74,7 @@ def _parameter(formals: Sequence[Any], slot: int) -> str:
 
 @functools.cache
 def _schemas() -> dict[tuple[str, str], Any]:
-    """The latest schema of each operator that ONNX Runtime has."""
+    """Return the latest schema of each operator that ONNX Runtime has."""
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
     return {(x.domain, x.name): x for x in sorted(get_all_operator_schema(), key=lambda x: x.since_version)}

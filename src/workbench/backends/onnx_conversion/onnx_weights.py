@@ -18,7 +18,7 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level. Without it, the CPU unpack
 
 
 def products(plan: Plan) -> tuple[ir.Model, dict[ir.Node, Format]]:
-    """The fp32 graph, in which each product to quantise is a plain MatMul with a weight of its own."""
+    """Return the fp32 graph, in which each product to quantise is a plain MatMul with a weight of its own."""
     model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=13)
     graph = LiftConstantsToInitializersPass(size_limit=0)(model).model.graph
     matrices = {node: array for node in graph.all_nodes() if (array := _matrix(node)) is not None}
@@ -34,7 +34,7 @@ def products(plan: Plan) -> tuple[ir.Model, dict[ir.Node, Format]]:
 
 
 def _matrix(node: ir.Node) -> np.ndarray | None:
-    """As [inputs, outputs]. A tied head reads the embedding table through a Transpose."""
+    """Return a product's weight as [inputs, outputs]. A tied head reads the embedding table through a Transpose."""
     plain = all(node.attributes.get_float(x, 1) == 1 for x in ("alpha", "beta")) and not node.attributes.get_int(
         "transA"
     )
@@ -94,7 +94,7 @@ def quantise(plan: Plan, path: Path) -> None:
 
 
 def count_weights(graph: ir.Graph) -> Counter[str]:
-    """Of its convolutions and matrix products, by format; "" is any float."""
+    """Count the weights of the convolutions and matrix products, by format; "" is any float."""
     counts = Counter[str]()
     for node in graph.all_nodes():
         if node.op_type == "MatMulNBits":
@@ -108,7 +108,7 @@ def count_weights(graph: ir.Graph) -> Counter[str]:
 
 
 def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The weight that an operand is made from, before any unpacking."""
+    """Return the weight that an operand is made from, before any unpacking."""
     while value and (source := value.producer()) and source.op_type in ("Transpose", "DequantizeLinear", "Cast"):
         value = source.inputs[0]
     if value and (source := value.producer()) and source.op_type in ("Gather", "GatherND"):

@@ -23,14 +23,14 @@ class Kernel:
 
 
 def source_of(plan: Plan, file: OnnxModel | None) -> ir.Graph:
-    """The engine's own file, or the one that it was quantised from, whose nodes still know their modules."""
+    """Return the engine's own file, or the one that it was quantised from, whose nodes still know their modules."""
     return onnx_graph.read(
         file if file and not plan.target.quantised else onnx_export.exported(plan.unconverted())
     ).graph
 
 
 def layers_of(kernels: list[Kernel], graph: ir.Graph) -> dict[str, tuple[str, ...]]:
-    """By each kernel's name. A node that no kernel names was fused into a neighbour."""
+    """Return each kernel's layers, by its name. A node that no kernel names was fused into a neighbour."""
     constants = onnx_graph.constants(graph)
     nodes = [node for node in graph if not constants.issuperset(node.outputs)]
     by_name = {str(name): node for node in nodes for name in (node.name, *(x.name for x in node.outputs))}
@@ -59,7 +59,7 @@ def layers_of(kernels: list[Kernel], graph: ir.Graph) -> dict[str, tuple[str, ..
 
 
 def _named(trace: str, by_name: dict[str, ir.Node]) -> ir.Node | None:
-    """The node with the longest name that the trace starts with."""
+    """Return the node with the longest name that the trace starts with."""
     ends = [len(trace), *(found.start() for found in reversed(list(re.finditer(r"[_/:]\D", trace))))]
     return next((by_name[trace[:end]] for end in ends if trace[:end] in by_name), None)
 
@@ -67,7 +67,7 @@ def _named(trace: str, by_name: dict[str, ir.Node]) -> ir.Node | None:
 def _innermost(nodes: list[ir.Node]) -> tuple[str, ...]:
     paths = list(dict.fromkeys(path for node in nodes for path in _modules(node)))
     inner = [path for path in paths if path and not any(other.startswith(f"{path}.") for other in paths)]
-    return tuple(inner or [ROOT] * bool(paths))
+    return (ROOT,) if paths and not inner else tuple(inner)
 
 
 def _modules(node: ir.Node) -> list[str]:

@@ -43,7 +43,7 @@ def load(path, settings):
 
 
 def failing_node(message: str) -> tuple[str, str]:
-    """The name and the operator of the node that stopped a run, if the error gives them."""
+    """Return the name and the operator of the node that stopped a run, if the error gives them."""
     found = re.search(r"while running (\w+) node\. Name:'(.*?)' ", message)
     return (found[2], found[1]) if found else ("", "")
 

@@ -11,7 +11,7 @@ from workbench.loaders.onnx_file import ONNX_TYPES
 
 
 def pointer(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """As an I/O binding takes a tensor."""
+    """Describe a tensor in the form that an I/O binding takes."""
     address = tensor.data_ptr() or 256  # an empty tensor has none, and binding needs one
     return tensor.device.type, tensor.device.index or 0, ONNX_TYPES[tensor.dtype], tuple(tensor.shape), address
 

@@ -36,7 +36,7 @@ class SessionProfile:
         return kernels
 
     def placed(self, seen: RanAs, provider: str) -> RanAs:
-        """`seen`, with a caveat for the work that `provider` left to others."""
+        """Return `seen`, with a caveat for the work that `provider` left to others."""
         own = [node for node in self._nodes if node["provider"] == provider]
         others = [node for node in self._nodes if node["provider"] != provider]
         arithmetic = [node for node in others if _computes(node) and _formats(node)]

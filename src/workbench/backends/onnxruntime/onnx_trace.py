@@ -25,7 +25,7 @@ def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTim
         optimised = folder / "optimised.onnx"
         engine.start_profiling(folder / "profile", optimised)
         call, launches = make_call(), []
-        for _ in range(_WARM_UP + calls * (engine.device == "cpu")):
+        for _ in range(_WARM_UP + calls if engine.device == "cpu" else _WARM_UP):
             call()
         if engine.device != "cpu":
             launches = _launches(call, calls, engine.device, engine.session.get_profiling_start_time_ns())
@@ -45,7 +45,7 @@ def kernel_times(engine: Any, make_call: MakeCall, calls: int) -> list[KernelTim
 
 
 def _launches(call: Callable[[], object], calls: int, device: str, start_ns: int) -> list[Launch]:
-    """On the clock of a session whose profile began at `start_ns`."""
+    """Return the kernel launches, on the clock of a session whose profile began at `start_ns`."""
     trace = torch_trace.trace(call, calls, device, [torch.profiler.ProfilerActivity.CUDA])
     spent = torch_trace.device_times(trace["traceEvents"], "correlation")
     shift = (trace["baseTimeNanoseconds"] - start_ns) / 1e3
@@ -60,7 +60,7 @@ def on_device(nodes: list[Event], runs: list[Event], launches: list[Launch]) -> 
     """Each launch during a run counts for the nearest node. A node on the CPU keeps its own time."""
     starts = np.array([x["ts"] for x in nodes])
     ends = starts + [x["dur"] for x in nodes]
-    spent = [float(x["dur"]) * (x["args"].get("provider") == CPU) for x in nodes]
+    spent = [float(x["dur"]) if x["args"].get("provider") == CPU else 0.0 for x in nodes]
     for when, duration in launches:
         if any(x["ts"] <= when <= x["ts"] + x["dur"] for x in runs):
             spent[np.maximum(starts - when, when - ends).argmin()] += duration

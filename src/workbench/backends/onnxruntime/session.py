@@ -32,7 +32,7 @@ _REMEDY = "install onnxruntime-gpu, and the CUDA and cuDNN that it was built for
 
 
 class SessionEngine(FlatEngine):
-    """Runs, observes and profiles an ONNX file."""
+    """This engine runs, observes and profiles an ONNX file."""
 
     on_torch_threads = False
     _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take
@@ -179,7 +179,7 @@ class SessionEngine(FlatEngine):
 
 
 def _refusal(error: Exception, provider: str) -> WorkbenchError:
-    """The one place where ONNX Runtime's error messages are read."""
+    """This is the one place where ONNX Runtime's error messages are read."""
     message = re.sub(r"\[ONNXRuntimeError] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(cc|h):\d+ ", "", str(error))
     if re.search("Unknown Provider|Failed to load (shared )?library|CUDA failure (35|100)", message):
         return Unavailable(f"{provider} did not start ({one_line(message, 200)}): {_REMEDY}")

@@ -94,7 +94,7 @@ class TensorRt(Backend):
 
 
 def provider_settings(plan: Plan, file: OnnxModel) -> dict[str, Any]:
-    """The precision, and a shape profile that spans the inputs and is tuned for the first, which is timed."""
+    """Return the precision, and a shape profile that spans the inputs and is tuned for the first, which is timed."""
     settings: dict[str, Any] = {_FLAGS[plan.runs_at]: True} if plan.runs_at in _FLAGS else {}
     specs, calls = file.signature.specs, [trees.tensors(inputs) for inputs in plan.inputs]
     dynamic = [name for name in file.input_names if not all(isinstance(x, int) for x in specs[name].shape or ())]
@@ -105,7 +105,7 @@ def provider_settings(plan: Plan, file: OnnxModel) -> dict[str, Any]:
 
 
 def _tf32_is_off() -> bool:
-    """The provider has no setting for it."""
+    """The provider has no setting for TF32, so only this variable turns it off."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 

@@ -65,7 +65,7 @@ def runtime() -> Any:
 
 
 def _types(kind: Any) -> tuple[np.dtype, torch.dtype]:
-    """The NumPy type that holds an element of this type, and torch's own for it."""
+    """Return the NumPy type that holds an element of this type, and torch's own for it."""
     held = np.dtype(kind.to_dtype().str)
     return held, _NOT_IN_NUMPY.get(kind.get_type_name()) or trees.as_tensor(np.empty(0, held)).dtype
 

@@ -23,7 +23,10 @@ _OPENVINO_FORMATS = {
 
 
 def _number_types(graph: ElementTree.Element) -> set[str]:
-    """Of one graph's constants, inputs and conversions. Bytes count only if they are scaled, which a mask is not."""
+    """Return the types of one graph's constants, inputs and conversions.
+
+    Bytes count only if they are scaled, which a mask is not.
+    """
     layers = {layer.get("id"): layer for layer in graph.iterfind("layers/layer")}
     sources = defaultdict(list)
     for edge in graph.iterfind("edges/edge"):

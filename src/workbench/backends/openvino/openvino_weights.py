@@ -41,7 +41,7 @@ def quantise(plan: Plan, path: Path, openvino: Any) -> None:
 
 
 def _weight(node: Any, operand: int = 1) -> Any:
-    """What a product's operand is made from, before any unpacking."""
+    """Return what a product's operand is made from, before any unpacking."""
     source = node.input_value(operand).get_node()
     while source.get_type_name() in ("Convert", "Multiply", "Subtract", "Reshape", "Transpose"):
         source = source.input_value(0).get_node()
@@ -49,7 +49,7 @@ def _weight(node: Any, operand: int = 1) -> Any:
 
 
 def _experts(product: Any) -> Any:
-    """The stack of matrices from which a mixture of experts picks an operand of this product; otherwise None."""
+    """Return the stack of matrices from which a mixture of experts picks an operand of this product; otherwise None."""
     for source in (_weight(product, 0), _weight(product, 1)):
         if source.get_type_name() in ("Gather", "GatherND"):
             stack = _weight(source, 0)
@@ -67,7 +67,7 @@ def has_integer_operand(product: Any) -> bool:
 
 
 def has_half_activations(model: Any) -> bool:
-    """Whether any tensor that depends on the inputs is fp16 or bf16. Compressed weights do not count."""
+    """Say whether any tensor that depends on the inputs is fp16 or bf16. Compressed weights do not count."""
     varying: set[str] = set()
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Parameter" or any(x.get_node().get_name() in varying for x in node.input_values()):
@@ -78,7 +78,7 @@ def has_half_activations(model: Any) -> bool:
 
 
 def count_weights(model: Any) -> Counter[str]:
-    """Of its convolutions and matrix products, by format; "" is any float."""
+    """Count the weights of the convolutions and matrix products, by format; "" is any float."""
     counts = Counter[str]()
     for source in (_experts(node) or _weight(node) for node in model.get_ops() if node.get_type_name() in _WEIGHTED):
         if source.get_type_name() == "Constant":

@@ -120,7 +120,7 @@ def _open(path: Path, bare: bool, device: torch.device) -> Any:
 
 
 def _call_signature(runner: Any) -> Signature:
-    """The nesting of a file that the workbench did not build. Its positional inputs have no names."""
+    """Return the nesting of a file that the workbench did not build. Its positional inputs have no names."""
     specs = map(pytree.treespec_loads, runner.get_call_spec())
     (args, kwargs), outputs = (pytree.tree_unflatten([Spec()] * spec.num_leaves, spec) for spec in specs)
     inputs = {f"input_{index}": value for index, value in enumerate(args)} | kwargs

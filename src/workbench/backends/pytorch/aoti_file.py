@@ -77,7 +77,7 @@ class AotiModel(FileModel):
 
 
 def _checked_inputs(source: str) -> dict[str, Spec | None]:
-    """The input types that a package's generated C++ checks for; a package states them nowhere else."""
+    """Return the input types that a package's generated C++ checks for; a package states them nowhere else."""
     hints: dict[str, Spec | None] = {}
     for index, body in re.findall(r"void check_input_(\d+)\((.*?)\n}", source, flags=re.DOTALL):
         dtype = re.search(r"expected_dtype = aoti_torch_dtype_(\w+)", body)

@@ -148,7 +148,7 @@ class CompiledDecoder(ModuleDecoder):
             plan.log.notes.append(cuda_graph.note(""))
 
     def capacity(self, positions: int) -> int:
-        """Few sizes, since each is compiled."""
+        """Round up to one of a few sizes, since each is compiled."""
         return max(128, 1 << (positions - 1).bit_length())
 
     def start(self, mask: torch.Tensor, memory: Tensors) -> None:

@@ -117,4 +117,4 @@ class Eager(TorchBackend):
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         usual = EXPORT_IMPORTS if model.kind == "exported" else super().imports(model, precision)
-        return usual + ("torchao.quantization",) * precision_of(precision).quantised
+        return (*usual, "torchao.quantization") if precision_of(precision).quantised else usual

@@ -67,9 +67,10 @@ class TraceEngine(FlatEngine):
         return script_serving(self, optimise=self.plan.options.get("runtime_optimiser", True))
 
     def unsaved_settings(self) -> list[str]:
-        return super().unsaved_settings() + ["run it under torch.jit.optimized_execution(False)"] * bool(
-            self.plan.options
-        )
+        advice = super().unsaved_settings()
+        if self.plan.options:
+            advice.append("run it under torch.jit.optimized_execution(False)")
+        return advice
 
     def write_file(self, path: Path) -> None:
         copy_without_debug_records(still_cached(self.file), path)

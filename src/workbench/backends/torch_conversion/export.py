@@ -27,7 +27,7 @@ _NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch
 
 
 class Flat(nn.Module):
-    """Running it fills in `signature.outputs`."""
+    """This wrapper takes and returns flat tensors. Running it fills in `signature.outputs`."""
 
     def __init__(self, module: nn.Module, plan: Plan, signature: Signature) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ def as_list(outputs: Any) -> list[torch.Tensor]:
 
 
 def module_path(name: str) -> str:
-    """A submodule's path in the user's model, from its path in `Flat`."""
+    """Return a submodule's path in the user's model, from its path in `Flat`."""
     return name.removeprefix("model").removeprefix(".")
 
 
@@ -111,7 +111,10 @@ def as_unsupported(tool: str) -> Iterator[None]:
 
 
 def _is_our_bug(error: BaseException) -> bool:
-    """Raised by the workbench's own code. A torch operator has no Python frame, and raises a RuntimeError."""
+    """Say whether the workbench's own code raised the error.
+
+    A torch operator has no Python frame, and raises a RuntimeError.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     in_our_code = bool(frames) and Path(frames[-1].filename).is_relative_to(PACKAGE)
     return in_our_code and not isinstance(error, RuntimeError | WorkbenchError)

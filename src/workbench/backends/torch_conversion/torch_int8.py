@@ -71,7 +71,7 @@ def quantise(module: nn.Module, plan: Plan) -> None:
 
 
 def _calibrated(span: list[float], device: str) -> Any:
-    """With a zero point, since the range after a ReLU or GELU would leave half of the levels unused."""
+    """Quantise with a zero point, since the range after a ReLU or GELU would leave half of the levels unused."""
     from torchao import quantization as ao
 
     low, high = min(*span, 0.0), max(*span, 0.0)

@@ -33,7 +33,7 @@ def prepare(plan: Plan) -> nn.Module:
 
 
 def cast(module: Any, dtype: torch.dtype) -> None:
-    """`module.to(dtype)` would also turn complex weights into real ones.
+    """Cast the float weights. `module.to(dtype)` would also turn complex weights into real ones.
 
     Rotary frequencies stay in fp32, as transformers loads them: rounded, they would turn late positions the wrong way.
     """
@@ -47,9 +47,10 @@ def _cast_except(module: nn.Module, plan: Plan) -> None:
     half = plan.target.dtype
     kept = {path: module.get_submodule(path) for path in plan.keep if path != ROOT}
     inside = {part for layer in kept.values() for part in layer.modules()}
+    unchanged = [*inside, module] if ROOT in plan.keep else [*inside]
     originals = [
         (part, name, tensor.detach())
-        for part in [*inside, *[module] * (ROOT in plan.keep)]
+        for part in unchanged
         for name, tensor in itertools.chain(part.named_parameters(recurse=False), part.named_buffers(recurse=False))
     ]
     cast(module, half)
@@ -62,7 +63,7 @@ def _cast_except(module: nn.Module, plan: Plan) -> None:
             layer.register_forward_hook(lambda _, args, output: trees.cast(output, half))
     called = _called_by(module) if ROOT in plan.keep else []
     if plan.fp32_output_layers or called:
-        for part in itertools.islice(module.modules(), ROOT in plan.keep, None):
+        for part in itertools.islice(module.modules(), 1 if ROOT in plan.keep else 0, None):
             computes = part in called or list(part.parameters(recurse=False)) or not list(part.children())
             if computes and part not in inside:
                 part.register_forward_pre_hook(lambda _, *call: trees.cast(call, half), with_kwargs=True)

@@ -39,7 +39,7 @@ def with_plain_linears(module: nn.Module) -> nn.Module:
 
 
 def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]]:
-    """The layers that will be quantised, by path."""
+    """Return the layers that will be quantised, by path."""
     parts: list[Any] = list(with_plain_linears(module).modules())
     heads = [x.get_output_embeddings() for x in parts if hasattr(x, "get_output_embeddings")]
     found = {}
@@ -71,7 +71,7 @@ def quantise(module: nn.Module, plan: Plan) -> None:
 
 
 def _names_beside_weights(module: nn.Module) -> set[str]:
-    """The attributes that its layers' methods name, in those methods that also name a `weight`."""
+    """Return the attributes that its layers' methods name, in those methods that also name a `weight`."""
     kinds = {
         kind for part in module.modules() for kind in type(part).__mro__ if not kind.__module__.startswith("torch.")
     }
