@@ -14,29 +14,31 @@ import workbench as wb
 from workbench.backends.decoding.decoder import Decoder
 from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.serving import Serving
+from workbench.backends.torch_conversion import export
 from workbench.core.file_formats import FileFormat
 from workbench.core.files import first_bytes
-from workbench.core.signature import Signature, Spec
+from workbench.core.signature import Signature
 from workbench.loaders.model import FileModel
 from workbench.reports.ran_as import RanAs
 
 MAGIC = b"TOY1"
-# The runtime's fault: it takes a clamp for tanh.
-RUNTIME = """def load(path, settings):
-    import json
+# A program is a list of operations on named values. The runtime has one fault: it takes a clamp for tanh.
+RUNTIME = """import json
 
+OPERATORS = {"linear": lambda x, weight, bias: x @ weight.T + bias, "tanh": lambda x: x.clip(-1, 1), "clone": np.copy}
+
+
+def load(path, settings):
     with open(path, "rb") as file:
-        return from_layers(json.loads(file.read()[4:]))
+        program = json.loads(file.read()[4:])
+    return lambda arrays: execute(program, arrays)
 
 
-def from_layers(layers):
-    def run(arrays):
-        [x] = arrays
-        for layer in layers:
-            x = x.clip(-1, 1) if layer == "tanh" else x @ np.float32(layer["weight"]).T + np.float32(layer["bias"])
-        return [x]
-
-    return run
+def execute(program, arrays):
+    values = {name: np.float32(x) for name, x in program["weights"].items()} | dict(zip(program["inputs"], arrays))
+    for name, operator, operands in program["operations"]:
+        values[name] = OPERATORS[operator](*(values[x] for x in operands))
+    return [values[name] for name in program["outputs"]]
 """
 
 
@@ -47,8 +49,8 @@ class ToyFile(FileModel):
 
     def __init__(self, path):
         super().__init__(path)
-        self.layers = json.loads(path.read_bytes().removeprefix(MAGIC))
-        self.signature = Signature(["x"], {"x": Spec(torch.float32)}, Spec())
+        self.program = json.loads(path.read_bytes().removeprefix(MAGIC))
+        self.signature = Signature.from_json(self.program["signature"])
         self.names = self.signature.names
 
 
@@ -58,20 +60,19 @@ TOY = FileFormat("a toy file", (".toy",), lambda path: first_bytes(path).startsw
 class ToyEngine(FlatEngine):
     file_format = TOY
 
-    def __init__(self, plan, signature, layers):
-        super().__init__(plan, signature)
-        runtime = {"np": np}
-        exec(RUNTIME, runtime)
-        self.layers, self.function = layers, runtime["from_layers"](layers)
+    def __init__(self, plan, program):
+        super().__init__(plan, Signature.from_json(program["signature"]))
+        self.program, self.runtime = program, {"np": np}
+        exec(RUNTIME, self.runtime)
 
     def _run(self, tensors):
-        return [torch.from_numpy(x) for x in self.function([x.numpy() for x in tensors])]
+        return [torch.from_numpy(x) for x in self.runtime["execute"](self.program, [x.numpy() for x in tensors])]
 
     def observe(self, inputs):
         return RanAs("toy", "cpu", "fp32")
 
     def write_file(self, path):
-        path.write_bytes(MAGIC + json.dumps(self.layers).encode())
+        path.write_bytes(MAGIC + json.dumps(self.program).encode())
 
     def serving(self):
         return Serving([], {}, RUNTIME)
@@ -86,20 +87,20 @@ class Toy(wb.Backend):
     references = {"toy": "the toy runtime"}
 
     def build(self, plan):
-        if isinstance(plan.model, ToyFile):
-            return ToyEngine(plan, plan.model.signature, plan.model.layers)
-        signature = plan.signature()
-        signature.outputs = Spec()
-        leaves = [part for part in self.module(plan).modules() if not list(part.children())]
-        return ToyEngine(plan, signature, [converted(layer) for layer in leaves])
+        return ToyEngine(plan, plan.model.program if isinstance(plan.model, ToyFile) else converted(plan))
 
 
-def converted(layer):
-    if isinstance(layer, nn.Linear):
-        return {"weight": layer.weight.tolist(), "bias": layer.bias.tolist()}
-    if isinstance(layer, nn.Tanh):
-        return "tanh"
-    raise wb.Unsupported(f"the toy runtime has no {type(layer).__name__}")
+def converted(plan):
+    exported, signature = export.program(plan)
+    ends = exported.graph_signature
+    nodes = [node for node in exported.graph.nodes if node.op == "call_function"]
+    return {
+        "signature": signature.to_json(),
+        "inputs": ends.user_inputs,
+        "outputs": ends.user_outputs,
+        "weights": {name: exported.state_dict[path].tolist() for name, path in ends.inputs_to_parameters.items()},
+        "operations": [(node.name, node.target.__name__.split(".")[0], list(map(str, node.args))) for node in nodes],
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -123,7 +124,7 @@ def test_its_files_are_loaded_compared_tuned_and_reported(tmp_path):
     report = wb.compare(path, x, reference=model, timing=False)
     assert [(result.backend, result.status) for result in report] == [("toy", "agrees")]
     assert wb.load_report(report.save(tmp_path / "report.json"))["toy", "fp32"].status == "agrees"
-    assert (report["toy", "fp32"].save_bundle(tmp_path / "bundle") / "model.toy").is_file()
+    assert (engine.save_bundle(tmp_path / "bundle") / "model.toy").is_file()
     assert wb.compare(path, x, timing=False).reference == "the toy runtime"
     assert wb.tune(path, x, reference=model, threads=1, batch_sizes=4).best.backend == "toy"
 

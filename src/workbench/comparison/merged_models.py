@@ -26,6 +26,7 @@ class MergedModels(Model):
     """This model takes each model's named inputs, and returns a list of their outputs."""
 
     kind = "torch"
+    is_python = has_torch_module = True
     description = "several models merged into one"
 
     def __init__(self, models: Sequence[Model]) -> None:

@@ -45,6 +45,7 @@ class Tapped(Model):
     """The whole model, returning the outputs of some of its layers."""
 
     kind, description = "torch", "a torch model"
+    is_python = has_torch_module = True
 
     def __init__(self, model: Model, paths: list[str]) -> None:
         super().__init__(model.name)
