@@ -44,7 +44,7 @@ class _Wrapper(nn.Module):
 
 class Encoder(_Wrapper):
     def forward(self, **inputs: torch.Tensor) -> Tensors:
-        """Return the `memory` of a step: the encoder's states, their mask, and each layer's keys and values for them."""
+        """Return a step's `memory`: the encoder's states, their mask, and each layer's keys and values for them."""
         from workbench.backends.decoding.static_cache import tensors_of
 
         outputs, cache = self.first_call(inputs)

@@ -70,7 +70,7 @@ def floats_as(graph: ir.Graph, half: ir.DataType) -> Types:
 
 
 def _is_in_a_norm(node: ir.Node) -> bool:
-    """Normalisation layers compute in fp32 by their own code, and OpenVINO fuses each into a kernel that does so too."""
+    """A library's norm computes in fp32 by its own code, and OpenVINO fuses it into a kernel that does so too."""
     classes = node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
     return node.op_type in _STATISTICS and bool(_LIBRARY_NORM.search(classes))
 
