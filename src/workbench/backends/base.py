@@ -49,9 +49,9 @@ class Backend:
     mixed: tuple[str, ...] = ("fp16", "bf16", "int8", "int8_calib")  # at which it can keep chosen layers in fp32
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
-    decodes = True  # it takes prompts
-    exports = False  # its build starts from an ONNX export, which can be made ahead of its trial
-    traces = False  # its build is cached and runs the model on the device, which it can share with other builds
+    decodes = True  # whether the backend takes prompts
+    exports = False  # whether a build starts from an ONNX export, which can be made ahead of the trial
+    traces = False  # whether a build runs the model on the device and is cached, so that it can be made ahead
     requires: tuple[str, ...] = ()  # modules
     switches: tuple[Switch, ...] = ()
     choices: tuple[str, ...] = ()  # further options that are on by default, and that `explain` leaves alone

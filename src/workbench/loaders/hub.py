@@ -204,7 +204,7 @@ def hints_for(module: Any) -> dict[str, Spec | None]:
     }
     hints = known.get(main, {main: None})
     if hasattr(config, "vision_config") and hasattr(config, "text_config") and not module.can_generate():
-        hints |= {"pixel_values": pixels}  # it matches texts with pictures, like CLIP
+        hints |= {"pixel_values": pixels}  # The model matches texts with pictures, like CLIP.
     if getattr(config, "is_encoder_decoder", False) and module.can_generate():
         hints["decoder_input_ids"] = Spec(torch.int64, ("batch", ANY_SIZE))
     return hints

@@ -32,8 +32,8 @@ class Model:
     stateless = False  # Its format rules out any state between calls.
     declares_state: bool | None = None  # whether a compiled file keeps state between calls, if its format says
     training = False
-    checkpoint_precision = FP32.name  # that a transformers model's weights were published at
-    fixed_types: dict[str, torch.dtype] = {}  # of the float inputs that no precision converts, by path
+    checkpoint_precision = FP32.name  # the precision of a transformers model's published weights
+    fixed_types: dict[str, torch.dtype] = {}  # the types of the float inputs that no precision converts, by path
     weights_file = ""  # the checkpoint that `weights=` named
     processor: Any = None  # what `preprocess` was made from: a transformers processor, or timm's settings
     read_by: Any = None  # the backend that recognised its file, if that is not a built-in one
@@ -41,23 +41,23 @@ class Model:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.names: list[str] = []  # of the positional arguments
+        self.names: list[str] = []  # the names of the positional arguments
         self.variadic: str | None = None  # the name of `*args`
         self.by_position: int | None = None  # how many arguments must be passed by position; the rest go by name
-        self.defaults: dict[str, Any] = {}  # of the arguments that have one
-        self.signature: Signature | None = None  # if the format declares one
+        self.defaults: dict[str, Any] = {}  # the default of each argument that has one
+        self.signature: Signature | None = None  # None unless the format declares a signature
         self.hints: dict[str, Spec | None] = {}  # otherwise, what suits each argument; None is unknown
-        self.flat = False  # its module is an engine that was saved with flat tensors in and out
-        self.device: str | None = None  # if it runs on only one
+        self.flat = False  # whether it is a saved engine that takes and returns flat tensors
+        self.device: str | None = None  # the only device that it runs on, if it is compiled
         self.obstacle: str | None = None  # why no backend can be checked on it
         self.example: Any = None  # inputs that came with it
         self.preprocess: Callable[[Any], torch.Tensor] | None = None  # a PIL picture -> one item of a batch
-        self.preprocess_together: Callable[[list[Any]], Inputs] | None = None  # where pictures are padded to one size
-        self.class_names: list[str] = []  # by class number
+        self.preprocess_together: Callable[[list[Any]], Inputs] | None = None  # pads pictures to one size
+        self.class_names: list[str] = []  # the name of each class, by its number
         self.tokenizer: Any = None
-        self.feature_extractor: Any = None  # of a speech model
+        self.feature_extractor: Any = None  # turns a speech model's sound into its inputs
         self.prompt = ""  # what goes before each text
-        self.task: str | None = None  # if its repository says what it is for
+        self.task: str | None = None  # the task that its repository names, if any
         self.origin = ""  # a sentence that names the files and revision of a hub model
         self.read_from: tuple[str, Any] | None = None  # the path that was loaded, with its stamp at the time
 

@@ -70,7 +70,7 @@ class OnnxModel(FileModel):
             if entry.key == METADATA_KEY:
                 saved = Signature.from_json(entry.value)
                 slots = [leaf for leaf in trees.leaves(saved.outputs).values() if isinstance(leaf, Spec)]
-                if inputs.keys() <= saved.specs.keys() and len(slots) == len(outputs):  # its ends were not edited since
+                if inputs.keys() <= saved.specs.keys() and len(slots) == len(outputs):  # The ends are unedited.
                     saved.inputs |= inputs
                     self.signature = saved
         self.names = self.signature.names
@@ -103,7 +103,7 @@ class OnnxModel(FileModel):
         return onnx_contents.small_whole_numbers(onnx.load(self.path, format="protobuf", load_external_data=False))
 
     def _proto(self) -> onnx.ModelProto:
-        file = self.without_links()  # which owns its folder
+        file = self.without_links()  # This keeps the copy's folder alive.
         return onnx.load(file.path, format="protobuf")
 
     @property

@@ -111,7 +111,7 @@ def _remember(path: Path, reads: source_reads.Reads, earlier: set[str]) -> Stamp
     """Note what each module that the file leads to has read, and return all of it."""
     packages, stamps = _packages(), Stamps()
     new = {top for top, package in packages.items() if package.keys() - earlier}
-    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}  # they read nothing
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}  # Callers read nothing.
     reached, seen = source_reads.imported_packages(str(path)) | new, set[str]()
     while unseen := reached - seen:
         seen |= unseen

@@ -62,7 +62,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _listen() -> None:
-    sys.addaudithook(_audit)  # it cannot be removed again
+    sys.addaudithook(_audit)  # An audit hook cannot be removed.
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ class Plan:
     calibration: Any = None  # a Calibration, or batches
     options: Mapping[str, Any] = field(default_factory=dict)  # the backend's switches
     keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
-    fp32_output_layers: tuple[str, ...] = ()  # those of them whose outputs stay in fp32 too
+    fp32_output_layers: tuple[str, ...] = ()  # the kept layers whose outputs stay in fp32 too
     identity: str = ""  # the model's fingerprint, which is computed if it is not given
     decoding: bool = False  # whether the engine is to generate text with a key-value cache
     threads: int | None = None  # the number of CPU threads; None follows torch's setting

@@ -28,7 +28,7 @@ BuildParts = Callable[[], list[Engine]]  # the step and any encoder, as engines 
 class Decoder(abc.ABC):
     """A decoder is all that greedy search needs of a runtime. What `step` returns lasts until the next step."""
 
-    on_torch_threads = True  # rather than on a pool of the runtime's own
+    on_torch_threads = True  # false if the runtime has its own pool of threads
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.device = plan, plan.device
@@ -121,7 +121,7 @@ class TensorCacheDecoder(Decoder):
 class ModuleDecoder(TensorCacheDecoder):
     """A decoder around anything that takes a transformers model's own arguments."""
 
-    with_gradients = False  # for a search that needs them
+    with_gradients = False  # `explain` turns this on for a search that needs gradients.
 
     def __init__(self, plan: Plan, function: Callable[..., Any], provider: str, parts: BuildParts) -> None:
         original = plan.model.source  # type: ignore[attr-defined]

@@ -46,7 +46,7 @@ class TokenChoice:
         config = GenerationConfig(**settings.config | {"eos_token_id": settings.stop or None})
         config.max_length = prompts.shape[1] + self._steps
         if config.min_new_tokens is not None:
-            config.min_length = None  # which `generate` overrides too
+            config.min_length = None  # `generate` overrides this too.
         if config.sequence_bias:
             config.sequence_bias = {tuple(tokens): bias for tokens, bias in config.sequence_bias}
         config._eos_token_tensor = torch.tensor(settings.stop, device=device) if settings.stop else None

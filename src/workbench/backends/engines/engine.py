@@ -27,8 +27,8 @@ class Engine(abc.ABC):
     """An engine takes host or device tensors, or arrays, in any layout. Outputs stay on the engine's device."""
 
     optimises_itself = False  # the runtime rewrites itself during the first few calls
-    on_torch_threads = True  # rather than on a pool of the runtime's own
-    file_format: FileFormat | None = None  # that it is saved in
+    on_torch_threads = True  # false if the runtime has its own pool of threads
+    file_format: FileFormat | None = None  # the format that the engine is saved in
     is_wrapped = False  # the model was traced inside a wrapper, whose name starts each layer's path
     always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
 
@@ -41,7 +41,7 @@ class Engine(abc.ABC):
         self._place = torch.empty(0, device=plan.device).device
         self.last_call: Any = None  # the arguments of the last call
         self.threads = torch.get_num_threads()
-        self.built_for: tuple[str, Any, dict[str, Any]] | None = None  # of `build`: the precision, inputs and settings
+        self.built_for: tuple[str, Any, dict[str, Any]] | None = None  # `build`'s precision, inputs and settings
 
     def __repr__(self) -> str:
         return f"<Engine: {self.plan.model.name} on {self.backend}, {self.precision}, {self.device}>"

@@ -31,7 +31,7 @@ class Kernels:
         if asked.tf32 and dtype == FP32.arithmetic and self.products and tensor_cores:
             dtype = asked.arithmetic
         caveat, as_asked, formats = "", share, ""
-        if asked.by_layer and self.packed_layers_ran:  # it is about the weights, which a kernel may unpack to floats
+        if asked.by_layer and self.packed_layers_ran:  # The weights count, since a kernel may unpack them.
             total = sum(self.weights.values())
             shares = {name: count / total for name, count in Counter(self.weights).most_common() if count}
             share, as_asked = sum(x for name, x in shares.items() if name), shares.get(asked.arithmetic, 0.0)

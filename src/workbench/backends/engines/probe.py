@@ -66,7 +66,7 @@ def watch(run: Callable[[], Any]) -> tuple[Any, Kernels]:
 class Probe:
     outputs: Any
     kernels: Kernels
-    mutates: bool  # its buffers or its inputs
+    mutates: bool  # whether a call changes the model's buffers or inputs
 
 
 def probe(plan: Plan, inputs: Inputs | None = None) -> Probe:

@@ -14,7 +14,7 @@ class Serving:
     """The one loader of a runtime's files, for a bundle's check.py and for a reproducer. Both import os and sys."""
 
     packages: list[str]
-    settings: dict[str, Any]  # of the runtime, as plain data
+    settings: dict[str, Any]  # the runtime's settings, as plain data
     code: str  # defines `load(path, settings)`, which returns a function from a list of arrays to a list of arrays
 
     def source(self, arguments: str = "*x") -> str:

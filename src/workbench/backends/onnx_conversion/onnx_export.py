@@ -25,7 +25,7 @@ from workbench.loaders.torchscript import ScriptModel
 from workbench.recipes.plan import Plan
 
 OPTIMISER = "export_optimiser"  # the name of its switch
-_OLDEST_OPSET = 7  # that ONNX Runtime implements
+_OLDEST_OPSET = 7  # the oldest that ONNX Runtime implements
 
 
 def exported(plan: Plan) -> OnnxModel:

@@ -41,7 +41,7 @@ def read(file: OnnxModel, *, opset: int = 0, typed: bool = True) -> ir.Model:
             taken.add(node.name)
     model = ir.serde.deserialize_model(proto)
     ir.external_data.set_base_dir(model.graph, file.path.parent)
-    model.meta["file"] = file  # which may own the folder
+    model.meta["file"] = file  # The file may own its temporary folder.
     return RemoveInitializersFromInputsPass()(model).model if file.opset < opset else model
 
 

@@ -30,7 +30,7 @@ PORTABLE = "portable_int8"  # the name of its option
 _OPSET = 13  # the first with per-channel scales
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
 _JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
-MakeQuantiser = Callable[[onnx.ModelProto], Any]  # it holds only names, so that the graph can be freed
+MakeQuantiser = Callable[[onnx.ModelProto], Any]  # This holds only names, so the graph can be freed.
 
 
 def _selection(graph: ir.Graph, keep: Collection[str] = (), *, static: bool) -> list[ir.Node]:
@@ -168,7 +168,7 @@ def _dynamic(nodes: list[ir.Node], narrow: bool) -> MakeQuantiser:
     from onnxruntime import quantization as q
     from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
 
-    names = [f"{node.name}{end}" for node in nodes for end in ("", "_MatMul")]  # it rewrites each Gemm as a MatMul
+    names = [f"{node.name}{end}" for node in nodes for end in ("", "_MatMul")]  # A Gemm becomes a MatMul.
     # Unsigned weights are slower but do not saturate, and a transformer cannot spare the eighth bit.
     # With a zero point, signed ones have the same levels, so where they do not saturate the error is the same.
     types = q.QuantType.QUInt8 if narrow else q.QuantType.QInt8, q.QuantType.QUInt8

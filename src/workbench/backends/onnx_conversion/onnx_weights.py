@@ -75,7 +75,7 @@ def quantise(plan: Plan, path: Path) -> None:
     for node, found in chosen.items():
         matrix, name = node.inputs[1].const_value.numpy(), node.outputs[0].name  # type: ignore[union-attr]
         rows, columns = matrix.shape
-        group = found.group or next((size for size in (128, 64) if not rows % size), 32)  # it has no whole rows
+        group = found.group or next((size for size in (128, 64) if not rows % size), 32)  # The kernel needs a group.
         config = nbits.DefaultWeightOnlyQuantConfig(group, is_symmetric=not found.group, bits=found.bits)
         parts = nbits.DefaultWeightOnlyQuantizer(config).qbits_block_quant(np.ascontiguousarray(matrix))
         named = list(zip(("packed", "scales", "zero_points"), parts, strict=True))[: 3 if found.group else 2]

@@ -39,7 +39,7 @@ class SessionEngine(FlatEngine):
 
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
         super().__init__(plan, file.signature)
-        file = file if file.path.is_symlink() else file.without_links()  # it follows links only as the hub lays them
+        file = file if file.path.is_symlink() else file.without_links()  # The runtime follows only the hub's links.
         self.file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
             settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
@@ -60,8 +60,8 @@ class SessionEngine(FlatEngine):
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.log_severity_level = 4  # its errors arrive as exceptions too
-        options.intra_op_num_threads = self.threads  # it would take every core, whatever torch is held to
+        options.log_severity_level = 4  # The runtime's errors also arrive as exceptions.
+        options.intra_op_num_threads = self.threads  # By default the runtime takes every core.
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
         if optimised:
             options.optimized_model_filepath = os.fspath(optimised)
@@ -78,7 +78,7 @@ class SessionEngine(FlatEngine):
             raise
         except Exception as error:
             raise _refusal(error, self._provider) from error
-        if (active := session.get_providers()[0]) != self._provider:  # it falls back with only a warning
+        if (active := session.get_providers()[0]) != self._provider:  # A fallback only gives a warning.
             raise Unavailable(f"{self._provider} did not start, and ONNX Runtime fell back to {active}: {_REMEDY}")
         session.disable_fallback()
         return session

@@ -106,7 +106,7 @@ class OpenVinoEngine(FlatEngine):
         self.request, self._turn = self.compiled.create_infer_request(), threading.Lock()
         paths, ports = list(self._specs), self.compiled.inputs
         order = list(range(len(paths)))
-        if len(ports) != len(paths):  # it drops inputs that nothing reads
+        if len(ports) != len(paths):  # OpenVINO drops inputs that nothing reads.
             order = [next(i for i, path in enumerate(paths) if path in port.get_names()) for port in ports]
         self.feeds = [(index, port.get_element_type()) for index, port in zip(order, ports, strict=True)]
         self._outputs = [(port, *_types(port.get_element_type())) for port in self.compiled.outputs]
@@ -234,7 +234,7 @@ class OpenVinoDecoder(ExportedDecoder):
 class OpenVino(Backend):
     name = "openvino"
     quick = True
-    precisions = ("fp32", "fp16", "bf16", "int8_calib", *WEIGHTS_ONLY, "as_is")  # it would only simulate dynamic int8
+    precisions = ("fp32", "fp16", "bf16", "int8_calib", *WEIGHTS_ONLY, "as_is")  # Dynamic int8 is only simulated.
     mixed = ("int8_calib", *WEIGHTS_ONLY)
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
@@ -264,7 +264,7 @@ class OpenVino(Backend):
             return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
         if plan.keep:
             raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
-        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # it converts the weights itself
+        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # OpenVINO converts the weights.
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return (f"{__name__}:runtime", *onnx_source.imports(model, precision))

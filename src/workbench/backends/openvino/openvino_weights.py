@@ -21,7 +21,7 @@ _WEIGHTED = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropDa
 
 
 def quantise(plan: Plan, path: Path, openvino: Any) -> None:
-    with mock.patch.dict(os.environ, NNCF_CI="1"):  # which switches its telemetry off
+    with mock.patch.dict(os.environ, NNCF_CI="1"):  # This switches NNCF's telemetry off.
         import nncf
 
     graph, chosen = onnx_weights.products(plan)
