@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -5,11 +6,19 @@ import pytest
 import torch
 
 import workbench  # noqa: F401  (switches ONNX Runtime's telemetry off before a test imports it)
+from workbench.core.torch_compat import preload_onnx_exporter
 
 # Test processes share the cores. One thread each is faster than all of them spinning.
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Do once what a long run would otherwise repeat, as the fork server does for its workers."""
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        preload_onnx_exporter()
+    gc.freeze()  # Each full collection would walk all of torch and transformers.
 
 
 @pytest.fixture(scope="session", autouse=True)

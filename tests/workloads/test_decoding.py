@@ -14,12 +14,11 @@ from workbench.cli import main
 @pytest.mark.parametrize(
     ("make", "backend"),
     [
-        *((make, "eager") for make in (gpt2, mistral, t5)),
-        *((make, "onnxruntime") for make in (gpt2, t5)),
-        *(
-            pytest.param(llama, backend, marks=pytest.mark.latest)
-            for backend in ("eager", "onnxruntime", "openvino", "compile")
-        ),
+        *((make, "eager") for make in (gpt2, t5)),
+        pytest.param(mistral, "eager", marks=pytest.mark.slow),
+        *(pytest.param(make, "onnxruntime", marks=pytest.mark.slow) for make in (gpt2, t5)),
+        *(pytest.param(llama, backend, marks=pytest.mark.latest) for backend in ("eager", "onnxruntime", "openvino")),
+        pytest.param(llama, "compile", marks=[pytest.mark.latest, pytest.mark.slow]),
     ],
 )
 def test_a_padded_batch_gives_transformers_own_texts_and_so_does_its_saved_file(make, backend, tmp_path):

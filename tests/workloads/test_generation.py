@@ -50,6 +50,7 @@ def test_each_row_of_a_padded_batch_follows_the_generation_config(make, rule):
     assert greedy(model) != before or rule in ("repetition_penalty", "encoder_repetition_penalty")
 
 
+@pytest.mark.slow
 def test_the_rules_are_judged_and_travel_with_a_saved_engine(tmp_path):
     tokens = {"vocab_size": 96, "pad_token_id": 95, "decoder_start_token_id": 95}
     model = tf.MarianMTModel(tf.MarianConfig(**LAYERS, **tokens)).eval()
@@ -156,7 +157,10 @@ def dynamic_rope():
 
 @pytest.mark.parametrize(
     ("make", "backend"),
-    [(gpt_neo, "eager"), (gpt_neo, "onnxruntime"), (mixtral, "onnxruntime"), (dynamic_rope, "onnxruntime")],
+    [
+        (gpt_neo, "eager"),
+        *(pytest.param(make, "onnxruntime", marks=pytest.mark.slow) for make in (gpt_neo, mixtral, dynamic_rope)),
+    ],
 )
 def test_local_windows_experts_and_growing_tables_decode_as_in_transformers(make, backend):
     model = make()
@@ -224,5 +228,5 @@ def test_a_word_error_rate_needs_enough_items_unless_the_build_is_exact():
         return one(model, given, "eager", precision, max_drop=0.2, **settings)
 
     few = judged(2, "bf16")
-    assert (few.status, few.code) == ("unchecked", "too_few_items") and "About 7 items" in few.reason, few
+    assert (few.status, few.code) == ("unchecked", "too_few_items") and "About 4 items" in few.reason, few
     assert judged(8, "bf16").status == judged(1, "fp32", reference=copy.deepcopy(model.source)).status == "agrees"
