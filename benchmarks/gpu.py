@@ -1,13 +1,21 @@
-"""GPU engines beside tuned scripts and Polygraphy: python benchmarks/gpu.py [batch1|batch32|small|repeat|vit]"""
+"""GPU engines beside tuned scripts and Polygraphy, and the wait for a comparison.
+
+python benchmarks/gpu.py [batch1|batch32|small|repeat|vit|head_starts]
+"""
 
 import copy
 import functools
+import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from common import SCRATCH, line, run, side_by_side, start
@@ -122,27 +130,65 @@ def small() -> None:
         line(f"{name}, eager fp32 / launching one empty kernel", eager.latency_ms, floor, "ms")
 
 
-def repeat() -> None:
-    def wait(device: str, pause: float) -> float:
-        again = functools.partial(
-            wb.compare, model, x, backends="onnxruntime", precisions="fp32", device=device, timing=False
-        )
-        return statistics.median(timeit.repeat(again, lambda: time.sleep(pause), number=1, repeat=5))
-
+def repeated_compare_s(device: str = "cuda", pause: float = 1.5) -> float:
     model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
-    on_cpu = wait("cpu", 0)
-    line("a repeated tiny compare on the GPU, after a pause / on the CPU", wait("cuda", 1.5), on_cpu, "s", "0.5 s")
-    line("the same with no pause", wait("cuda", 0), on_cpu, "s", "0.5 s")
+    again = functools.partial(
+        wb.compare, model, x, backends="onnxruntime", precisions="fp32", device=device, timing=False
+    )
+    return statistics.median(timeit.repeat(again, lambda: time.sleep(pause), number=1, repeat=5))
 
 
-def vit() -> None:
+def repeat() -> None:
+    on_cpu = repeated_compare_s("cpu", pause=0)
+    line("a repeated tiny compare on the GPU, after a pause / on the CPU", repeated_compare_s(), on_cpu, "s", "0.5 s")
+    line("the same with no pause", repeated_compare_s(pause=0), on_cpu, "s", "0.5 s")
+
+
+def vit_compare_s() -> float:
     import timm
 
     model, x = timm.create_model("vit_base_patch16_224").eval(), torch.randn(1, 3, 224, 224)
-    cold, again = timeit.repeat(lambda: print(wb.compare(model, x)), number=1, repeat=2)
+    return timeit.timeit(lambda: print(wb.compare(model, x)), number=1)
+
+
+def vit() -> None:
+    cold, again = vit_compare_s(), vit_compare_s()
     line("the default compare of ViT-B/16, cold / again", cold, again, "s", "30 s")
+
+
+def measure_without(functions: list[str], measure: Callable[[], float]) -> float:
+    """Measure with an empty cache, and with these functions of `head_start` switched off."""
+    from workbench.comparison import head_start
+
+    os.environ["WORKBENCH_CACHE"] = tempfile.mkdtemp(dir=SCRATCH)
+    torch.set_grad_enabled(False)
+    for name in functions:
+        mock.patch.object(head_start, name, return_value=[]).start()
+    return measure()
+
+
+def in_fresh_process(functions: list[str], measure: Callable[[], float]) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure_without, functions, measure).result()
+
+
+def head_starts() -> None:
+    """Add the head starts one at a time, and hold each step against the one before."""
+    functions = {"spare workers": "start_workers", "ONNX exports": "_exports", "traces": "_traces"}
+    switched_off = list(functions.values())
+    before = in_fresh_process(switched_off, vit_compare_s)
+    for title, function in functions.items():
+        switched_off.remove(function)
+        after = in_fresh_process(switched_off, vit_compare_s)
+        line(f"the cold compare of ViT-B/16, after / before adding {title}", after, before, "s")
+        before = after
+    without = in_fresh_process(["start_workers"], repeated_compare_s)
+    line(
+        "a repeated tiny compare, with / without spare workers", in_fresh_process([], repeated_compare_s), without, "s"
+    )
 
 
 if __name__ == "__main__":
     start("cuda")
-    run({"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32), "small": small, "repeat": repeat, "vit": vit})
+    resnets = {"batch1": lambda: resnet50(1), "batch32": lambda: resnet50(32)}
+    run(resnets | {"small": small, "repeat": repeat, "vit": vit, "head_starts": head_starts})
