@@ -1,6 +1,6 @@
 """Hold each item of a batch to its own signal, so that a loud item cannot hide the errors of the others.
 
-docs/verdicts.md states the rule.
+docs/reference/verdicts.md states the rule.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Errors that figures for the whole output hide: in one slice, or beneath an offset.
 
-docs/verdicts.md states the rule. Every size here is a root mean square, as a share of the output's scale.
+docs/reference/verdicts.md states the rule. Every size here is a root mean square, as a share of the output's scale.
 """
 
 import math

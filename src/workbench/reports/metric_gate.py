@@ -1,4 +1,4 @@
-"""Has a result's metric fallen since the baseline? docs/ci.md states the rule."""
+"""Has a result's metric fallen since the baseline? docs/reference/gate.md states the rule."""
 
 from workbench.core.codes import Code, Note
 from workbench.reports.metric import Metric

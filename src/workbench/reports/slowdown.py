@@ -1,4 +1,4 @@
-"""Is a result slower than its baseline, by more than the machine explains? docs/ci.md states the rule."""
+"""Is a result slower than its baseline, by more than the machine explains? docs/reference/gate.md states the rule."""
 
 import statistics
 from typing import NamedTuple
