@@ -65,12 +65,12 @@ def _named(trace: str, by_name: dict[str, ir.Node]) -> ir.Node | None:
 
 
 def _innermost(nodes: list[ir.Node]) -> tuple[str, ...]:
-    paths = list(dict.fromkeys(path for node in nodes for path in _modules(node)))
+    paths = list(dict.fromkeys(path for node in nodes for path in _module_paths(node)))
     inner = [path for path in paths if path and not any(other.startswith(f"{path}.") for other in paths)]
     return (ROOT,) if paths and not inner else tuple(inner)
 
 
-def _modules(node: ir.Node) -> list[str]:
+def _module_paths(node: ir.Node) -> list[str]:
     """The exporter folds a batch norm into its convolution, which then shows only in the name of the weight."""
     if (owner := onnx_graph.owner(node)) is None:
         return [module_in(str(node.name))]
