@@ -1,4 +1,9 @@
-"""Latency, measured until its interval is tight or the budget is spent."""
+"""Latency, measured until its interval is tight or the budget is spent.
+
+After a warm-up, samples are taken until a 98% interval for the median is within 4% of it, or for 1.5 s (0.6 s on a
+GPU). The interval comes from ten block medians, because neighbouring calls share their noise. A wide one earns a note.
+On a CPU, timing also goes on while the baseline benchmark wavers.
+"""
 
 import gc
 import time

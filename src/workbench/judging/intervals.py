@@ -1,4 +1,8 @@
-"""A metric's drop against the reference, with a paired 95% interval."""
+"""A metric's drop against the reference, with a paired 95% interval.
+
+For a mean, the interval is Student's, widened so that it holds when few items changed. For `map` and `miou`, it comes
+from a jackknife over ten groups. It assumes independent items, which `recall_at_10` only approximates.
+"""
 
 import math
 from collections.abc import Callable, Sequence

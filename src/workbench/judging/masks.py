@@ -1,4 +1,8 @@
-"""Mask values such as -1e9, which stand far apart from the rest of an output and so must not set its scale."""
+"""Mask values such as -1e9, which stand far apart from the rest of an output and so must not set its scale.
+
+A mask is a level of about 1,000 or more that stands far above all other values: 10 times if it is a round number or a
+format's limit, and 1,000 times otherwise. At fp16 and bf16, the format's own limit or infinity stands for fp32's limit.
+"""
 
 import math
 

@@ -1,6 +1,13 @@
 """Errors that figures for the whole output hide: in one slice, or beneath an offset.
 
 docs/reference/verdicts.md states the rule. Every size here is a root mean square, as a share of the output's scale.
+
+These floors keep rounding from looking like a fault:
+- A slice counts as at least a third of the median slice, unless it also varies less, as scores beside pixels do.
+- A slice that is mostly zeros or very short counts as the median, unless it is a column too small for chance to
+  explain. Likewise, an item that may be quiet by chance counts as the median item.
+- Where all values lie in 0..1, a slice's norm counts as at least 0.35 of their range.
+- A variation may lose what storing the values in the format costs, and four times what the median slice loses.
 """
 
 import math

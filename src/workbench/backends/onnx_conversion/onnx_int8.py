@@ -3,6 +3,12 @@
 Its defaults are not usable, so: weights are per channel and activations uint8; only layers with weights are
 quantised, plus the steps that join convolutions (never attention or its mask); and dynamic int8 leaves
 convolutions alone, because they run several times slower that way.
+
+- A product with a vector or a stack of matrices is not quantised, nor is a Gemm with `alpha` or `beta`.
+- A tied weight stays in fp32 for its other readers, such as an embedding.
+- Layers inside `If` and `Loop` nodes are quantised, except at `int8_calib`.
+- The file is right on x86 without VNNI too: calibrated weights keep to 7 bits, and dynamic ones are unsigned.
+  Convolution weights are rounded so that each kernel's errors cancel, which wins back about that bit.
 """
 
 import gc
