@@ -126,7 +126,7 @@ def test_its_files_are_loaded_compared_tuned_and_reported(tmp_path):
     assert wb.load_report(report.save(tmp_path / "report.json"))["toy", "fp32"].status == "agrees"
     assert (engine.save_bundle(tmp_path / "bundle") / "model.toy").is_file()
     assert wb.compare(path, x, timing=False).reference == "the toy runtime"
-    assert wb.tune(path, x, reference=model, threads=1, batch_sizes=4).best.backend == "toy"
+    assert wb.tune(path, x, reference=model, threads=1, batch_sizes=4).best().backend == "toy"
 
 
 def test_its_fault_is_explained_and_reproduced(tmp_path):
