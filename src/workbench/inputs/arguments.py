@@ -161,7 +161,7 @@ def _check_call(model: TorchModel, inputs: Inputs) -> None:
 
 def for_other_model(other: Model, given: Sample) -> Inputs:
     """Name the same inputs for a second model. Inputs that share a name pair by it, and the rest pair in order."""
-    # A half-precision file's inputs, for its fp32 original.
+    # The inputs of a half-precision file are widened for its fp32 original.
     inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
     if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
         flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}

@@ -74,12 +74,11 @@ def _is_flag(path: str, tensor: torch.Tensor) -> bool:
 
 
 def _is_mask(path: str, tensor: torch.Tensor) -> bool:
-    ones = (
-        not tensor.is_floating_point()
-        and tensor.ndim == 2
-        and bool(((tensor == 0) | (tensor == 1)).all() & tensor.any())
-    )
-    return tensor.ndim > 0 and ("mask" in path.lower() or tensor.dtype == torch.bool or ones and "type" not in path)
+    if "mask" in path.lower() or tensor.dtype == torch.bool:
+        return tensor.ndim > 0
+    if tensor.is_floating_point() or tensor.ndim != 2 or "type" in path:
+        return False
+    return bool(((tensor == 0) | (tensor == 1)).all() & tensor.any())
 
 
 def _tied(tensor: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
         if suffix == ".npz":
             with np.load(path) as archive:
                 memory.require(sum(member.file_size for member in archive.zip.infolist()), path.name)
-                return _maybe_unnamed({name: _read_array(archive[name], path) for name in archive.files})
+                return _positional_if_unnamed({name: _read_array(archive[name], path) for name in archive.files})
     except WorkbenchError:
         raise
     except pickle.UnpicklingError:
@@ -77,7 +77,7 @@ def _read_array(array: np.ndarray, path: Path) -> Any:
     return np.array(array) if array.dtype == np.float64 else trees.as_tensor(array)
 
 
-def _maybe_unnamed(named: dict[str, Any]) -> Any:
+def _positional_if_unnamed(named: dict[str, Any]) -> Any:
     """`np.savez(file, a, b)` calls its arrays arr_0 and arr_1: those are positional."""
     positional = [f"arr_{index}" for index in range(len(named))]
     return tuple(named[name] for name in positional) if set(named) == set(positional) else named
@@ -144,7 +144,8 @@ def _eight_bits(pixels: np.ndarray, name: str) -> np.ndarray:
     whites = [65535] if pixels.dtype.name == "uint16" else [1, 255] if floats else [255, 65535]
     # Resampling overshoots 1 a little; against a white of 255, such a picture would be black.
     white = next((x for x in whites if high <= x * (1.05 if floats else 1)), None)
-    if white is None or not low >= -0.05 * white * floats or (floats and white == 255 and high < 16):
+    undershoot = 0.05 if floats else 0
+    if white is None or not low >= -undershoot * white or (floats and white == 255 and high < 16):
         raise InputError(
             f"{name} has {8 * pixels.itemsize}-bit {'float' if floats else 'integer'} values from {low:g} to {high:g}, "
             "so it is not clear which is white. Scale it to 0..1 or save it with 8 bits, or pass it as a tensor."

@@ -10,8 +10,9 @@ from workbench.core.codes import Code, Note
 from workbench.judging import intervals
 from workbench.reports.metric import Metric
 
-_TAIL = 25  # the 99th percentile may be this many times the limit on the mean
-_LOST = 0.7  # of the logits' spread. Where every token is about as likely, scrambled logits would have a small KL
+_TAIL_FACTOR = 25  # the 99th percentile may be this many times the limit on the mean
+# Where every token is about as likely, scrambled logits would have a small KL, so their own error has a limit too.
+_MOST_LOGIT_ERROR = 0.7  # as a share of the logits' spread
 
 
 @dataclass
@@ -78,9 +79,9 @@ def fault(found: Divergence, limit: float, *, by_default: bool) -> Note | None:
         return Note(f"its logits are NaN or infinite at {count:,} of {len(found.kl):,} tokens", Code.NOT_FINITE)
     if mean > limit:
         reason = f"its mean KL divergence is {mean:.3g}, where {limit:.3g} is allowed"
-    elif tail > _TAIL * limit:
-        reason = f"its KL's 99th percentile is {tail:.3g}, where {_TAIL * limit:.3g} is allowed"
-    elif by_default and (error := float(found.error.mean())) > _LOST:
+    elif tail > _TAIL_FACTOR * limit:
+        reason = f"its KL's 99th percentile is {tail:.3g}, where {_TAIL_FACTOR * limit:.3g} is allowed"
+    elif by_default and (error := float(found.error.mean())) > _MOST_LOGIT_ERROR:
         reason = f"its logits are off by {error:.0%} of their spread"
     else:
         return None

@@ -12,32 +12,32 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 
-_IDLE_S = 60  # after which spare workers give their GPU memory back
+_IDLE_S = 60  # after so long without an order, spare workers give their GPU memory back
 _CONTEXT_BYTES, _SHARE_OF_GPU = 0.7e9, 0.1  # about what one spare holds, and the most that all may hold
-Job = Callable[[], None]
+Work = Callable[[], None]
 
 
 @dataclass
 class Order:
     """A request to the fork server. Each of its imports is a module, or a `module:function` to call."""
 
-    imports: Sequence[str] = ()  # that the server does itself
-    own_imports: Sequence[str] = ()  # that are left to a worker, since they may start CUDA
+    imports: Sequence[str] = ()  # the server imports these itself
+    own_imports: Sequence[str] = ()  # these are left to a worker, since they may start CUDA
     device: str = "cpu"
-    job: Job | None = None
+    job: Work | None = None
     measures: bool = False  # the job needs the device to itself
     after_builds: bool = False  # the job needs what `builds` put in the cache
-    meanwhile: Sequence[str] = ()  # for the server to import while the job runs
+    meanwhile: Sequence[str] = ()  # the server imports these while the job runs
     spares: int | None = None  # how many workers are to stand by with CUDA started; None leaves them
-    builds: Sequence[Job] | None = None  # to run in the background, in place of any earlier ones
-    device_builds: Sequence[Job] = ()  # likewise, but they use the device, so a job that measures waits for them
+    builds: Sequence[Work] | None = None  # these run in the background, in place of any earlier ones
+    device_builds: Sequence[Work] = ()  # likewise, but they use the device, so a job that measures waits for them
     path: list[str] = field(default_factory=lambda: list(sys.path))
 
 
 class _Child:
     """A forked process that runs `prepare`, reports that it is ready, and then runs the one job that it is sent."""
 
-    def __init__(self, inherited: list[Connection], prepare: Job = lambda: None) -> None:
+    def __init__(self, inherited: list[Connection], prepare: Work = lambda: None) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         self.serves: tuple[str, set[str]] = "", set()  # a device, and imports
 
@@ -76,7 +76,7 @@ class Children:
         self._builders: list[_Child] = []
         self._device_builders: list[_Child] = []
         self._working: list[_Child] = []
-        self._may_stock = True
+        self._spares_can_start = True
 
     def serve(self) -> None:
         """Carry out orders until the owner hangs up or stops this process."""
@@ -105,7 +105,7 @@ class Children:
                 _end_all(group)
                 group += [self._fork(job) for job in jobs]
         if order.spares is not None:
-            self._stock(order.spares, order)
+            self._keep_spares(order.spares, order)
         if order.job:
             self._owner.send(self._run(order))
 
@@ -115,21 +115,21 @@ class Children:
             for name in (*new, "workbench.workers.worker:work_out_shared_facts"):
                 _import(name)
 
-    def _fork(self, prepare: Job = lambda: None) -> _Child:
+    def _fork(self, prepare: Work = lambda: None) -> _Child:
         return _Child([self._owner, *(x.pipe for x in self._spares + self._builders + self._device_builders)], prepare)
 
-    def _fitting(self, order: Order) -> list[_Child]:
-        """A library that a spare lacks would take longer to import than CUDA to start. Our own modules are quick."""
+    def _spares_for(self, order: Order) -> list[_Child]:
+        """Return the spares that have the order's libraries, which would take longer to import than CUDA to start."""
         needed = {x for x in (*order.imports, *order.own_imports) if ":" in x or not x.startswith("workbench")}
         return [
             x for x in self._spares if x.serves[0] == order.device and needed <= x.serves[1] and x.process.is_alive()
         ]
 
-    def _stock(self, count: int, order: Order) -> None:
-        kept = self._fitting(order)[:count]
+    def _keep_spares(self, count: int, order: Order) -> None:
+        kept = self._spares_for(order)[:count]
         _end_all([x for x in self._spares if x not in kept])
         self._spares = kept
-        for number in range(len(kept), count * self._may_stock):
+        for number in range(len(kept), count if self._spares_can_start else 0):
             self._spares.append(self._fork(lambda number=number: _start_cuda(order, number)))  # type: ignore[misc]
             self._spares[-1].serves = order.device, {*self._imported, *sys.modules, *order.own_imports}
 
@@ -141,15 +141,16 @@ class Children:
 
     def _run(self, order: Order) -> int | None:
         """Run the order's job, and return the worker's exit code."""
-        self._wait_for(self._builders * order.after_builds)
+        if order.after_builds:
+            self._wait_for(self._builders)
         if order.measures:
             self._wait_for(self._device_builders)
             _end_all(self._device_builders)
-        self._wait_for(self._spares if order.measures else self._fitting(order)[:1])
+        self._wait_for(self._spares if order.measures else self._spares_for(order)[:1])
         if any(x.process.exitcode for x in self._spares):  # as when a GPU allows only one process
-            self._may_stock = False
+            self._spares_can_start = False
             _end_all(self._spares)
-        worker = next(iter(self._fitting(order)), None) or self._fork()
+        worker = next(iter(self._spares_for(order)), None) or self._fork()
         self._spares, self._working = [x for x in self._spares if x is not worker], [worker]
         with contextlib.suppress(OSError):  # its exit code will tell
             worker.pipe.send((order.path, order.job))

@@ -49,7 +49,7 @@ class Task:
     imports: Sequence[str] = ()
     per_step: bool = False  # the time-out starts again at each step, so that it bounds a hang and not the data
     threads: int | None = None  # by default, as many as torch has where the task is run
-    measures: bool = True  # time or memory, so that nothing else may start on its device
+    measures: bool = True  # it measures time or memory, so nothing else may start on its device
     after_builds: bool = False  # it reads what `ahead.building` puts in the cache
     meanwhile: Sequence[str] = ()  # imports of later tasks, for the fork server to do while this one runs
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
@@ -155,7 +155,7 @@ def _supervise(task: Task) -> _Ending:
 
 
 def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
-    """Run the job within its time and memory. Returns how its worker ended, and the code for that if it has one."""
+    """Run the job within its time and memory. Return how its worker ended, and the code for that if it has one."""
     allowed = gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
     last_step = ""
@@ -191,7 +191,8 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     if stopped or exit_code >= 0:
         return stopped or (f"exited with code {exit_code}", "")
     received = signal.Signals(-exit_code)
-    return f"{_SIGNALS.get(received, 'crashed')} ({received.name})", Code.OUT_OF_MEMORY * (received == signal.SIGKILL)
+    code = Code.OUT_OF_MEMORY if received == signal.SIGKILL else ""
+    return f"{_SIGNALS.get(received, 'crashed')} ({received.name})", code
 
 
 def _track_descendants(pid: int, family: set[psutil.Process]) -> int:

@@ -88,7 +88,9 @@ class Criterion(TaskSpec, abc.ABC):
 
     def class_name(self, number: int) -> str:
         name = self.class_names[number].partition(",")[0] if 0 <= number < len(self.class_names) else ""
-        return "no answer" if number < 0 else f"{number} {name}" if name not in ("", str(number)) else str(number)
+        if number < 0:
+            return "no answer"
+        return str(number) if name in ("", str(number)) else f"{number} {name}"
 
     def tensors(self, outputs: Any) -> dict[str, torch.Tensor]:
         """Return the outputs that the user chose. A file that has lost their names gives all of its own."""

@@ -63,7 +63,7 @@ class Detection(Criterion):
 
     def is_identical(self, answer: _Found, reference: _Found) -> bool:
         """Boxes with close scores swap places, and the doubtful ones hold noise that nobody reads."""
-        return _has_twins(answer.boxes, reference.boxes) and _has_twins(reference.boxes, answer.boxes)
+        return _has_copies(answer.boxes, reference.boxes) and _has_copies(reference.boxes, answer.boxes)
 
     def score(self, answer: _Found, reference: _Found, label: Any, item: int) -> _Picture:
         return _Picture(answer.boxes, _truth(label, reference, item), *_match(answer.boxes, reference.boxes))
@@ -83,8 +83,8 @@ class Detection(Criterion):
                 "lost": ", ".join(map(self.class_name, got.lost)),
                 "added": ", ".join(map(self.class_name, got.added)),
                 "loss": len(got.lost + got.added),
-                "reference_boxes": _drawn(want.found),
-                "boxes": _drawn(got.found),
+                "reference_boxes": _boxes_to_draw(want.found),
+                "boxes": _boxes_to_draw(got.found),
             }
             for index, (got, want) in enumerate(zip(ours, theirs, strict=True))
             if got.lost or got.added
@@ -137,17 +137,17 @@ def _match(ours: Boxes, theirs: Boxes) -> tuple[list[int], list[int], list[int]]
     return [int(theirs.classes[column]) for _, column in pairs], alone(theirs, 1), alone(ours, 0)
 
 
-def _has_twins(side: Boxes, other: Boxes) -> bool:
+def _has_copies(side: Boxes, other: Boxes) -> bool:
     """Say whether each box that counts has a copy of its own on the other side."""
     from scipy.optimize import linear_sum_assignment
 
     side = side.where(side.scores >= _PARTNER)
-    twins = (np.abs(side.corners[:, None] - other.corners) <= _ROUNDING).all(-1)
-    twins &= (np.abs(side.scores[:, None] - other.scores) <= _ROUNDING) & (side.classes[:, None] == other.classes)
-    return bool(twins[linear_sum_assignment(twins, maximize=True)].sum() == len(side.scores))
+    copies = (np.abs(side.corners[:, None] - other.corners) <= _ROUNDING).all(-1)
+    copies &= (np.abs(side.scores[:, None] - other.scores) <= _ROUNDING) & (side.classes[:, None] == other.classes)
+    return bool(copies[linear_sum_assignment(copies, maximize=True)].sum() == len(side.scores))
 
 
-def _drawn(found: Boxes) -> list[list[float]]:
+def _boxes_to_draw(found: Boxes) -> list[list[float]]:
     return found.corners[found.scores >= _CONFIDENT].astype(float).round(3).tolist()
 
 

@@ -118,7 +118,7 @@ class Segmentation(Criterion):
         ]
 
     def blind_spot(self, theirs: Scores) -> str:
-        counts = [(number, x) for item in _as_labelled(theirs) for number, x in item.items()]
+        counts = [(number, x) for item in _counts_by_class(theirs) for number, x in item.items()]
         if len({number for number, x in counts if x.answered}) < 2:
             return "the reference gives every pixel the same class"
         if len({number for number, x in counts if x.labelled}) < 2:
@@ -133,7 +133,7 @@ def _counts(got: torch.Tensor, truth: torch.Tensor) -> dict[int, _Pixels]:
     return {number: _Pixels(*row) for number, row in enumerate(zip(*columns, strict=True)) if any(row)}
 
 
-def _as_labelled(overlaps: Scores) -> list[dict[int, _Pixels]]:
+def _counts_by_class(overlaps: Scores) -> list[dict[int, _Pixels]]:
     """White is the foreground only if all the masks are black and white. Otherwise it marks ignored pixels."""
     black_and_white = all(x.with_white is not None for x in overlaps)
     return [x.with_white if black_and_white else x.counts for x in overlaps]
@@ -141,7 +141,7 @@ def _as_labelled(overlaps: Scores) -> list[dict[int, _Pixels]]:
 
 def _tables(ours: Scores, theirs: Scores) -> np.ndarray:
     """Return the pixel counts as [ours or theirs, item, class, intersection or union]."""
-    sides = _as_labelled(ours), _as_labelled(theirs)
+    sides = _counts_by_class(ours), _counts_by_class(theirs)
     classes = 1 + max((number for side in sides for counts in side for number in counts), default=0)
     tables = np.zeros((2, len(ours), classes, 2), np.int64)
     for side, items in enumerate(sides):
