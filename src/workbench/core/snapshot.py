@@ -104,7 +104,7 @@ def duplicate(
                 tensor_copy.data = tensor_copy.data.to(device)
         return tensor_copy
 
-    class Writer(_Pickler):
+    class CopyingPickler(_Pickler):
         def persistent_id(self, item: Any) -> int | None:
             if isinstance(item, torch.Tensor):
                 kept.append(copied(item))
@@ -123,7 +123,7 @@ def duplicate(
     buffer = io.BytesIO()
     try:
         with _user_code_by_value():
-            Writer(buffer).dump(value)
+            CopyingPickler(buffer).dump(value)
     except Exception as error:
         raise WorkbenchError(f"The model cannot be copied: {one_line(error)}") from error
     duplicated = Reader(io.BytesIO(buffer.getvalue())).load()
@@ -211,11 +211,11 @@ def write(value: Any, folder: Path, to_import: Sequence[str] = ()) -> set[str]:
     classes: set[type] = set()
     on_gpu: list[torch.Tensor] = []
 
-    class Writer(_Pickler):
+    class SnapshotPickler(_Pickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, DiskList):
                 os.link(item.path, folder / (name := uuid.uuid4().hex))
-                return _open_spool, (name, item.offsets)
+                return _open_disk_list, (name, item.offsets)
             if isinstance(item, type):
                 classes.update(base for base in item.__mro__ if not is_user_module(base.__module__))
             elif isinstance(item, torch.Tensor) and item.is_cuda:
@@ -228,7 +228,7 @@ def write(value: Any, folder: Path, to_import: Sequence[str] = ()) -> set[str]:
             patching = [_Call(setattr, cls, *patch) for cls in modules for patch in patches(cls).items()]
             return list, (patching + [_Call(_note_gpu_origin, tensor) for tensor in on_gpu],)
 
-    pickler: Any = types.SimpleNamespace(Pickler=Writer, __name__="cloudpickle")
+    pickler: Any = types.SimpleNamespace(Pickler=SnapshotPickler, __name__="cloudpickle")
     imports = [_Call(importlib.import_module, name) for name in to_import]
     with files.for_torch(folder / "value") as file, without_checksums():
         torch.save((imports, value, Afterwards()), file, pickle_module=pickler, pickle_protocol=4)
@@ -240,5 +240,5 @@ def read(folder: Path, *, mapped: bool = True) -> Any:
     return torch.load(folder / "value", map_location="cpu", mmap=mapped, weights_only=False)[1]
 
 
-def _open_spool(name: str, offsets: list[int]) -> DiskList:
+def _open_disk_list(name: str, offsets: list[int]) -> DiskList:
     return DiskList.from_file(_being_read.get() / name, offsets)
