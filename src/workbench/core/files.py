@@ -19,6 +19,10 @@ PathLike = str | os.PathLike[str]
 PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
 
 
+class FilePath(str):
+    """The path of an item's file. Only this is ever opened for display, and never a text that reads like a path."""
+
+
 def existing(given: PathLike) -> Path:
     """Return the path of a folder, or of a file that really has content, and raise for anything else."""
     path = Path(given).expanduser().absolute()

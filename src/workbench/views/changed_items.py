@@ -9,7 +9,6 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageOps
 
 from workbench.core import files
-from workbench.inputs.datasets.base import FilePath
 from workbench.reports.result import Result
 from workbench.views import outlines, style
 
@@ -51,7 +50,7 @@ def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
 def _thumbnail(row: dict[str, Any]) -> str:
     """Empty for a text. Boxes are drawn on a blank if their picture is not a file, or is gone."""
     picture = None
-    if isinstance(row["input"], FilePath):
+    if isinstance(row["input"], files.FilePath):
         with suppress(OSError, ValueError), Image.open(row["input"], formats=files.PICTURE_FORMATS) as opened:
             picture = ImageOps.contain(ImageOps.exif_transpose(opened).convert("RGB"), (_SIDE, _SIDE))
     if picture is None:

@@ -9,10 +9,6 @@ from workbench.core.tasks import DataNeeds, task_named
 from workbench.loaders.model import Model
 
 
-class FilePath(str):
-    """The path of an item's file. Only this is ever opened for display, and never a text that reads like a path."""
-
-
 @dataclass
 class Batch:
     inputs: Any  # as `compare` takes the inputs of one call

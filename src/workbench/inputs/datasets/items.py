@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from workbench.core.errors import InputError, WorkbenchError, one_line
+from workbench.core.files import FilePath
 from workbench.core.tasks import DataNeeds
 from workbench.inputs import reading
 from workbench.inputs.datasets import masks
-from workbench.inputs.datasets.base import Batch, Dataset, FilePath, fixed_batch_size
+from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.labels import Classes
 from workbench.loaders.model import Model
 from workbench.loaders.tasks import transformers_config
