@@ -12,7 +12,7 @@ from workbench.core.environment import versions
 
 
 def examine() -> Iterator[str]:
-    """The lines of the diagnosis, as they become known."""
+    """Yield the lines of the diagnosis as they become known."""
     yield ", ".join(f"{name} {version}" for name, version in versions().items())
     yield f"cache: {cache.folder()}, {cache.used() / 1e6:,.1f} MB of {cache.limit() / 1e6:,.0f} MB"
     model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()).eval(), torch.randn(2, 4)

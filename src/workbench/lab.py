@@ -11,12 +11,11 @@ _PACKAGE = Path(__file__).parent
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Files that are there already are left alone. Returns those among them that differ from the package's."""
+    """Copy the files that are missing. Return those that were there already and differ from the package's."""
     source = _PACKAGE / "lab_files" if (_PACKAGE / "lab_files").is_dir() else _PACKAGE.parent.parent  # a checkout
     edited = []
-    for file in (
-        file for part in ("notebooks", "data") for file in sorted((source / part).iterdir()) if file.is_file()
-    ):
+    entries = [entry for part in ("notebooks", "data") for entry in sorted((source / part).iterdir())]
+    for file in filter(Path.is_file, entries):
         target = folder / file.relative_to(source)
         try:
             if not os.path.lexists(target):
@@ -30,7 +29,7 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 
 def command(folder: Path) -> list[str]:
-    """JupyterLab on the first notebook: on loopback, with its token on, and with no calls home."""
+    """Return the command that opens the first notebook, on loopback, with a token and without update checks."""
     settings = [
         "--ip=127.0.0.1",
         f"--ServerApp.root_dir={folder}",
@@ -39,4 +38,6 @@ def command(folder: Path) -> list[str]:
     settings += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     server = {"websocket_max_message_size": 2**31 - 1}  # an upload is one message
     settings += [f"--ServerApp.tornado_settings={server}"]
-    return [sys.executable, "-m", "jupyterlab", *settings, *["--allow-root"] * (os.geteuid() == 0)]
+    if os.geteuid() == 0:
+        settings.append("--allow-root")
+    return [sys.executable, "-m", "jupyterlab", *settings]

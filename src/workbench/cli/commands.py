@@ -12,15 +12,15 @@ from workbench.core import sources
 _FILES_READ = ("model", "inputs", "prompts", "weights", "more_inputs", "reference", "calibration")
 
 
-def _get_ready() -> None:
-    """Before this process imports torch, so that the fork server can do the same on another core."""
+def _start_fork_server() -> None:
+    """Start the fork server before this process imports torch, so that both import it at once."""
     from workbench.workers import forkserver
 
     forkserver.get_ready("workbench.comparison.trial")
 
 
 def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str, ...]) -> None:
-    """Before the work, which would otherwise be lost."""
+    """Check the paths to save to before the work starts, so that it cannot be lost."""
     from workbench.reports.outline import file_type
 
     for path in arguments.out:
@@ -48,7 +48,7 @@ def _slowdown(arguments: argparse.Namespace) -> dict[str, float]:
 
 def compare(arguments: argparse.Namespace) -> int:
     """Check and time a model on backends and precisions."""
-    _get_ready()
+    _start_fork_server()
     from workbench.reports import diff as diffs
     from workbench.reports.report import SUFFIXES
     from workbench.views import documents, outlines, tables
@@ -58,10 +58,8 @@ def compare(arguments: argparse.Namespace) -> int:
     if arguments.baseline is not None:
         baseline = diffs.as_report(arguments.baseline)
         diffs.check_max_slowdown(arguments.max_slowdown or 0)
-        backends, precisions = (
-            backends or baseline.named_backends or None,
-            precisions or baseline.named_precisions or None,
-        )
+        backends = backends or baseline.named_backends or None
+        precisions = precisions or baseline.named_precisions or None
     elif arguments.max_slowdown is not None:
         raise wb.WorkbenchError("--max-slowdown needs a report to compare with: give --baseline.")
     model, inputs, settings = request(arguments)
@@ -92,7 +90,7 @@ def diff(arguments: argparse.Namespace) -> int:
 
 def tune(arguments: argparse.Namespace) -> int:
     """Search for the most items a second within a p99 budget."""
-    _get_ready()
+    _start_fork_server()
     from workbench.reports.outline import MEASUREMENT_SUFFIXES
 
     _check_outputs(arguments, "tuning", MEASUREMENT_SUFFIXES)
@@ -107,7 +105,7 @@ def tune(arguments: argparse.Namespace) -> int:
 
 def profile(arguments: argparse.Namespace) -> int:
     """Give the time of each layer."""
-    _get_ready()
+    _start_fork_server()
     from workbench.reports.outline import MEASUREMENT_SUFFIXES
 
     _check_outputs(arguments, "profile", MEASUREMENT_SUFFIXES)
@@ -120,7 +118,7 @@ def profile(arguments: argparse.Namespace) -> int:
 
 def bundle(arguments: argparse.Namespace) -> int:
     """Check one engine, and write it with its settings, test vectors and a script that checks them."""
-    _get_ready()
+    _start_fork_server()
     from workbench.diagnosis.explain import first_trial
     from workbench.shipping.bundle import save
 
@@ -134,7 +132,7 @@ def bundle(arguments: argparse.Namespace) -> int:
 
 def explain(arguments: argparse.Namespace) -> int:
     """Name the layer at which a model goes wrong, the cause and a remedy."""
-    _get_ready()
+    _start_fork_server()
     model, inputs, settings = request(arguments)
     call = model, inputs, arguments.backend, arguments.precision
     why = wb.explain(*call, **settings)

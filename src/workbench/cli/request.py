@@ -46,7 +46,7 @@ def model_arguments() -> argparse.ArgumentParser:
 
 
 def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
-    """The model, its inputs and the settings."""
+    """Return the model, its inputs and the settings."""
     from workbench.workloads.settings import settings_among
 
     model, inputs, settings = wb.load(arguments.model), arguments.inputs, settings_among(vars(arguments))

@@ -20,6 +20,7 @@ HOMES = {
     "report_document": "workbench.views.documents.report_document",
     "report_figure": "workbench.views.report_figures.report_figure",
     "report_outline": "workbench.views.tables.report_outline",
+    "report_page": "workbench.views.page.report_page",
     "result_figure": "workbench.views.output_figures.result_figure",
     "suite_figure": "workbench.views.suite_figures.matrix_figure",
     "tuning_figure": "workbench.views.shipping_figures.tuning_figure",

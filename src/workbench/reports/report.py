@@ -199,9 +199,7 @@ class Report(Outlined):
             for result in self
         ]
         table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32", "raised_to_8_bits", *later])
-        return table.join(
-            pd.DataFrame(metrics).rename(columns=lambda name: f"{name}_metric" if name in table else name)
-        )
+        return table.join(pd.DataFrame(metrics), rsuffix="_metric")
 
     def outline(self) -> Outline:
         return late.report_outline(self)
@@ -215,7 +213,9 @@ class Report(Outlined):
         inputs = sources.files_of(self.arguments[0]) if self.arguments else []
         sources.protect(self.made_from + inputs, [Path(path).expanduser()])
         suffix = file_type(path, "report", SUFFIXES)
-        return write(path, report_file.to_json(self) if suffix == ".json" else late.report_document(self, suffix))
+        if suffix == ".json":
+            return write(path, report_file.to_json(self))
+        return write(path, late.report_page(self) if suffix == ".html" else late.report_document(self, suffix))
 
 
 def load_report(path: files.PathLike) -> Any:

@@ -33,9 +33,7 @@ def between(before: Result, after: Result, max_slowdown: float, *, same_shapes: 
             note = "The CPU was busy with other programs during a timing, so only a larger slowdown would show."
     else:
         old, new, limit = before.samples_ms, after.samples_ms, _DRIFT * limit
-        note = (
-            f"A report of format 1 does not record the machine's speed, so a slowdown counts only beyond {limit:.2g}x."
-        )
+        note = f"A report of format 1 lacks the machine's speed, so a slowdown counts only beyond {limit:.2g}x."
     if raw <= limit or latency.interval(new)[0] <= limit * latency.interval(old)[1]:
         noise = ", within the noise" if raw > 1 + max_slowdown else ""
         return SpeedChange(f"{raw:.2f}x the time{noise}", note=note)

@@ -25,12 +25,12 @@ def _pixels(pictures: np.ndarray) -> torch.Tensor:
 
 
 def unseen(count: int) -> torch.Tensor:
-    """A batch for the classifier."""
+    """Return a batch of digits that the classifier was not trained on."""
     return _pixels(_digits()[0][_TRAINED_ON:][:count])
 
 
 def classifier() -> nn.Module:
-    """Trained on the spot, in a few seconds."""
+    """Train the classifier, which takes a few seconds."""
     pictures, numbers = (x[:_TRAINED_ON] for x in _digits())
     pixels, labels = _pixels(pictures), torch.from_numpy(numbers)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -60,7 +60,7 @@ class WithShifts(nn.Module):
 
 
 def write_table(folder: PathLike) -> Path:
-    """The other digits as PNG files, and the CSV file that lists them with their labels."""
+    """Write the unseen digits as PNG files, and a CSV file that lists them with their labels."""
     table = Path(folder) / "digits.csv"
     table.parent.mkdir(parents=True, exist_ok=True)
     rows = [("picture", "label")]

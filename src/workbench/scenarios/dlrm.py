@@ -39,7 +39,7 @@ def _mlp(widths: Sequence[int], last: nn.Module) -> nn.Sequential:
 
 
 class DLRM(nn.Module):
-    """The defaults are the sizes of Tencent Forward's test model. The weights are seeded, and feel the embeddings."""
+    """The default sizes are those of Tencent Forward's test model. The seeded weights let the embeddings matter."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class DLRM(nn.Module):
         self.eval()
 
     def features(self, dense: torch.Tensor, offsets: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
-        """[batch, 1 + tables, width]: the dense features' vector, then each bag's."""
+        """Return the dense features' vector and then each bag's, in the shape [batch, 1 + tables, width]."""
         vectors = [self.bot_l(dense)]
         for index, table in enumerate(self.emb_l):
             vectors.append(table(indices[index], offsets[index]))
@@ -78,7 +78,7 @@ class DLRM(nn.Module):
 
 
 def realistic() -> DLRM:
-    """26 tables with a million rows in all, and 13 dense features, as for the Criteo click logs."""
+    """Make a model of 26 tables with a million rows in all, and 13 dense features, as for the Criteo click logs."""
     shares = np.geomspace(1, 1e4, 26)
     rows = np.maximum(4, shares / shares.sum() * 1e6).astype(int)
     rows[-1] += 1_000_000 - rows.sum()
@@ -96,7 +96,7 @@ def _together(dense: torch.Tensor, tables: list[tuple[torch.Tensor, torch.Tensor
 
 
 def batch(dense: Any, lists: Sequence[Sequence[Sequence[int]]]) -> Batch:
-    """The model's inputs, from rows of dense features and, for each table, one list of ids for each row."""
+    """Make the model's inputs from rows of dense features and, for each table, one list of ids for each row."""
     return _together(torch.as_tensor(dense, dtype=torch.float32), [bags(table) for table in lists])
 
 
@@ -136,7 +136,7 @@ def interactions_figure(model: DLRM, inputs: Batch, row: int = 0) -> go.Figure:
 
 
 def rates(engine: Any, batches: Sequence[Batch]) -> dict[int, float]:
-    """Rows a second at each batch size. The curve ends once a call takes a second."""
+    """Measure rows a second at each batch size. The curve ends once a call takes a second."""
     found, device = {}, engine.device
     for dense, offsets, indices in sorted(batches, key=lambda inputs: len(inputs[0])):
         progress.step(f"timing a batch of {len(dense)}")
@@ -151,7 +151,7 @@ def rates(engine: Any, batches: Sequence[Batch]) -> dict[int, float]:
 def throughput(
     model: Any, batches: Sequence[Batch], backends: Sequence[str], precision: str = "fp32", device: str = "cpu"
 ) -> Any:
-    """Rows a second at each batch size, from one build for each backend."""
+    """Measure rows a second at each batch size, with one build for each backend."""
     import pandas as pd
 
     table: dict[str, dict[int, float]] = {}
@@ -166,7 +166,8 @@ def throughput(
 
 
 def throughput_figure(table: Any, precision: str = "") -> go.Figure:
-    figure = style.panels([f"How does throughput grow with the batch{f', at {precision}' * bool(precision)}?"])
+    at_precision = f", at {precision}" if precision else ""
+    figure = style.panels([f"How does throughput grow with the batch{at_precision}?"])
     for backend in table:
         figure.add_trace(go.Scatter(x=table.index, y=table[backend], name=style.plain(backend), showlegend=True))
     figure.update_layout(margin_b=90)

@@ -11,6 +11,7 @@ from workbench.core import progress
 from workbench.core.errors import WorkbenchError
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
+from workbench.reports.wording import qualified
 from workbench.scenarios import dlrm
 from workbench.views import panel
 from workbench.views.explorer import Explorer
@@ -61,5 +62,4 @@ class ThroughputExplorer(Explorer):
 
 
 def _name(result: Result) -> str:
-    remarks = [result.status] * (result.status != "agrees") + [result.caveat] * bool(result.caveat)
-    return result.name + f" ({'; '.join(remarks)})" * bool(remarks)
+    return qualified(result.name, "" if result.status == "agrees" else result.status, result.caveat)

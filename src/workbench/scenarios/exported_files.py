@@ -45,7 +45,7 @@ def original() -> nn.Module:
 
 
 def photographs() -> torch.Tensor:
-    """Three of scikit-image's, as RGB in 0..1."""
+    """Return three of scikit-image's photographs, as RGB in 0..1."""
     small = [transform.resize(picture, (32, 32)) for picture in (data.chelsea(), data.coffee(), data.rocket())]
     return torch.stack([torch.from_numpy(picture) for picture in small]).permute(0, 3, 1, 2).float().contiguous()
 
@@ -57,12 +57,12 @@ def _traced(model: nn.Module, example: torch.Tensor, path: PathLike) -> Path:
 
 
 def with_opencv_inputs(model: nn.Module, path: PathLike) -> Path:
-    """The file takes BGR pixels in 0..255."""
+    """Write a file that takes BGR pixels in 0..255."""
     return _traced(nn.Sequential(_FromOpenCV(), model), 255 * photographs(), path)
 
 
 def with_stale_layer(model: nn.Module, path: PathLike, layer: str = "body") -> Path:
-    """One layer is from another checkpoint, and the file ends with a softmax."""
+    """Write a file that has one layer from another checkpoint, and ends with a softmax."""
     other = copy.deepcopy(model)
     weight = other.get_parameter(f"{layer}.weight").data
     weight += 0.2 * weight.std() * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
@@ -70,5 +70,5 @@ def with_stale_layer(model: nn.Module, path: PathLike, layer: str = "body") -> P
 
 
 def with_frozen_branch(model: nn.Module, path: PathLike) -> Path:
-    """Traced on bright pictures."""
+    """Write a file that was traced on bright pictures, and so never brightens a dark one."""
     return _traced(model, photographs(), path)

@@ -32,19 +32,19 @@ def _network(middle: nn.Module, name: str, width: int) -> tuple[nn.Sequential, t
 
 
 def loud_signal() -> tuple[nn.Module, torch.Tensor]:
-    """A hand-written RMS norm, on a signal in the hundreds."""
+    """Return a model with a hand-written RMS norm, and a signal in the hundreds."""
     model, x = _network(RmsNorm(), "norm", 64)
     return model, 600 * x
 
 
 def silent_frame() -> tuple[nn.Module, torch.Tensor]:
-    """A level in decibels, with a small constant that keeps the logarithm of silence finite."""
+    """Return a model that takes decibels, with a small constant that keeps the logarithm of silence finite."""
     model, x = _network(Decibels(), "level", 8)
     return model, 1000 * x[:8]
 
 
 def outlier_channel() -> tuple[nn.Module, torch.Tensor]:
-    """A layer norm with one huge channel that the next layer ignores, as trained transformers have."""
+    """Return a model whose layer norm has one huge, ignored channel, as trained transformers do."""
     norm = nn.LayerNorm(512)
     model, x = _network(norm, "norm", 512)
     with torch.no_grad():

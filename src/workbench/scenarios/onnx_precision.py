@@ -41,12 +41,12 @@ def _photograph(name: str) -> Image.Image:
 
 
 def photograph_batch(model: Any) -> torch.Tensor:
-    """Four photographs, preprocessed for `model`."""
+    """Return four photographs, preprocessed for `model`."""
     return pictures(map(_photograph, _TEST), model)
 
 
 def calibration_batches(model: Any) -> list[torch.Tensor]:
-    """Six other photographs, each as a batch of four views: whole, mirrored, and two close-ups."""
+    """Return six other photographs, each as a batch of four views: whole, mirrored, and two close-ups."""
 
     def views(picture: Image.Image) -> list[Image.Image]:
         width, height = picture.size
@@ -66,7 +66,7 @@ def photographs_figure() -> go.Figure:
 
 
 def answers_figure(result: Any) -> go.Figure:
-    """For each photograph, the reference's three likeliest ImageNet classes, and the backend's belief in them."""
+    """Draw the reference's three likeliest classes for each photograph, and the backend's probabilities."""
     from timm.data import ImageNetInfo
 
     classes, figure = ImageNetInfo(), style.panels([Path(name).stem for name in _TEST], height=320)

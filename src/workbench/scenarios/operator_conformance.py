@@ -26,7 +26,7 @@ def _binary(name: str, operator: str, left: torch.Tensor, right: torch.Tensor | 
 
 
 def _on_sizes(name: str, operator: str, minus: int, shapes: Sequence[Shape]) -> Check:
-    """x + operator(x.shape[0] - minus, x.shape[1]), built once for all the shapes."""
+    """Check `x + operator(x.shape[0] - minus, x.shape[1])`, built once for all the shapes."""
     text = f"""graph(%x : Tensor):
   %zero : int = prim::Constant[value=0]()
   %one : int = prim::Constant[value=1]()
@@ -43,7 +43,7 @@ def _on_sizes(name: str, operator: str, minus: int, shapes: Sequence[Shape]) -> 
 
 
 def original_checks(seed: int = 0) -> list[Check]:
-    """All 44. Those on sizes run at their min, opt and max shapes."""
+    """Return all 44 checks. Those on sizes run at their smallest, usual and largest shapes."""
     generator, checks = torch.Generator().manual_seed(seed), []
 
     def draw(shape: Shape) -> torch.Tensor:
@@ -72,7 +72,10 @@ def original_checks(seed: int = 0) -> list[Check]:
 
 
 def stronger_checks() -> list[Check]:
-    """10 // 4 and 12 // 5 are both 2, so a built-in size would pass; and 14 / 2 is 7 however it is rounded."""
+    """Return checks for faults that the original ones miss.
+
+    10 // 4 and 12 // 5 are both 2, so a frozen size would pass there, and 14 / 2 is 7 however it is rounded.
+    """
     return [
         _on_sizes("size_floordiv_12x4", "floordiv", 0, [(10, 4), (12, 4), (12, 5)]),
         _on_sizes("size_round_to_zero_floordiv_12x4", "__round_to_zero_floordiv", 0, [(10, 4), (12, 4), (12, 5)]),

@@ -14,6 +14,7 @@ from workbench.comparison import timing
 from workbench.comparison.build import build
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.inputs import columns
+from workbench.reports.wording import qualified
 from workbench.views import style
 
 __all__ = [
@@ -29,14 +30,14 @@ __all__ = [
 
 
 def linear_layer() -> nn.Linear:
-    """Three inputs, two outputs and no bias, after the test of CMS's PyTorch interface."""
+    """Make a layer with three inputs, two outputs and no bias, after the test of CMS's PyTorch interface."""
     layer = nn.utils.skip_init(nn.Linear, 3, 2, bias=False)
     layer.weight.data = torch.tensor([[-0.1, 0.2, 2.0], [0.1, -2.3, 4.0]])
     return layer.eval()
 
 
 def engine_for(model: Any, inputs: Any, backend: str, precision: str, device: str) -> Any:
-    """If the choice cannot work, say why, and go on with plain torch."""
+    """Build an engine. If the choice cannot work, say why and use plain torch."""
     try:
         return build(model, inputs, backend, precision, device=device)
     except (Unsupported, Unavailable) as error:
@@ -46,16 +47,16 @@ def engine_for(model: Any, inputs: Any, backend: str, precision: str, device: st
 
 
 def copies(engine: Any) -> dict[str, str]:
-    """What the engine's last `run_into` did with each buffer."""
-    return {name: _fate(name, engine.copied) for name in ("input", "out")}
+    """Say what the engine's last `run_into` did with each buffer."""
+    return {name: _copied_or_not(name, engine.copied) for name in ("input", "out")}
 
 
-def _fate(name: str, copied: Sequence[str]) -> str:
+def _copied_or_not(name: str, copied: Sequence[str]) -> str:
     return "copied" if name in copied else "read in place"
 
 
 def layout_figure(view: torch.Tensor) -> go.Figure:
-    """A matrix in memory order and in logical order. An element has the same colour in both."""
+    """Draw a matrix in memory order and in logical order. An element has the same colour in both."""
     rows, width = view.shape
     address = torch.arange(rows)[:, None] * view.stride(0) + torch.arange(width) * view.stride(1)
     span = int(address.max()) + 1
@@ -95,7 +96,7 @@ def layout_figure(view: torch.Tensor) -> go.Figure:
 
 
 def matrices_figure(matrices: dict[str, torch.Tensor]) -> go.Figure:
-    """Small matrices side by side, on one colour scale."""
+    """Draw small matrices side by side, on one colour scale."""
     figure = style.panels(list(matrices), height=270)
     arrays = [matrix.detach().cpu().float().numpy() for matrix in matrices.values()]
     peak = max(float(np.abs(np.nan_to_num(array)).max()) for array in arrays)
@@ -109,14 +110,14 @@ def matrices_figure(matrices: dict[str, torch.Tensor]) -> go.Figure:
 
 
 def outputs_figure(result: Any) -> go.Figure:
-    title = f"{result.name}: input {_fate('input', result.copied or ())}, output copied"
+    title = f"{result.name}: input {_copied_or_not('input', result.copied or ())}, output copied"
     return matrices_figure({"reference": result.references[0], title: result.outputs})
 
 
 def copy_costs(
     model: Any, backend: str, precision: str, device: str, rows: Sequence[int] = (10, 1000, 100_000, 1_000_000)
 ) -> Any:
-    """Milliseconds for one engine on contiguous rows and on padded columns, and for the copy alone."""
+    """Time one engine on contiguous rows and on padded columns, and time the copy alone, in milliseconds."""
     import pandas as pd
 
     generator = torch.Generator().manual_seed(0)
@@ -128,7 +129,7 @@ def copy_costs(
         packed = view.contiguous()
         calls = [lambda x=packed: engine(x), lambda x=view: engine(x), view.contiguous]
         table.append([statistics.median(samples) for samples in timing.measure(calls, device)])  # type: ignore[arg-type]
-    ran = f"{backend} {precision}" + f" ({engine.ran_as.caveat})" * bool(engine.ran_as.caveat)
+    ran = qualified(f"{backend} {precision}", engine.ran_as.caveat)
     names = [f"{ran}, contiguous rows", f"{ran}, padded columns", "the copy alone"]
     return pd.DataFrame(table, index=pd.Index(rows, name="rows"), columns=names)
 

@@ -44,7 +44,7 @@ class _Network(nn.Module):
 
 
 def train(seed: int = 0) -> nn.Module:
-    """A network that gets all 8 right. Training stops early, before the logits grow into the hundreds."""
+    """Train a network until it gets all 8 right, and stop before the logits grow into the hundreds."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         network, inputs = _Network(), graph(pieces())

@@ -27,18 +27,18 @@ Graph = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def pieces() -> torch.Tensor:
-    """Positions: [8 pieces, 4 cubes, 3]."""
+    """Return the positions, in the shape [8 pieces, 4 cubes, 3]."""
     return torch.tensor([[[float(digit) for digit in cube] for cube in piece] for piece in _PIECES.values()])
 
 
 def graph(positions: torch.Tensor) -> Graph:
-    """Node features, positions, edges and each node's piece, for positions of shape [pieces, cubes, 3]."""
+    """Turn positions of shape [pieces, cubes, 3] into node features, positions, edges and each node's piece."""
     batch, points = torch.arange(len(positions)).repeat_interleave(positions.shape[1]), positions.flatten(0, 1)
     return torch.ones(len(points), 1), points, radius_graph(points, RADIUS, batch), batch
 
 
 def moved(positions: torch.Tensor, seed: int) -> torch.Tensor:
-    """Each piece under a random rotation and translation of its own."""
+    """Give each piece a random rotation and translation of its own."""
     random = np.random.default_rng(seed)
     turns = Rotation.from_quat(random.normal(size=(len(positions), 4))).as_matrix()
     return (
@@ -47,7 +47,7 @@ def moved(positions: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def pieces_figure(positions: torch.Tensor, logits: torch.Tensor | None = None) -> go.Figure:
-    """The pieces with their edges. With logits, each title adds the prediction; orange is another label."""
+    """Draw the pieces. With logits, each title adds the prediction, and a wrong one is orange."""
     answers = LABELS if logits is None else [LABELS[index] for index in logits.argmax(1)]
     titles = [label if logits is None else f"{label} → {answer}" for label, answer in zip(LABELS, answers, strict=True)]
     # One scene for all: a browser allows only a few WebGL contexts.
@@ -75,7 +75,7 @@ def pieces_figure(positions: torch.Tensor, logits: torch.Tensor | None = None) -
 
 
 def logits_figure(logits: Any, title: str = "the largest of each row should lie on the diagonal") -> go.Figure:
-    """Takes logits, or a result that holds them."""
+    """Draw the logits, which may be given as a result that holds them."""
     values = (logits if isinstance(logits, torch.Tensor) else logits.outputs).detach().cpu().float().numpy()
     figure = style.panels([f"Logits: {title}"], height=340)
     figure.add_trace(

@@ -15,6 +15,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.precisions import PRECISIONS
 from workbench.inputs import radius_graph
+from workbench.reports.wording import qualified
 from workbench.scenarios.tetris_pieces import LABELS, RADIUS, graph, logits_figure, pieces
 from workbench.views import panel, style
 
@@ -22,7 +23,7 @@ _VIEW = torch.from_numpy(Rotation.from_euler("zx", [-25, 20], degrees=True).as_m
 
 
 def _drawing(positions: torch.Tensor, expected: list[int], answers: list[int] | None) -> go.Figure:
-    """From one fixed viewpoint, as SVG. Each 3-D redraw would cost one of the browser's few WebGL contexts."""
+    """Draw the pieces flat, since each 3-D redraw would cost one of the browser's few WebGL contexts."""
     figure = style.panels([""], height=380)
     for index, piece in enumerate(positions):
         x, depth, y = ((piece - piece.mean(0)) @ _VIEW.T + torch.tensor([4.4 * (index % 4), 0, -4.6 * (index // 4)])).T
@@ -70,7 +71,7 @@ class Turntable(panel.Panel):
             control.observe(self._redraw, "value")
 
     def build(self) -> None:
-        """First in a worker, which can be cancelled or crash. The kernel then takes that build from the cache."""
+        """Build in a worker, which may be cancelled or crash. The kernel then takes that build from the cache."""
         backend, precision, inputs = self.backend.value, self.precision.value, graph(pieces())
         settings: dict[str, Any] = {"device": self._device, "more_inputs": self._more}
 
@@ -98,10 +99,14 @@ class Turntable(panel.Panel):
             return
         answers, caveat = self.logits.argmax(1).tolist(), engine.ran_as.caveat
         right = sum(answer == label for answer, label in zip(answers, expected, strict=True))
-        text = f"{right} of 8 are right on {engine.backend} {engine.precision}{f' ({caveat})' * bool(caveat)}."
-        self._status.value = panel.paragraph(text + " In a mirror, each chiral piece is the other one." * mirrored)
-        swapped = ["the first two rows should trade places"] * mirrored
-        panel.show(self._figures, _drawing(positions, expected, answers), logits_figure(self.logits, *swapped))
+        text = f"{right} of 8 are right on {qualified(f'{engine.backend} {engine.precision}', caveat)}."
+        if mirrored:
+            text += " In a mirror, each chiral piece is the other one."
+            logits = logits_figure(self.logits, "the first two rows should trade places")
+        else:
+            logits = logits_figure(self.logits)
+        self._status.value = panel.paragraph(text)
+        panel.show(self._figures, _drawing(positions, expected, answers), logits)
 
     def _summary(self) -> str:
         return "" if self.logits is None else self._status.value

@@ -35,8 +35,10 @@ def changed_html(result: Result) -> str:
     if not result.metric or not rows:
         return ""
     title = f"{len(rows):,} of {result.metric.items:,} answers changed on {result.name}"
-    title += f"; the worst {_MOST_SHOWN}" * (len(rows) > _MOST_SHOWN)
-    title += ". The reference's boxes are orange, and this result's blue" * ("boxes" in rows[0])
+    if len(rows) > _MOST_SHOWN:
+        title += f"; the worst {_MOST_SHOWN}"
+    if "boxes" in rows[0]:
+        title += ". The reference's boxes are orange, and this result's blue"
     return _ITEMS.render(title=title, cards=map(_card, rows[:_MOST_SHOWN]))
 
 
@@ -48,7 +50,7 @@ def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
 
 
 def _thumbnail(row: dict[str, Any]) -> str:
-    """Empty for a text. Boxes are drawn on a blank if their picture is not a file, or is gone."""
+    """Return a PNG in base64, or nothing for a text. Boxes whose picture has no file are drawn on a blank."""
     picture = None
     if isinstance(row["input"], files.FilePath):
         with suppress(OSError, ValueError), Image.open(row["input"], formats=files.PICTURE_FORMATS) as opened:

@@ -31,9 +31,12 @@ def continuations_html(result: Result) -> str:
     if not result.decoding or not (found := result.decoding.continuations):
         return ""
     limit, worst = result.metrics["kl"].max_drop or 1e-5, sorted(found, key=lambda x: -sum(x.kl) / len(x.kl))
-    legend = f"Shading starts at a KL of {limit / 3:.1g}, and is darkest from {10 * limit:.1g}. Once the engine's text "
-    legend += "has parted from the reference's, it is underlined: that alone is no fault."
-    legend += f" These are the worst {_MOST_SHOWN} of {len(found):,} prompts." * (len(found) > _MOST_SHOWN)
+    legend = (
+        f"Shading starts at a KL of {limit / 3:.1g}, and is darkest from {10 * limit:.1g}. "
+        "Once the engine's text has parted from the reference's, it is underlined: that alone is no fault."
+    )
+    if len(found) > _MOST_SHOWN:
+        legend += f" These are the worst {_MOST_SHOWN} of {len(found):,} prompts."
     return _TEXTS.render(name=result.name, legend=legend, rows=[_row(x, limit) for x in worst[:_MOST_SHOWN]])
 
 
@@ -44,4 +47,5 @@ def _row(one: Continuation, limit: float) -> tuple[str, list[Any], list[Any]]:
 
     ours = list(map(shaded, one.own[: one.shared + 1], one.kl))
     ours += [(text, "text-decoration: underline dotted", "") for text in one.own[len(ours) :]]
-    return "…" * (len(one.prompt) > 200) + one.prompt[-200:], list(map(shaded, one.reference, one.kl)), ours
+    prompt = f"…{one.prompt[-200:]}" if len(one.prompt) > 200 else one.prompt
+    return prompt, list(map(shaded, one.reference, one.kl)), ours

@@ -28,23 +28,19 @@ def _kl_axis(figure: go.Figure, values: list[float], **panel: int) -> tuple[floa
 
 
 def add_speed_against_kl(figure: go.Figure, report: Report) -> None:
-    """In the second panel. A marker's area shows the engine's size."""
+    """Draw speed against KL in the second panel. A marker's area shows the engine's size."""
     timed = [x for x in report if x.tokens_per_s and x.status in _SHADES]
     if not timed:
         style.message(figure, "nothing was both checked and timed", row=2)
         return
-    points = [
-        (x.tokens_per_s or 1, _drawn(x.metrics["kl"].value), x.name + f", {x.size_mb or 0:,.3g} MB" * bool(x.size_mb))
-        for x in timed
-    ]
+    names = [f"{x.name}, {x.size_mb:,.4g} MB" if x.size_mb else x.name for x in timed]
+    points = [(x.tokens_per_s or 1, _drawn(x.metrics["kl"].value), name) for x, name in zip(timed, names, strict=True)]
     column = style.latency_axis(figure, [speed for speed, _, _ in points], room=1.0)
     figure.update_xaxes(title="tokens a second (a star is best; area shows size)", row=2)
     low, high = _kl_axis(figure, [kl for _, kl, _ in points], row=2)
     style.name_points(figure, points, column, np.logspace(low, high, 2 * len(timed) + 1)[1::2].tolist())
-    leaders, largest = (
-        [x for name in report.rankings() for x in report.leaders(name)],
-        max(x.size_mb or 0 for x in timed),
-    )
+    leaders = [x for hardware in report.rankings() for x in report.leaders(hardware)]
+    largest = max(x.size_mb or 0 for x in timed)
     for status, shade in _SHADES.items():
         group = [(x, point) for x, point in zip(timed, points, strict=True) if x.status == status]
         marker = {"color": shade, "symbol": ["star" if x in leaders else "circle" for x, _ in group], "opacity": 0.8}

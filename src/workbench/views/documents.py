@@ -1,4 +1,4 @@
-"""The text of a saved report or diff, in each format that is meant to be read."""
+"""The text of a saved report or diff, in the formats that other tools read."""
 
 from dataclasses import replace
 
@@ -6,12 +6,11 @@ from workbench.reports.diff import Diff
 from workbench.reports.outline import Outline
 from workbench.reports.report import Report
 from workbench.reports.sharing import shareable
-from workbench.views import junit, outlines, page, tables
+from workbench.views import junit, outlines, tables
 
 
 def report_document(report: Report, suffix: str) -> str:
-    if suffix == ".html":
-        return page.report_page(report)  # It reads the pictures from their paths before it removes those.
+    """Return JUnit XML, Markdown or CSV. Unlike the page of `views/page.py`, these need no torch."""
     shared = shareable(report)
     if suffix == ".xml":
         return junit.as_xml([junit.report_suite(shared)])

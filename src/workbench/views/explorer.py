@@ -22,7 +22,7 @@ from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.precisions import OFFERED, precision_name
 from workbench.diagnosis.explain import can_explain
 from workbench.diagnosis.repair import can_repair
-from workbench.inputs.prompting import Prompts, prompts
+from workbench.inputs.prompting import is_for_decoding, prompts
 from workbench.loaders import load
 from workbench.reports.diff import as_report
 from workbench.reports.report import Report
@@ -37,7 +37,7 @@ from workbench.views.source_picker import SourcePicker
 
 
 class Explorer(panel.Panel):
-    """Takes `compare`'s arguments; `backends` and `precisions` say what Run all runs.
+    """A widget that takes `compare`'s arguments. `backends` and `precisions` say what Run all runs.
 
     backend, precision, device: where the pickers start.
     figure: `result -> Plotly figure`, drawn above the standard figures.
@@ -87,7 +87,7 @@ class Explorer(panel.Panel):
         self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
         self._loaded, self._view = self.sources.state, ExplorerView(figure)
         self._lay_out(
-            *[self.sources] * choose,
+            *([self.sources] if choose else []),
             self._view.answer,
             panel.row(self.backend, self.precision, self.device),
             panel.row(self.run_button, self.run_all_button, self.cancel_button, self._bar, self._step),
@@ -109,7 +109,7 @@ class Explorer(panel.Panel):
 
     @property
     def result(self) -> Result | None:
-        """For the pickers' choice, if it has been run."""
+        """The result for the pickers' choice, if it has been run."""
         return next((x for x in self.report or () if (x.backend.lower(), x.variant) == self._key[:2]), None)
 
     @property
@@ -117,7 +117,7 @@ class Explorer(panel.Panel):
         return self.backend.value, self.precision.value, self.device.value
 
     def load(self) -> None:
-        """Take what the boxes name."""
+        """Load the model and data that the boxes name."""
         self._start(self._load_sources)
 
     def run(self) -> None:
@@ -133,7 +133,7 @@ class Explorer(panel.Panel):
         self._start(functools.partial(self._if_current, self._session.repair, self._key, self.time_limit.value))
 
     def tune(self) -> None:
-        """Among the backends and precisions of Run all."""
+        """Search among the backends and precisions of Run all."""
         chosen = {"backends": [x.name for x in self._all[0]] or None, "precisions": self._all[1] or None}
         self._ship(lambda: self._session.tune(self.device.value, **chosen, **self.shipping.search))
 
@@ -158,15 +158,15 @@ class Explorer(panel.Panel):
         self._session.baseline = self._if_current(as_report, path)
 
     def save(self, path: files.PathLike) -> Path:
-        """Every result in the table, in any format of `Report.save`."""
+        """Save every result in the table, in any format of `Report.save`."""
         return self._if_current(lambda: self.report and self.report.save(path))
 
     def save_engine(self, path: files.PathLike) -> Path:
-        """The chosen engine in its runtime's own format; the repaired one, if there is one."""
+        """Save the chosen engine in its runtime's own format. A repaired one takes its place, if there is one."""
         return self._with_engine(save_engine, path)
 
     def save_bundle(self, folder: files.PathLike) -> Path:
-        """The same engine, with its settings, preprocessing, test vectors and a `check.py`."""
+        """Save the same engine with its settings, preprocessing, test vectors and a `check.py`."""
         return self._with_engine(bundle.save, folder)
 
     def _with_engine(self, action: Callable[..., Any], path: files.PathLike) -> Any:
@@ -178,9 +178,8 @@ class Explorer(panel.Panel):
 
     def _save_engine(self, path: Path) -> str:
         result, warning = self._engine_result(), self._with_engine(write_engine, path)
-        return f"Saved {result and result.name}, which {result and result.label}, as {path}" + f". {warning}" * bool(
-            warning
-        )
+        saved = f"Saved {result and result.name}, which {result and result.label}, as {path}"
+        return f"{saved}. {warning}" if warning else saved
 
     def _engine_result(self) -> Result | None:
         repaired = (x for x in self.report or () if x.repaired_layers and x.status == "agrees")
@@ -209,7 +208,7 @@ class Explorer(panel.Panel):
             for name, x in self._session.settings.items()
             if name not in ("more_inputs", "expected", "calibration")
         }
-        if self.sources.decode.value and not isinstance(inputs, Prompts):
+        if self.sources.decode.value and not is_for_decoding(inputs):
             inputs = prompts(inputs, model := load(model))
         session = Session(model, inputs, kept | {"reference": reference})
         session.comparison(device_for(session.model, session.model.device or self.device.value))  # checks the data
@@ -231,14 +230,14 @@ class Explorer(panel.Panel):
             self._redraw()
 
     def _measure(self, comparison: Comparison, result: Result) -> None:
-        """For a scenario that has more to measure."""
+        """A scenario that has more to measure for each result overrides this."""
 
     def _ipython_display_(self) -> None:
         super()._ipython_display_()
         get_ipython().events.register("post_run_cell", self._after_cell)
 
     def _after_cell(self, _: object = None) -> None:
-        """Any cell may have edited the model. One that takes long to read is looked at only when it is used."""
+        """Check whether the cell edited the model. A model that is slow to read is checked only when it is used."""
         start = time.monotonic()
         if self.comm and self._session.has_results and self._idle.is_set():
             self._guarded(self._drop_stale)
@@ -265,10 +264,8 @@ class Explorer(panel.Panel):
         finally:
             self._relabelling = False
         model, settings, result, idle = self._session.model, self._session.settings, self.result, self._idle.is_set()
-        obstacle, external = (
-            self._obstacle(*self._key),
-            any(settings.get(x) is not None for x in ("reference", "expected")),
-        )
+        obstacle = self._obstacle(*self._key)
+        external = any(settings.get(name) is not None for name in ("reference", "expected"))
         tried = None if obstacle else result
         panel.offer(self.explain_button, tried and can_explain(model, tried, has_reference=external))
         for control in (self.repair_button, self.time_limit):

@@ -11,6 +11,7 @@ from workbench.core import trees
 from workbench.core.errors import WorkbenchError
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.reports.wording import counted
 from workbench.views import panel, tables, task_figures
 from workbench.views.changed_items import changed_html
 from workbench.views.continuations import continuations_html
@@ -76,11 +77,16 @@ class ExplorerView:
 
 def _answer(session: Session, report: Report | None) -> str:
     reference = session.settings.get("reference")
-    unrun = "the expected outputs" if session.settings.get("expected") is not None else "itself in fp32"
-    against = report.reference if report else unrun if reference is None else _named(reference)
+    if report:
+        against = report.reference
+    elif reference is not None:
+        against = _named(reference)
+    else:
+        against = "itself in fp32" if session.settings.get("expected") is None else "the expected outputs"
     metric = next((x.metric for x in report or () if x.metric), None)
-    heading = f"{session.model.name} on {_inputs(session, report)}, against {against}"
-    heading += f", by {metric.name} on {metric.items:,} {'tokens' if metric.is_distance else 'items'}" if metric else ""
+    heading = f"{session.model.name} on {_inputs(session)}, against {against}"
+    if metric:
+        heading += f", by {metric.name} on {metric.items:,} {'tokens' if metric.is_distance else 'items'}"
     return panel.paragraph(heading) + panel.paragraph(report.recommendation if report else "", bold=True)
 
 
@@ -90,16 +96,18 @@ def _named(source: Any) -> str:
     return str(getattr(source, "name", None) or type(source).__name__)
 
 
-def _inputs(session: Session, report: Report | None) -> str:
+def _inputs(session: Session) -> str:
     given, more = session.inputs, len(session.settings.get("more_inputs", ()))
     shapes = [f"{list(x.shape)}" for x in trees.tensors(given).values()]
     if given is None:
         text = "random inputs" if session.model.example is None else "its own example"
     elif shapes:
-        text = f"inputs of shape {', '.join(shapes[:3])}{', …' * (len(shapes) > 3)}"
+        text = f"inputs of shape {', '.join(shapes[:3])}"
+        if len(shapes) > 3:
+            text += ", …"
     else:
         text = _named(given)
-    return text + f" and {more} more call{'s' * (more > 1)}" * bool(more)
+    return f"{text} and {counted(more, 'more call')}" if more else text
 
 
 def _how_it_ran(result: Result, report: Report) -> str:
@@ -108,6 +116,6 @@ def _how_it_ran(result: Result, report: Report) -> str:
     text = f"{result.name} ran with {result.ran_as.provider} on {result.hardware}."
     names = list(next(iter(report.request.inputs.values()), ()))
     if result.copied is not None and len(names) <= 6:
-        fates = (f"{name!r} is {'copied' if name in result.copied else 'read in place'}" for name in names)
-        text += f" Of its inputs, {', and '.join(fates)}."
+        handling = (f"{name!r} is {'copied' if name in result.copied else 'read in place'}" for name in names)
+        text += f" Of its inputs, {', and '.join(handling)}."
     return text

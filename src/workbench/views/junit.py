@@ -23,11 +23,13 @@ def report_suite(report: Report) -> Suite:
     outcomes |= {x.name: "failure" for x in report.failures()}
     cases = [Case(x.name, outcomes[x.name], f"{x.label}: {x.reason}", "\n".join([repr(x), *x.notes])) for x in report]
     gaps = report.problems()[sum(case.outcome == "failure" for case in cases) :]
-    return report.model, cases + [Case("everything that was asked for", "failure", "; ".join(gaps))] * bool(gaps)
+    if gaps:
+        cases.append(Case("everything that was asked for", "failure", "; ".join(gaps)))
+    return report.model, cases
 
 
 def diff_suite(diff: Diff) -> Suite:
-    cases = [Case(x.name, "failure" * bool(x.regressions), "; ".join(x.regressions), x.speed) for x in diff.pairs]
+    cases = [Case(x.name, "failure" if x.regressions else "", "; ".join(x.regressions), x.speed) for x in diff.pairs]
     return f"{diff.after.model} against its baseline", cases
 
 

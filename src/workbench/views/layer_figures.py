@@ -82,7 +82,7 @@ def explanation_figure(why: Explanation) -> go.Figure:
 
 
 def _blamed(rows: list[Layer], why: Explanation) -> Layer | None:
-    """The row of the operator at fault, or else of its layer."""
+    """Return the row of the operator at fault, or else of its layer."""
     inside = [row for row in rows if row.layer.partition(": ")[0] == why.culprit]
     operators = [row for row in inside if row.operator == why.operator]
     return max(operators or inside, key=lambda row: (row.effect or 0, row.own_error or 0), default=None)

@@ -65,7 +65,7 @@ dd { margin-left: 7em; min-height: 1.4em }
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Remove the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
@@ -87,7 +87,7 @@ def as_html(outline: Outline, chosen: Sequence[bool] = ()) -> str:
 
 
 def as_page(outlines: Sequence[Outline], figure: Any = None) -> str:
-    """It works offline."""
+    """Return an HTML page that works offline."""
     drawn = figure.to_html(full_html=False, config={"displaylogo": False}) if figure else ""
     return PAGE.render(title=outlines[0].title, body="<hr>".join(map(as_html, outlines)) + drawn)
 
@@ -103,7 +103,7 @@ def as_markdown(outline: Outline) -> str:
 
 
 def _escaped(text: str) -> str:
-    """A pull request would also make links of addresses, and notify whoever follows an @."""
+    """Escape Markdown, and also addresses and @names, which a pull request would turn into links and mentions."""
     text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]", r"\\\g<0>", " ".join(printable(text).split()))
     return re.sub(r"(?i)@|(?<=http):|(?<=https):|(?<=www)\.", r"\g<0>&#8203;", html.escape(text, quote=False))
 

@@ -57,7 +57,7 @@ def _worst_pair(result: Result) -> tuple[str, torch.Tensor | None, torch.Tensor 
 
 
 def _errors(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
-    """Infinite where NaN or infinity is misplaced, and zero where it is not."""
+    """Return the absolute errors. A NaN or an infinity counts as zero if both sides have it, else as infinite."""
     error = (got - want).abs_().float()
     if not math.isfinite(error.sum()):
         error = error.nan_to_num_(math.inf, math.inf).masked_fill_((got == want) | (got.isnan() & want.isnan()), 0)
@@ -102,9 +102,15 @@ def _add_errors(figure: go.Figure, result: Result, error: torch.Tensor) -> None:
         largest = float(error.nan_to_num(posinf=0).max())
     step = math.ceil(len(error) / _MOST_IN_HISTOGRAM)
     sample = error[::step].numpy()
-    exponents = np.log10(np.append(sample[(sample > 0) & np.isfinite(sample)], [largest] * (step > 1 and largest > 0)))
-    facts = [f"{exact / len(error):.0%} exact"] + [f"{broken:,} NaN or infinite"] * bool(broken)
-    facts += [f"SQNR {result.sqnr_db:.1f} dB"] if result.allowance is None and result.sqnr_db is not None else []
+    sample = sample[(sample > 0) & np.isfinite(sample)]
+    if step > 1 and largest > 0:  # The thinning must not hide the worst error.
+        sample = np.append(sample, largest)
+    exponents = np.log10(sample, dtype=np.float64)
+    facts = [f"{exact / len(error):.0%} exact"]
+    if broken:
+        facts.append(f"{broken:,} NaN or infinite")
+    if result.allowance is None and result.sqnr_db is not None:
+        facts.append(f"SQNR {result.sqnr_db:.1f} dB")
     if not len(exponents):
         style.message(figure, ", ".join(facts), 2)
         return

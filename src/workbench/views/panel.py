@@ -30,12 +30,14 @@ _COPY_STYLE = f"<style>{_CELL}:not(:has(.wb-panel)):has(+ {_CELL} .wb-copy) {{ d
 
 def paragraph(text: str, *, code: bool = False, bold: bool = False) -> str:
     font = "font: 12px monospace; white-space: pre-wrap; max-height: 32em; overflow: auto" if code else ""
-    font += "; overflow-wrap: anywhere" + "; font-weight: 600" * bold
+    font += "; overflow-wrap: anywhere"
+    if bold:
+        font += "; font-weight: 600"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{font}">{html.escape(text)}</div>' if text else ""
 
 
 def problem(text: str) -> str:
-    """The one way in which a widget shows an error. The text keeps the theme's colour, so that it is readable."""
+    """Return an error as HTML. Its text keeps the theme's colour, so that it stays readable."""
     edge = f"border-left: 4px solid {style.LIMIT}; padding: 2px 8px; margin: 4px 0"
     return f'<div role="alert" style="{edge}">{paragraph(text, code=chr(10) in text)}</div>'
 
@@ -55,7 +57,7 @@ def picker(name: str, options: Any, value: Any, width: str = "215px") -> widgets
 
 
 def mark_impossible(pickers: list[widgets.Dropdown], obstacle: Callable[..., Any], first_values: list[str]) -> None:
-    """In each picker, the choices that cannot work with the other pickers' values."""
+    """Mark each picker's choices that cannot work with the other pickers' values."""
     key = [choice.value for choice in pickers]
     for position, choice in enumerate(pickers):
         values = [x if isinstance(x, str) else x[1] for x in choice.options] if position else first_values
@@ -86,7 +88,7 @@ def row(*children: widgets.Widget) -> widgets.HBox:
 
 
 def show(area: widgets.Output, *figures: go.Figure) -> None:
-    """Plain JSON works from a thread, and unlike FigureWidget does not add megabytes to the notebook."""
+    """Show figures as plain JSON, which works from a thread and, unlike FigureWidget, keeps the notebook small."""
     bundles = ({"application/vnd.plotly.v1+json": json.loads(figure.to_json())} for figure in figures)
     area.outputs = tuple({"output_type": "display_data", "data": data, "metadata": {}} for data in bundles)
 
@@ -124,7 +126,7 @@ class Panel(widgets.VBox):
         self._copies.append(display(self._copy(), raw=True, display_id=True))
 
     def _summary(self) -> str:
-        """The results as plain HTML."""
+        """Return the results as plain HTML."""
         return ""
 
     def _copy(self) -> dict[str, str]:
@@ -179,7 +181,7 @@ class Panel(widgets.VBox):
         self._redraw()
 
     def _guarded(self, action: Callable[[], object]) -> None:
-        """An error in a callback or a thread would never reach the page."""
+        """Run an action and show its error, which would never reach the page from a callback or a thread."""
         try:
             action()
         except Cancelled:

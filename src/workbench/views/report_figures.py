@@ -27,8 +27,10 @@ def report_figure(report: Report) -> go.Figure:
     style.status_grid(figure, backends, precisions, cells)
     if metric and metric.is_distance:
         decoding_figures.add_speed_against_kl(figure, report)
+    elif metric:
+        task_figures.add_metric_against_speed(figure, report)
     else:
-        (task_figures.add_metric_against_speed if metric else _add_speed)(figure, report)
+        _add_speed(figure, report)
     return figure
 
 
@@ -59,11 +61,12 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
         "agrees": ([x for x in timed if x.status == "agrees" and x not in leaders], "circle", "#22a559", 9),
         "differs": ([x for x in timed if x.status == "differs"], "x", "#dc2626", 9),
     }
-    footnote = " (* not wholly at that precision)" * any(result.caveat for result in timed)
+    footnote = " (* not wholly at that precision)" if any(result.caveat for result in timed) else ""
     column = style.latency_axis(figure, [result.latency_ms or 1 for result in timed], footnote)
-    named = [
-        (x.latency_ms or 1, _error(x), x.name + " *" * bool(x.caveat) + f" on {x.hardware}" * mixed) for x in timed
-    ]
+    named = []
+    for result in timed:
+        label = f"{result.name} *" if result.caveat else result.name
+        named.append((result.latency_ms or 1, _error(result), f"{label} on {result.hardware}" if mixed else label))
     style.name_points(figure, named, column, np.logspace(-9.8, 2.6, 2 * len(timed) + 1)[1::2].tolist())
     style.error_axis(figure, row=2)
     for name, (results, symbol, shade, size) in groups.items():

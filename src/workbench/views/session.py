@@ -18,7 +18,7 @@ from workbench.diagnosis.explanation import Explanation
 from workbench.diagnosis.repair import repair
 from workbench.diagnosis.repaired import Repair
 from workbench.inputs.datasets import as_dataset
-from workbench.inputs.prompting import Prompts
+from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders import files_now, load, reloaded
 from workbench.loaders.model import Model
 from workbench.reports.diff import Diff, diff
@@ -31,15 +31,8 @@ from workbench.shipping.tuning import tune
 from workbench.workloads.settings import Settings
 
 Key = tuple[str, str, str]  # backend, precision, device
-_PLAIN = (
-    "tolerance",
-    "atol",
-    "min_sqnr_db",
-    "max_drop",
-    "max_kl",
-    "options",
-    "outputs",
-)  # a saved report holds these whole
+# A saved report holds these settings whole.
+_PLAIN = ("tolerance", "atol", "min_sqnr_db", "max_drop", "max_kl", "options", "outputs")
 _DECIDING = (*_PLAIN, "more_inputs", "calibration", "reference", "expected", "accept", "task", "reference_precision")
 _PARTS = {"model": "another model", "data": "other inputs", "reference": "another reference"}
 _UNSEEN = "Edits to this model cannot be detected. If you have changed it, run the earlier results again."
@@ -67,7 +60,7 @@ class Session:
 
     @property
     def decodes(self) -> bool:
-        return isinstance(self.inputs, Prompts)
+        return is_for_decoding(self.inputs)
 
     @property
     def has_results(self) -> bool:
@@ -97,12 +90,12 @@ class Session:
             if report.model != self.model.name:
                 return _PARTS["model"]
             if not theirs.fingerprints:
-                return _PARTS["data"] * (theirs.inputs.get("inputs") != request.inputs.get("inputs"))
+                return "" if theirs.inputs.get("inputs") == request.inputs.get("inputs") else _PARTS["data"]
         changed = (name for name in (*_PARTS, "calibration") if ours.get(name) != theirs.fingerprints.get(name))
         return next((_PARTS.get(name, "another calibration") for name in changed), "")
 
     def _fingerprints(self) -> list[str | None]:
-        """One for each part, so that a part that cannot be read does not hide an edit to another."""
+        """Fingerprint each part alone, so that one that cannot be read does not hide an edit to another."""
         data = getattr(self.inputs, "_source", self.inputs)
         data = data.dataset if isinstance(data, DataLoader) else data  # a loader's own state changes as it shuffles
         given = [data, *(self.settings.get(name) for name in _DECIDING), *self.settings.get("more_inputs", ())]
@@ -111,7 +104,7 @@ class Session:
         return [known_fingerprint(x) for x in (self.model, *given, stamps, library_patches())]
 
     def forget_if_edited(self) -> bool:
-        """Drop the results after an edit. True if there were any."""
+        """Drop the results after an edit, and return whether there were any."""
         dropped = self._fingerprints() != self._content and self.forget()
         self.model = reloaded(self.model)
         if isinstance(reference := self.settings.get("reference"), Model):
@@ -132,16 +125,17 @@ class Session:
         device = comparison.device
         for result in comparison.run(comparison.trials(backends, precisions)):
             if self._content[0] is None:
-                self._doubt_earlier(device, result)
+                self._forget_if_reference_changed(device, result)
             earlier = [x for x in self.reports.get(device, ()) if x.name != result.name]
             self.reports[device] = comparison.report([*earlier, result])
-            self.reports[device].notes += [_UNSEEN] * bool(earlier and self._content[0] is None)
+            if earlier and self._content[0] is None:
+                self.reports[device].notes.append(_UNSEEN)
             self.explanations.pop((result.backend.lower(), result.precision, device), None)
             yield result
         comparison.retime_leaders(self.reports[device])
         self.reports[device] = replace(self.reports[device])
 
-    def _doubt_earlier(self, device: str, result: Result) -> None:
+    def _forget_if_reference_changed(self, device: str, result: Result) -> None:
         """An edit that cannot be seen in the model still shows in its reference's outputs."""
         earlier = next((x for x in self.reports.get(device, ()) if x.references), None)
         if (
@@ -170,5 +164,5 @@ class Session:
         self.profiles[key] = profile(self.model, self.inputs, *key[:2], device=key[2], **self.settings)
 
     def diff(self, device: str) -> Diff | None:
-        """It follows the results as they come in."""
+        """Compare the results so far with the baseline, if there is one."""
         return diff(self.baseline, self.reports[device]) if self.baseline and device in self.reports else None

@@ -22,12 +22,7 @@ def tuning_figure(tuning: Tuning) -> go.Figure:
     builds, counts = dict.fromkeys((x.backend, x.precision) for x in timed), sorted({x.threads for x in timed})
     for build, colour in zip(builds, style.series_colours(), strict=False):
         points = [x for x in timed if (x.backend, x.precision) == build]
-        symbols = [
-            "x"
-            if x.status == "differs"
-            else _SYMBOLS[counts.index(x.threads) % len(_SYMBOLS)] + "-open" * (not x.settled)
-            for x in points
-        ]
+        symbols = [_symbol(x, counts) for x in points]
         name, marker = style.plain(" ".join(build)), {"color": colour, "symbol": symbols, "size": 10}
         labels: dict[str, Any] = {"text": [x.batch_size for x in points], "textposition": "top center"}
         figure.add_trace(_points(points, name=name, mode="markers+text", marker=marker, textfont_size=10, **labels))
@@ -45,6 +40,13 @@ def tuning_figure(tuning: Tuning) -> go.Figure:
     return figure.update_layout(margin_b=130)
 
 
+def _symbol(setting: Setting, thread_counts: list[int]) -> str:
+    if setting.status == "differs":
+        return "x"
+    shape = _SYMBOLS[thread_counts.index(setting.threads) % len(_SYMBOLS)]
+    return shape if setting.settled else f"{shape}-open"
+
+
 def _points(settings: list[Setting], **look: Any) -> go.Scatter:
     words = [style.plain(f"{x.name}: {x.status}, {x.calls:,} calls") for x in settings]
     return go.Scatter(x=[x.p99_ms for x in settings], y=[x.items_per_s for x in settings], hovertext=words, **look)
@@ -55,7 +57,9 @@ def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
         raise WorkbenchError(f"A profile is drawn beside what wb.explain returns, not a {type(why).__name__}.")
     rows = profile.slowest()[::-1]
     by_kl = bool(why and why.layers and why.layers[0].kl is not None)
-    titles = [f"Where do the {profile.latency_ms:.3g} ms go?", *["What does each layer lose alone?"] * bool(why)]
+    titles = [f"Where do the {profile.latency_ms:.3g} ms go?"]
+    if why:
+        titles.append("What does each layer lose alone?")
     figure = style.panels(titles, height=130 + 20 * len(rows), shared_yaxes=True, horizontal_spacing=0.04)
     places, words = list(range(len(rows))), [style.plain(f"{x.layer}: {', '.join(x.operators)}") for x in rows]
     bars: dict[str, Any] = {"y": places, "orientation": "h", "showlegend": False}
@@ -67,19 +71,19 @@ def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
     errors = {x.layer: x.kl if by_kl else x.own_error for x in why.layers}
     found = [_error_of(row, {name: x for name, x in errors.items() if x is not None}) for row in rows]
     if not any(found):
-        advice = "<br><sup>It agrees. Give explain a limit that it misses, such as min_sqnr_db=80.</sup>"
-        agrees = bool(why.result and why.result.status == "agrees")
-        figure.layout.annotations[1].text = "explain measured none of these layers" + advice * agrees
+        title = "explain measured none of these layers"
+        if why.result and why.result.status == "agrees":
+            title += "<br><sup>It agrees. Give explain a limit that it misses, such as min_sqnr_db=80.</sup>"
+        figure.layout.annotations[1].text = title
         return figure
     sizes, sources = zip(*(pair or (None, "") for pair in found), strict=True)
     shades = [style.LIMIT if name in row.layers else style.FAINT for name, row in zip(sources, rows, strict=True)]
     losses = go.Bar(x=[x and min(x, 100) for x in sizes], hovertext=list(map(style.plain, sources)), **bars)
     figure.add_trace(losses.update(marker_color=shades), 1, 2)
     what = "KL, nats" if by_kl else "own error / scale"
-    return figure.update_xaxes(
-        title=what + " (grey: of its block)" * (style.FAINT in [s for s, x in zip(shades, found, strict=True) if x]),
-        col=2,
-    )
+    if any(error and shade == style.FAINT for shade, error in zip(shades, found, strict=True)):
+        what += " (grey: of its block)"
+    return figure.update_xaxes(title=what, col=2)
 
 
 def _short(row: LayerTime) -> str:
@@ -91,7 +95,7 @@ def _short(row: LayerTime) -> str:
 
 
 def _error_of(row: LayerTime, errors: dict[str, float]) -> tuple[float, str] | None:
-    """The worst of its layers; or else that of the smallest block around one, since `explain` enters only some."""
+    """Return the worst error of a row's layers. If `explain` measured none, use the smallest block around one."""
     if own := [(errors[name], name) for name in row.layers if name in errors]:
         return max(own)
     around = [name for name in errors if any(layer.startswith(f"{name}.") for layer in row.layers)]

@@ -31,7 +31,7 @@ class ShippingRow(widgets.Accordion):
 
     @property
     def search(self) -> dict[str, Any]:
-        """For `tune`."""
+        """The arguments for `tune` that the boxes hold."""
         try:
             sizes = [int(size) for size in self.batch_sizes.value.replace(",", " ").split()]
             return {"batch_sizes": sizes or None, "p99_ms": float(x) if (x := self.p99_ms.value.strip()) else None}

@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.core import cache, disk_space
-from workbench.inputs.prompting import Prompts
+from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders.model import Model
 from workbench.views import panel
 
@@ -17,7 +17,7 @@ _HINTS = {
     "Data": "arrays, pictures, texts or a labelled table; empty: random",
     "Original": "the model that it was exported from; empty: the model itself",
 }
-_SIDECARS = (".data", ".onnx_data", ".bin", ".weights")
+_WEIGHT_FILES = (".data", ".onnx_data", ".bin", ".weights")
 
 
 class SourcePicker(widgets.VBox):
@@ -31,9 +31,7 @@ class SourcePicker(widgets.VBox):
         ]
         self.uploads = [widgets.FileUpload(multiple=True, layout={"width": "110px"}) for _ in self.boxes]
         self.load_button = panel.button("Load", load)
-        self.decode = widgets.Checkbox(
-            isinstance(given[1], Prompts), description="Generate from the data", indent=False
-        )
+        self.decode = widgets.Checkbox(is_for_decoding(given[1]), description="Generate from the data", indent=False)
         for box, upload in zip(self.boxes, self.uploads, strict=True):
             upload.observe(lambda _, box=box, upload=upload: guarded(lambda: self._store(upload, box)), "value")
         rows = [panel.row(*pair) for pair in zip(self.boxes, self.uploads, strict=True)]
@@ -41,7 +39,7 @@ class SourcePicker(widgets.VBox):
 
     @property
     def texts(self) -> list[str]:
-        """Without the quotes that a file manager puts around a copied path."""
+        """The boxes' texts, without the quotes that a file manager puts around a copied path."""
         return [box.value.strip().strip("\"'") for box in self.boxes]
 
     @property
@@ -63,8 +61,9 @@ class SourcePicker(widgets.VBox):
             for path, file in zip(paths, upload.value, strict=True):
                 path.write_bytes(file["content"])
         tables = [path for path in paths if path.suffix.lower() in (".csv", ".tsv", ".jsonl")]
-        main = tables or [path for path in paths if path.suffix.lower() not in _SIDECARS] or paths
-        box.value = str(main[0] if len(main) == 1 else folder.path) + ":" * (main[0].suffix == ".py")
+        main = tables or [path for path in paths if path.suffix.lower() not in _WEIGHT_FILES] or paths
+        source = str(main[0] if len(main) == 1 else folder.path)
+        box.value = f"{source}:" if main[0].suffix == ".py" else source  # The reader adds the function's name.
 
 
 def _text_for(source: Any) -> str:

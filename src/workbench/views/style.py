@@ -48,7 +48,7 @@ def error_axis(figure: go.Figure, **panel: int) -> None:
 
 
 def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = "", room: float = 0.6) -> float:
-    """Of the second row, with room on the right for `name_points`. Returns where the names start."""
+    """Set up the second row's axis, with room on the right for `name_points`. Return where the names start."""
     fastest, slowest = math.log10(min(latencies)), math.log10(max(latencies))
     margin = 0.05 + 0.1 * (slowest - fastest)
     low, high = fastest - margin, slowest + margin
@@ -59,7 +59,7 @@ def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = 
 
 
 def name_points(figure: go.Figure, points: list[tuple[float, float, str]], x: float, heights: Sequence[float]) -> None:
-    """In the second row. The names stand in a column, each joined to its point, so that none can cover another."""
+    """Name the second row's points in a column, each name joined to its point, so that none covers another."""
     ordered = sorted(points, key=lambda point: (point[1], -point[0]))
     ends = [(point[axis], (x, y)[axis], None) for axis in (0, 1) for point, y in zip(ordered, heights, strict=True)]
     xs, ys = ([value for line in half for value in line] for half in (ends[: len(points)], ends[len(points) :]))
@@ -74,7 +74,7 @@ def series_colours() -> Iterator[str]:
 
 
 def plain(text: object) -> str:
-    """Plotly reads tags, entities, `$...$` and `%{...}` in its labels."""
+    """Escape a label, in which Plotly would read tags, entities, `$...$` and `%{...}`."""
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
@@ -108,7 +108,7 @@ def message(figure: go.Figure, text: str, column: int = 1, row: int = 1) -> None
 def status_grid(
     figure: go.Figure, rows: Sequence[str], columns: Sequence[str], cells: dict[tuple[int, int], tuple[Any, str]]
 ) -> None:
-    """In the first panel, a cell for each (row, column) -> (result, text), coloured by its status."""
+    """Draw the first panel as a grid coloured by status. `cells` maps (row, column) to (result, text)."""
     palette = [*STATUS.values(), QUALIFIED, FAINT]
     grid = [[cells.get((row, column)) for column in range(len(columns))] for row in range(len(rows))]
 

@@ -81,7 +81,7 @@ class SuiteExplorer(panel.Panel):
         self._start(lambda: self._check(self._checks))
 
     def check_ir(self) -> None:
-        """On the values in the box beside it, which are drawn anew when the graph's inputs change."""
+        """Check the IR on the values beside it, which are drawn anew when the graph's inputs change."""
 
         def job() -> None:
             self._drop(lambda name: name == _OWN)
@@ -133,7 +133,7 @@ class SuiteExplorer(panel.Panel):
         self._reports[new.precision] = new
 
     def _columns(self) -> tuple[list[str], list[str]]:
-        """The ticked backends that have results, and a sentence for each that could not run any check."""
+        """Return the ticked backends that have results, and a sentence for each that could not run any check."""
         columns, absent = [], []
         for backend in self._ticked():
             results = [
@@ -149,7 +149,7 @@ class SuiteExplorer(panel.Panel):
         return columns, absent
 
     def _cells(self, columns: list[str]) -> list[tuple[str, str]]:
-        """The reader's own check first, and then the worst."""
+        """Order the cells with the reader's own check first, and then the worst."""
         results = self.report.results if self.report else {}
         keys = [key for key in results if key[1] in columns]
         return sorted(keys, key=lambda key: (key[0] != _OWN, _WORST_FIRST.index(results[key].status)))

@@ -29,7 +29,7 @@ def matrix_figure(suite: SuiteReport) -> go.Figure:
 
 
 def cell_text(suite: SuiteReport, name: str, backend: str) -> str:
-    """The verdict, the IR, and for each call the inputs and both outputs."""
+    """Return the verdict, the IR, and for each call the inputs and both outputs."""
     check, result = suite.checks[name], suite[name, backend]
     model = load(check.model)
     lines = [f"{name} on {result!r}", "", getattr(model, "text", repr(model))]
@@ -44,7 +44,7 @@ def cell_text(suite: SuiteReport, name: str, backend: str) -> str:
 
 
 def _differing(inputs: object, got: object, want: object, backend: str) -> list[str]:
-    """The worst elements, each with the elements of the inputs that broadcast to it."""
+    """List the worst elements, each with the elements of the inputs that broadcast to it."""
     lines = []
     for path, (ours, theirs) in (pairs(got, want) or {}).items():
         if not all(isinstance(x, torch.Tensor) for x in (ours, theirs)) or ours.shape != theirs.shape:
@@ -53,7 +53,8 @@ def _differing(inputs: object, got: object, want: object, backend: str) -> list[
         wide = torch.complex128 if ours.is_complex() else torch.float64
         error = (ours.to(wide) - theirs.to(wide)).abs().nan_to_num(math.inf, math.inf).clamp(min=1e-300)
         error, count = error.masked_fill(same, 0).flatten(), int((~same).sum())
-        lines += [f"  {path} differs at {count} of {ours.numel()} places:"] * bool(count)
+        if count:
+            lines.append(f"  {path} differs at {count} of {ours.numel()} places:")
         for flat in error.topk(min(count, _SHOWN)).indices:
             place = tuple(int(x) for x in torch.unravel_index(flat, ours.shape))
             operands = [
@@ -63,7 +64,8 @@ def _differing(inputs: object, got: object, want: object, backend: str) -> list[
                 and all(a in (1, b) for a, b in zip(x.shape[::-1], ours.shape[::-1], strict=False))
             ]
             both = f"reference {_number(theirs[place])}, {backend} {_number(ours[place])}"
-            lines.append(f"    at {list(place)}: {', '.join(operands)}{' → ' * bool(operands)}{both}")
+            values = f"{', '.join(operands)} → {both}" if operands else both
+            lines.append(f"    at {list(place)}: {values}")
     return lines
 
 
@@ -75,6 +77,7 @@ def _values(tree: object, prefix: str) -> list[str]:
     def brief(leaf: object) -> str:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf)
-        return f"{Spec.of(leaf)}  {', '.join(map(_number, leaf.flatten()[:_SHOWN]))}{', …' * (leaf.numel() > _SHOWN)}"
+        text = f"{Spec.of(leaf)}  {', '.join(map(_number, leaf.flatten()[:_SHOWN]))}"
+        return f"{text}, …" if leaf.numel() > _SHOWN else text
 
     return [f"  {path:<12} {brief(leaf)}" for path, leaf in trees.leaves(tree, prefix).items()]

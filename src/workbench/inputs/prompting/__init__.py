@@ -88,6 +88,11 @@ def prompts(
     return made
 
 
+def is_for_decoding(given: Any) -> bool:
+    """Return whether these inputs were made by `prompts`. Nothing is read."""
+    return isinstance(given, Prompts)
+
+
 def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
     """Return the prompts that `given` stands for, or None if it takes one forward pass."""
     if isinstance(given, Prompts):
