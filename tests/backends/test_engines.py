@@ -12,7 +12,7 @@ from torch import nn
 
 import workbench as wb
 
-BACKENDS = ["eager", "torchscript", "compile", "aoti", "onnxruntime", "openvino"]
+BACKENDS = ["eager", "torchscript", "compile", pytest.param("aoti", marks=pytest.mark.slow), "onnxruntime", "openvino"]
 
 
 @pytest.mark.latest

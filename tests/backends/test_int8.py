@@ -48,6 +48,7 @@ def test_dynamic_int8_uses_every_level_whatever_the_processor():
 
 
 @pytest.mark.parametrize(("backend", "precision"), [("compile", "int8"), ("aoti", "int8"), ("compile", "int8_calib")])
+@pytest.mark.slow
 def test_inductor_runs_int8(backend, precision):
     result = one(mlp(), torch.randn(2, 16, 16), backend, precision)
     assert result.status == "agrees" and result.ran_as.quantised_share == 1, result

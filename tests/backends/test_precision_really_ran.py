@@ -76,6 +76,7 @@ def test_a_suite_finds_the_check_that_overflows():
 
 
 @pytest.mark.parametrize("backend", RUNTIMES)
+@pytest.mark.slow
 def test_prompts_are_decoded_in_fp16(backend):
     """Its norms compute in fp32, so their squares may be too large for fp16, as those of real models are."""
     model = language.llama(tie_word_embeddings=False)

@@ -144,6 +144,7 @@ def test_two_torch_models_and_a_reference_in_train_mode(tmp_path):
     assert why.cause == "train mode" and "The reference is in train mode" in why.remedy
 
 
+@pytest.mark.slow
 def test_expected_outputs_are_enough_for_a_cause_outside_the_layers(tmp_path):
     model, x = Pictures(), pictures()
     path = export(model, x, tmp_path / "m.onnx")
@@ -154,6 +155,7 @@ def test_expected_outputs_are_enough_for_a_cause_outside_the_layers(tmp_path):
     assert causes == ["postprocessing", "preprocessing", "unknown"]
 
 
+@pytest.mark.slow
 def test_faults_show_through_another_tools_quantisation(tmp_path):
     model, x = Pictures(), torch.rand(16, 3, 12, 14)
 
@@ -167,6 +169,7 @@ def test_faults_show_through_another_tools_quantisation(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_published_encoder_lacks_the_pooling_of_its_original():
     try:
         original, file = wb.load("hf://sentence-transformers/all-MiniLM-L6-v2"), "hf://Xenova/all-MiniLM-L6-v2"

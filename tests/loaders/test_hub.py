@@ -33,6 +33,7 @@ def test_resnet18_int8_reaches_28_db_on_pictures_that_it_was_not_calibrated_on()
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "Xenova/all-MiniLM-L6-v2"])
+@pytest.mark.slow
 def test_text_models_take_random_ids_and_text_as_windows_saves_it(name, tmp_path):
     model = hub(name)
     (tmp_path / "text.txt").write_text(
@@ -44,6 +45,7 @@ def test_text_models_take_random_ids_and_text_as_windows_saves_it(name, tmp_path
     assert (result := one(model, None, more_inputs=[read])).status == "agrees", result
 
 
+@pytest.mark.slow
 def test_minilm_is_repaired_at_int8():
     model, sentences = hub("sentence-transformers/all-MiniLM-L6-v2"), SENTENCES.read_text().splitlines()
     first, second = (wb.inputs.text(part, model) for part in (sentences[:24], sentences[24:]))
@@ -69,6 +71,7 @@ def test_with_no_network_a_hub_model_is_unavailable(tmp_path):
     assert done.returncode == 2 and "no network" in done.stderr
 
 
+@pytest.mark.slow
 def test_distilgpt2_differs_at_int8_beneath_its_offset_and_agrees_at_fp16():
     model = hub("distilbert/distilgpt2")
     text = wb.inputs.text([" ".join(SENTENCES.read_text().splitlines()[:6])], model)
@@ -77,6 +80,7 @@ def test_distilgpt2_differs_at_int8_beneath_its_offset_and_agrees_at_fp16():
     assert int8.top1_changed == (int8.outputs.logits.argmax(-1) != int8.references[0].logits.argmax(-1)).sum()
 
 
+@pytest.mark.slow
 def test_resnet18s_logits_probabilities_and_feature_maps_raise_no_alarm():
     model = hub("timm/resnet18.a1_in1k")
     network = model.source
@@ -122,6 +126,7 @@ def test_a_text_classifier_brings_its_task_and_class_names(tmp_path):
     assert result.status == "agrees" and result.metrics["accuracy"].value == pytest.approx(2 / 3)
 
 
+@pytest.mark.slow
 def test_distilgpt2_writes_transformers_own_texts_and_4_bits_do_not_hide_a_wrong_position():
     model, texts = hub("distilbert/distilgpt2"), ["The train leaves", "In the morning, the old man went to the"]
     prompts = wb.inputs.prompts(texts, model, new_tokens=6, batch_size=2)
@@ -133,6 +138,7 @@ def test_distilgpt2_writes_transformers_own_texts_and_4_bits_do_not_hide_a_wrong
     assert one(faulty, prompts, "eager", "int4_weights", max_kl=10).code == "cache_fault"
 
 
+@pytest.mark.slow
 def test_whisper_is_judged_by_its_word_error_rate():
     result = one(hub("openai/whisper-tiny"), ROOT / "data/speech/transcripts.csv", "eager", "int8_weights")
     assert result.reference_texts == [" The train leaves the station at 7.", " Please close the window."]

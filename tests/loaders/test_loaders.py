@@ -137,6 +137,7 @@ def test_a_function_in_a_source_file(tmp_path):
 
 
 @pytest.mark.latest
+@pytest.mark.slow
 def test_a_package_that_torch_made_is_checked_and_never_gives_garbage(tmp_path):
     model, x, path = nn.Sequential(nn.ReLU(), nn.Linear(3, 2)).eval(), torch.randn(4, 3), tmp_path / "model.pt2"
     torch._inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=str(path))

@@ -21,7 +21,7 @@ def test_dlrm_gives_the_published_outputs_with_the_original_weights():
         torch.testing.assert_close(scores, torch.tensor(case["output"]), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["torchscript", "aoti", "onnxruntime"])
+@pytest.mark.parametrize("backend", ["torchscript", pytest.param("aoti", marks=pytest.mark.slow), "onnxruntime"])
 def test_a_saved_dlrm_takes_any_bags_on_one_build(backend, tmp_path):
     model = dlrm.DLRM()
     empty = dlrm.batch([[1, 2, 3, 4]] * 2, [[[], []], [[1], []], [[], [0, 1]]])
@@ -83,6 +83,7 @@ def test_the_turntable_follows_its_controls():
     assert table.wait(60) and table.logits.argmax(1).tolist()[:3] == [1, 0, 2], table.message.value
 
 
+@pytest.mark.slow
 def test_the_suite_on_aoti_is_one_compile():
     checks = operator_conformance.original_checks() + operator_conformance.stronger_checks()
     suite = wb.compare_suite(checks, backends=["aoti"], device="cpu")

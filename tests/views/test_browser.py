@@ -28,6 +28,7 @@ wb.Explorer(Net().eval(), torch.randn(2, 16), backend="eager", device="cpu")
 """
 
 
+@pytest.mark.slow
 def test_the_explorer_in_jupyterlab(tmp_path):
     write_notebook(tmp_path / "explore.ipynb", CELL)
     with chromium() as page, jupyterlab(tmp_path) as (server, address):
