@@ -10,7 +10,7 @@ from models import ROOT
 
 import workbench as wb
 from workbench import cli
-from workbench.diagnosis.causes import CAUSES
+from workbench.reports.explanation import CAUSES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FIRST_GUIDE = ROOT / "docs/guides/check-a-model.md"

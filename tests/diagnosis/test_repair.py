@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,12 +10,12 @@ from test_explain import Apply, Block, chain
 from torch import nn
 
 import workbench as wb
-from workbench.backends import registry
 from workbench.core.torch_compat import jit_load
 from workbench.diagnosis import repair_search
+from workbench.diagnosis.case import JudgedTrial
+from workbench.diagnosis.experiments import SearchSetup
 from workbench.diagnosis.repair import speed_sentence
 from workbench.reports.result import Result
-from workbench.workloads.trial import Trial
 
 
 def repair(*arguments, **settings):
@@ -134,10 +137,15 @@ def test_a_remedy_names_no_precision_that_did_not_run():
 
 
 def test_a_search_that_runs_out_of_time_with_an_answer_says_so(monkeypatch):
-    def slow(self, held_out):
-        self.best = repair_search.Found(self.experiments.trial, 3, held_out)
-        self.check_time()
+    rounds = [Apply(lambda x: x + 4096 - 4096) for _ in range(2)]
+    model = nn.Sequential(rounds[0], nn.Linear(8, 8), rounds[1], nn.Linear(8, 8)).eval()
+    start = JudgedTrial.of(model, torch.randn(4, 8), "eager", "fp16", {"device": "cpu"})
+    # Each look at this clock takes one second, so the limit decides exactly how far the search gets.
+    monkeypatch.setattr(repair_search, "time", SimpleNamespace(monotonic=itertools.count().__next__))
 
-    monkeypatch.setattr(repair_search._Search, "run", slow)
-    trial = Trial(registry.find("eager"), "fp16", "cpu")
-    assert repair_search.search(None, None, trial, None, None, [None], 0, [], -1, True, 0).cut_short
+    def search(seconds):
+        setup, split = SearchSetup(start.calls, start.trial), repair_search.Split([None], [])
+        return repair_search.search(start.comparison.model, setup, split, seconds, built=True)
+
+    assert next(found for found in map(search, range(50)) if isinstance(found, repair_search.Found)).cut_short
+    assert not search(1000).cut_short

@@ -11,6 +11,7 @@ import torch
 from workbench.backends.decoding.decoder import Decoder, ExportedDecoder, ModuleDecoder
 from workbench.backends.decoding.decoding_step import step_plans
 from workbench.backends.engines.engine import Engine
+from workbench.backends.graph import Graph
 from workbench.backends.onnx_conversion.onnx_export import OPTIMISER
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core.devices import require_device
@@ -18,6 +19,7 @@ from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.file_formats import FileFormat
 from workbench.core.precisions import PRECISIONS, precision_of
 from workbench.core.torch_compat import DISPATCH_IMPORTS
+from workbench.inputs.arguments import Sample
 from workbench.loaders import load
 from workbench.loaders.language import encoder_path
 from workbench.loaders.model import Model
@@ -124,6 +126,10 @@ class Backend:
     def is_reference(self, model: Model) -> bool:
         """Say whether this backend at fp32 is the very thing that `model` is judged against."""
         return False
+
+    def graph(self, model: Model, sample: Sample) -> Graph | None:
+        """Return the nodes of a file in this backend's own format, so that `explain` can match them to an original."""
+        return None
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         """Return what workers should have imported already: modules, or `module:function` to call."""

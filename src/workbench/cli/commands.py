@@ -119,11 +119,12 @@ def profile(arguments: argparse.Namespace) -> int:
 def bundle(arguments: argparse.Namespace) -> int:
     """Check one engine, and write it with its settings, test vectors and a script that checks them."""
     _start_fork_server()
-    from workbench.diagnosis.explain import first_trial
+    from workbench.diagnosis.case import JudgedTrial
     from workbench.shipping.bundle import save
 
     model, inputs, settings = request(arguments)
-    comparison, _, result = first_trial(model, inputs, arguments.backend, arguments.precision, settings)
+    case = JudgedTrial.of(model, inputs, arguments.backend, arguments.precision, settings)
+    comparison, result = case.comparison, case.result
     if result.status != "agrees":
         return _exit_code([repr(result)])
     print(f"{result.name} {result.label}. The bundle is in {save(comparison, result, arguments.out)}.")

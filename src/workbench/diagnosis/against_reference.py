@@ -3,25 +3,23 @@
 from dataclasses import replace
 
 from workbench.backends.base import EXPORT_OPTIMISER
-from workbench.core import progress
-from workbench.core.errors import one_line
 from workbench.core.precisions import AS_IS
 from workbench.diagnosis import causes, reproducer
 from workbench.diagnosis.experiments import Failure
-from workbench.diagnosis.explanation import Explanation
 from workbench.diagnosis.match_reference import Fault, Pair, find_faults
 from workbench.diagnosis.match_reference.pair import with_inputs_mended
 from workbench.diagnosis.search import Finding
 from workbench.recipes.plan import ROOT
+from workbench.reports.explanation import Explanation
 
 
 def explain_difference(pair: Pair) -> Explanation | None:
-    """None if the model itself is right, so that the backend is at fault."""
+    """Explain the difference. Return None if the model itself is right, so that the backend is at fault."""
     if not pair.verdict(at=pair.limits).reason:
         return None
     if not pair.verdict().reason:
         remedy = f"It holds {pair.holds.name}, and agrees within those limits: check it at {AS_IS.name}."
-        return Explanation(None, ROOT, "lost precision", remedy, _files="the file as a whole is the reproducer")
+        return Explanation(None, ROOT, "lost precision", remedy, reproducer="the file as a whole is the reproducer")
     settled = find_faults(pair)
     if not pair.faults:
         return _unexplained(pair)
@@ -35,7 +33,7 @@ def explain_difference(pair: Pair) -> Explanation | None:
 def _unexplained(pair: Pair) -> Explanation | None:
     if isinstance(pair.outputs(), Failure) and not pair.model.is_engine:
         return None
-    why = Explanation(None, ROOT, "unknown", causes.NO_REMEDY, _files="no layer was found at fault")
+    why = Explanation(None, ROOT, "unknown", causes.NO_REMEDY, reproducer="no layer was found at fault")
     if isinstance(failure := pair.outputs(), Failure):
         return replace(why, notes=[f"The model does not run on these inputs, on any backend: {failure.reason}"])
     if pair.holds.reduced and pair.theirs and pair.ours:
@@ -45,12 +43,12 @@ def _unexplained(pair: Pair) -> Explanation | None:
 
 
 def _outcome(pair: Pair) -> str:
-    """What was tried on the whole model."""
+    """Say what the remedies did when they were tried on the whole model."""
     count, trial = len(pair.faults), pair.experiments.trial
     if any(fault.cause == EXPORT_OPTIMISER.cause for fault in pair.faults):
         return "With this code and a new export, it agrees:"
     if any(fault.layers for fault in pair.faults):
-        where = f" on {pair.sample.label}" * (len(pair.judge.samples) > 1)
+        where = f" on {pair.sample.label}" if len(pair.judge.samples) > 1 else ""
         mended = "Given the reference's value there" if count == 1 else f"With all {count} faults mended"
         return f"{mended}, the model agrees{where}."
     if not any(fault.before or fault.after for fault in pair.faults):
@@ -63,26 +61,20 @@ def _outcome(pair: Pair) -> str:
 
 
 def _code(faults: list[Fault]) -> list[str]:
-    before, after = [line for x in faults for line in x.before], [line for x in faults for line in x.after]
-    heading = "# after the call; outputs and reference list each side's tensors"
-    return (
-        ["# before the call; inputs holds the tensors by name"] * bool(before)
-        + before
-        + [heading] * bool(after)
-        + after
-    )
+    lines = []
+    if before := [line for fault in faults for line in fault.before]:
+        lines += ["# before the call; inputs holds the tensors by name", *before]
+    if after := [line for fault in faults for line in fault.after]:
+        lines += ["# after the call; outputs and reference list each side's tensors", *after]
+    return lines
 
 
 def _explanation(pair: Pair, fault: Fault, outcome: str, *, settled: bool) -> Explanation:
     what = fault.what if fault.tried and settled else f"{fault.what} {outcome}".strip()
     lines = [what, *_code(pair.faults if fault.before or fault.after else [])]
     why = Explanation(None, fault.step.layer, fault.cause, "\n".join(lines), fault.step.operator, fault.step.source)
-    why.builds, why._files = pair.experiments.builds, "the model and its reference are the smallest that show it"
+    why.builds, why.reproducer = pair.experiments.builds, "the model and its reference are the smallest that show it"
     why.layers = fault.layers
     if fault.piece:
-        progress.task("writing the reproducer")
-        try:
-            why._files = reproducer.files_for(pair.experiments, Finding(fault.step, fault.piece))
-        except Exception as error:  # the finding stands without one
-            why._files = one_line(error)
+        why.reproducer = reproducer.files_or_reason(pair.experiments, Finding(fault.step, fault.piece))
     return why

@@ -21,41 +21,13 @@ from workbench.recipes.plan import ROOT
 from workbench.workloads.tensors.reference import run_reference
 from workbench.workloads.tensors.workload import TensorWorkload
 
-CAUSES = {
-    "overflow": "a value is too large for the number format",
-    "underflow": "a value is too small for the number format, and becomes zero",
-    "lost precision": "the number format has too few digits for this layer",
-    "outlier": "a few huge activations set the int8 scale, and the rest round away",
-    "calibration range": "the calibration data does not span the activations of these inputs",
-    "ill-conditioned": "the model amplifies fp32 rounding, so the backend may be as right as the reference",
-    "exporter optimiser": "the exporter's optimiser changes what the model computes",
-    "runtime fusion": "the runtime's optimiser fuses operators wrongly",
-    "wrong translation": "the operator does something else on this backend, even alone and with no optimiser",
-    "frozen by tracing": "a branch or a size was fixed to what the example input had",
-    "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
-    "lost state": "the model keeps state between calls, and the engine does not",
-    "kept state": "the model keeps state between calls, and its reference does not",
-    "cache fault": "steps that use the key-value cache give other logits than one pass without it",
-    "padding fault": "a prompt gives other logits in a padded batch than alone",
-    "ties": "equal values are put in another order; both answers may be valid",
-    "train mode": "the model is in train mode",
-    "random layer": "the layer draws random numbers, so the model does not even agree with itself",
-    "preprocessing": "only one side scales, standardises or rearranges its input",
-    "input order": "its inputs have each other's places or names",
-    "output order": "its outputs have each other's places or names",
-    "postprocessing": "only one side has a last step such as a softmax or pooling",
-    "different weights": "its weights are not those of the reference",
-    "different operator": "it computes something else than the reference does there",
-    "cannot run": "the backend cannot build or run this layer",
-    "unknown": "no experiment settled it",
-}
 NO_REMEDY = "No remedy that was tried makes it agree."
 _ORDERS = re.compile("topk|sort|argm|max|min|median|kthvalue|mode|unique", re.IGNORECASE)
 Diagnosis = tuple[str, str | None]  # a cause, and a remedy if one worked
 
 
-def diagnose(experiments: Experiments, finding: Finding, failing: int, *, built: bool) -> Diagnosis:
-    tests: list[Callable[[Experiments, Finding, int], Diagnosis | None]]
+def diagnose(experiments: Experiments, finding: Finding, *, built: bool) -> Diagnosis:
+    tests: list[Callable[[Experiments, Finding], Diagnosis | None]]
     if experiments.judge.reference.random:
         tests = [_train_mode, _random]
     elif built:
@@ -74,13 +46,13 @@ def diagnose(experiments: Experiments, finding: Finding, failing: int, *, built:
         tests = [_switches, _tracing, _refusal]
     for experiment in tests:
         progress.task(f"testing for a cause: {experiment.__name__.strip('_').replace('_', ' ')}")
-        if found := experiment(experiments, finding, failing):
+        if found := experiment(experiments, finding):
             return found
     return "unknown", _other_backend(experiments)
 
 
 def _other_backend(experiments: Experiments) -> str | None:
-    """Another quick backend that agrees; the reference itself comes last."""
+    """Recommend another quick backend that agrees. The reference's own is tried last."""
     others = [x for x in registry.BUILT_IN.values() if x.quick and x.name != experiments.trial.backend.name]
     for backend in sorted(others, key=lambda x: x.is_reference(experiments.model)):
         if experiments.really_agrees(backend=backend):
@@ -88,8 +60,8 @@ def _other_backend(experiments: Experiments) -> str | None:
     return None
 
 
-def _train_mode(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
-    if experiments.model.kind != "torch" or not experiments.model.training:
+def _train_mode(experiments: Experiments, finding: Finding) -> Diagnosis | None:
+    if not experiments.model.is_python or not experiments.model.training:
         return None
     settled = TorchModel(experiments.model.module().eval(), experiments.model.name)
     settled.names, settled.variadic = experiments.model.names, experiments.model.variadic
@@ -105,23 +77,21 @@ class NoDropout(TorchFunctionMode):
         return args[0] if "dropout" in getattr(func, "__name__", "") else func(*args, **kwargs or {})
 
 
-def _random(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis:
+def _random(experiments: Experiments, finding: Finding) -> Diagnosis:
     with NoDropout():
-        repeatable = not run_reference(
-            experiments.model, experiments.judge.samples, experiments.reference_device
-        ).random
+        reference = run_reference(experiments.model, experiments.judge.samples, experiments.reference_device)
     remedy = "Pass training=self.training to its dropout: with dropout off, the model is repeatable."
-    return "random layer", remedy if repeatable else None
+    return "random layer", None if reference.random else remedy
 
 
-def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _precision(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     target = experiments.trial.target
     if not target.reduced or not experiments.agrees(precision="fp32"):
         return None
     if target.calibrated and experiments.workload.calibration is not None and experiments.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
     cause = _outlier(experiments, finding) if target.quantised else _range(experiments, finding)
-    remedy = _keeping(experiments, finding)
+    remedy = _remedy_by_keeping(experiments, finding)
     overflows = cause == "overflow" and target.dtype == torch.float16 and not experiments.trial.unchanged
     if not remedy and overflows and experiments.really_agrees(precision="bf16"):
         remedy = "Use bf16, at which it agrees."
@@ -130,12 +100,12 @@ def _precision(experiments: Experiments, finding: Finding, failing: int) -> Diag
 
 
 def _can_keep(experiments: Experiments) -> bool:
-    return experiments.trial.asked in experiments.trial.backend.mixed and experiments.model.kind in ("torch", "onnx")
+    return experiments.trial.asked in experiments.trial.backend.mixed and experiments.model.can_keep_layers
 
 
-def _keeping(experiments: Experiments, finding: Finding) -> str | None:
+def _remedy_by_keeping(experiments: Experiments, finding: Finding) -> str | None:
     layer = finding.step.layer
-    own_forward = layer == ROOT and experiments.model.kind == "torch" and experiments.trial.target.half
+    own_forward = layer == ROOT and experiments.model.is_python and experiments.trial.target.half
     own_forward = own_forward and len(list(experiments.model.module().children())) > 0  # or nothing would be left
     if (layer != ROOT or own_forward) and _can_keep(experiments) and experiments.agrees_keeping(layer):
         kept = "the operators in the model's own forward" if layer == ROOT else layer
@@ -144,36 +114,38 @@ def _keeping(experiments: Experiments, finding: Finding) -> str | None:
 
 
 def better_to_keep(experiments: Experiments, finding: Finding) -> str | None:
-    """Another suspect that mends the model when it alone stays in fp32, if the culprit does not."""
+    """Return another suspect that mends the model when it alone stays in fp32, if the culprit does not."""
     culprit = finding.step.layer
     rows = [row for row in finding.layers if (row.effect or 0) > 0.3 and ": " not in row.layer]
     rivals = [row for row in rows if not f"{culprit}.".startswith(f"{row.layer}.")]
-    if not rivals or not _can_keep(experiments) or _keeping(experiments, finding):
+    if not rivals or not _can_keep(experiments) or _remedy_by_keeping(experiments, finding):
         return None
     rivals.sort(key=lambda row: -(row.effect or 0))
     return next((row.layer for row in rivals[:2] if experiments.agrees_keeping(row.layer)), None)
+
+
+def range_limits(dtype: torch.dtype) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+    """Return, by cause, a function that applies one end of the type's range to a tensor and keeps its other digits."""
+    limits = torch.finfo(dtype)
+    return {
+        "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
+        "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
+    }
 
 
 def _range(experiments: Experiments, finding: Finding) -> str | None:
     """Give the culprit the format's range with all of fp32's digits, and see whether the fault is still there."""
     if finding.level is None or not experiments.trial.target.half:
         return None
-    level, dtype = finding.level, experiments.trial.target.dtype
-    limits = torch.finfo(dtype)
-    squeezes = {
-        "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
-        "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
-    }
-    for cause, squeeze in squeezes.items():
+    for cause, squeeze in range_limits(experiments.trial.target.dtype).items():
 
         def squeezed(tree: Any) -> Any:
             return trees.map_tensors(lambda x: squeeze(x) if x.is_floating_point() else x, tree)  # noqa: B023
 
         inputs = [replace(x, inputs=squeezed(x.inputs)) for x in finding.piece.samples]
         outputs = finding.piece.keyed(run_reference(finding.piece.model, inputs, experiments.reference_device).outputs)
-        if level.effect(squeezed(outputs)).reason or any(
-            squeeze(x).isinf().sum() > x.isinf().sum() for x in finding.step.weights
-        ):
+        weights_overflow = any(squeeze(x).isinf().sum() > x.isinf().sum() for x in finding.step.weights)
+        if finding.level.effect(squeezed(outputs)).reason or weights_overflow:
             return cause
     return None
 
@@ -193,22 +165,20 @@ def _outlier(experiments: Experiments, finding: Finding) -> str | None:
     return "outlier" if before is not None and after is not None and after > before + 6 else None
 
 
-def _state(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _state(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     """State is lost if earlier calls change the reference's answer, and the engine is right when there are none."""
-    if not failing or experiments.model.stateless:
+    if not (failing := experiments.failing) or experiments.model.stateless:
         return None
     alone = [experiments.judge.samples[failing]]
     forgetful = run_reference(experiments.model, alone, experiments.reference_device).outputs[0]
-    if (
-        not experiments.judge.one(forgetful, "fp32", failing).reason
-        or experiments.judge_against_own_reference(experiments.model, alone).reason
-    ):
+    remembers = experiments.judge.one(forgetful, "fp32", failing).reason
+    if not remembers or experiments.judge_against_own_reference(experiments.model, alone).reason:
         return None
     return "lost state", _other_backend(experiments)
 
 
-def _conditioning(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
-    """Does a change in the inputs' last bit move the reference about as far as the backend is from it?"""
+def _conditioning(experiments: Experiments, finding: Finding) -> Diagnosis | None:
+    """Test whether a change in the inputs' last bit moves the reference about as far as the backend is from it."""
     if experiments.trial.target.reduced or experiments.judge.external or _ORDERS.search(finding.step.operator):
         return None
 
@@ -216,6 +186,7 @@ def _conditioning(experiments: Experiments, finding: Finding, failing: int) -> D
         return x.nextafter(2 * x) if x.is_floating_point() else x
 
     samples = [replace(x, inputs=trees.map_tensors(nudged, x.inputs)) for x in experiments.judge.samples]
+    failing = experiments.failing
     try:
         moved = run_reference(experiments.model, samples, experiments.reference_device, thorough=False).outputs[failing]
     except InputError:
@@ -229,7 +200,7 @@ def _conditioning(experiments: Experiments, finding: Finding, failing: int) -> D
     return ("ill-conditioned", _other_backend(experiments)) if alike else None
 
 
-def _switches(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _switches(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     for switch in experiments.trial.backend.switches:
         options = experiments.trial.options | {switch.name: False}
         if options != experiments.trial.options and experiments.agrees(options=options):
@@ -237,36 +208,33 @@ def _switches(experiments: Experiments, finding: Finding, failing: int) -> Diagn
     return None
 
 
-def _tracing(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _tracing(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     """Something was frozen if the failing input is right in a build of its own."""
-    if len(experiments.judge.samples) == 1 or experiments.model.kind == "onnx":
+    if len(experiments.judge.samples) == 1 or experiments.model.has_editable_graph:
         return None
-    for index, sample in (
-        enumerate(experiments.judge.samples) if failing < 0 else [(failing, experiments.judge.samples[failing])]
-    ):
-        outputs = experiments.outputs(
-            experiments.model, TensorWorkload([sample], calibration=experiments.workload.calibration)
-        )
+    samples, failing = experiments.judge.samples, experiments.failing
+    for index in range(len(samples)) if failing < 0 else [failing]:
+        alone = TensorWorkload([samples[index]], calibration=experiments.workload.calibration)
+        outputs = experiments.outputs(experiments.model, alone)
         if isinstance(outputs, Failure) or experiments.judge.one(outputs[0], experiments.trial.precision, index).reason:
             return None
-    return "frozen by tracing", _other_backend(
-        experiments
-    ) or "Build one engine for each such input: built on it, it agrees."
+    remedy = _other_backend(experiments) or "Build one engine for each such input: built on it, it agrees."
+    return "frozen by tracing", remedy
 
 
-def _export_path(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _export_path(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     return ("export path", _other_backend(experiments)) if finding.in_export else None
 
 
-def _refusal(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis:
+def _refusal(experiments: Experiments, finding: Finding) -> Diagnosis:
     """A layer may be refused at half precision alone: for a constant such as -1e9, or for want of a kernel."""
-    if experiments.trial.target.half and (remedy := _keeping(experiments, finding)):
+    if experiments.trial.target.half and (remedy := _remedy_by_keeping(experiments, finding)):
         refused = experiments.run(finding.piece)
         return "overflow" if isinstance(refused, Failure) and refused.code == Code.OVERFLOW else "cannot run", remedy
     return "cannot run", _other_backend(experiments)
 
 
-def _ties(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _ties(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     if not _ORDERS.search(finding.step.operator):
         return None
 
@@ -279,14 +247,13 @@ def _ties(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis
         return tensor * tensor.numel() + rank.to(tensor.dtype)
 
     piece = finding.piece
-    if experiments.judge_against_own_reference(
-        piece.model, [replace(x, inputs=trees.map_tensors(untied, x.inputs)) for x in piece.samples]
-    ).reason:
+    samples = [replace(x, inputs=trees.map_tensors(untied, x.inputs)) for x in piece.samples]
+    if experiments.judge_against_own_reference(piece.model, samples).reason:
         return None
     return "ties", f"Break the ties, by adding a small multiple of each position: {finding.step.operator} then agrees."
 
 
-def _translation(experiments: Experiments, finding: Finding, failing: int) -> Diagnosis | None:
+def _translation(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     if not finding.single:
         return None
     piece, options = finding.piece, {switch.name: False for switch in experiments.trial.backend.switches}

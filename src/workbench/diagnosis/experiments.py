@@ -4,27 +4,28 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from workbench.backends.building import build_engine, calibrate
 from workbench.backends.engines.engine import Engine
+from workbench.backends.graph import Step, Values
 from workbench.comparison.merged_models import in_halves
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
-from workbench.diagnosis.steps import Piece, Step, Steps, Values, only
+from workbench.diagnosis.steps import Piece, Steps, only
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation, Limits
 from workbench.loaders.model import Model
 from workbench.recipes.calibration import method_for
 from workbench.workers import supervisor
 from workbench.workers.worker import Outcome
-from workbench.workloads.dataset.workload import DatasetWorkload
 from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.judge import Judge
 from workbench.workloads.tensors.reference import run_reference
 from workbench.workloads.tensors.workload import TensorWorkload
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import Part, ScoredData, WorstCalls
 
 
 @dataclass
@@ -35,40 +36,37 @@ class Failure:
     code: str = ""
 
 
-def _engines(model: Model, workload: TensorWorkload, trial: Trial) -> list[Engine]:
-    """The real engine, followed by its simulation if it hides a half type."""
+def _engines(model: Model, workload: TensorWorkload | ScoredData, trial: Trial) -> list[Engine]:
+    """Return the real engine, followed by its simulation if it hides a half type."""
     engine = build_engine(trial.backend, workload.plan(model, trial))
     twin = engine.simulation() if trial.target.reduced else None
     return [engine, twin] if twin else [engine]
 
 
 def _outputs(model: Model, workload: TensorWorkload, trial: Trial, seed: int) -> list[list[Any]]:
-    """The outputs of each engine."""
+    """Return the outputs of each engine."""
     engines = _engines(model, workload, trial)
     rounds = 4 if engines[0].optimises_itself and not trial.stateful else 1  # a fault may appear only once it is warm
     return [[outputs_of(engine, workload.samples, seed) for _ in range(rounds)][-1] for engine in engines]
 
 
-def _falls_short(model: Model, workload: TensorWorkload, trial: Trial) -> bool:
+def _runs_at_other_precision(model: Model, workload: TensorWorkload, trial: Trial) -> bool:
     engine, *simulated = _engines(model, workload, trial)
     outputs_of(engine, workload.samples[:1])
     return bool(engine.ran_as.caveat) and not (simulated and trial.target.half)
 
 
-def _failing_parts(
-    model: Model, data: DatasetWorkload, trial: Trial, parts: list[tuple[int, ...] | None]
-) -> list[set[int]]:
-    return [_failing_on(engine, data, trial, parts) for engine in _engines(model, data, trial)]
+def _failing_parts(model: Model, data: ScoredData, trial: Trial, parts: list[Part]) -> list[set[int]]:
+    return [data.failing_parts(engine, trial, parts) for engine in _engines(model, data, trial)]
 
 
-def _failing_on(engine: Engine, data: DatasetWorkload, trial: Trial, parts: list[tuple[int, ...] | None]) -> set[int]:
-    """Those of these groups of batches on which the data's own criterion is not met."""
-    outputs, failing = outputs_of(engine, data.samples), set()
-    for index, batches in enumerate(parts):
-        scores = data.scores(engine, replace(trial, batches=batches), outputs)
-        if data.evaluation and data.evaluation.evidence(scores).faults:
-            failing.add(index)
-    return failing
+@dataclass(frozen=True)
+class SearchSetup:
+    """What a search in a worker needs beside the model."""
+
+    calls: WorstCalls
+    trial: Trial
+    isolated_timeout: float = 0  # If set, each experiment gets a process of its own and this many seconds.
 
 
 @dataclass
@@ -77,14 +75,21 @@ class Experiments:
     workload: TensorWorkload  # the calls whose activations are looked at
     trial: Trial
     judge: Judge
-    data: DatasetWorkload | None = None  # if a task or a dataset decides whether the whole model agrees
-    isolate: float = 0  # if the model or a piece crashes or hangs: seconds for each experiment, in a process of its own
+    failing: int  # the index of the call that differs most
+    data: ScoredData | None  # if a task or a dataset decides whether the whole model agrees
+    isolated_timeout: float
     builds: int = 0
     _kept: dict[str, bool] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, model: Model, setup: SearchSetup) -> Self:
+        calls = setup.calls
+        workload = TensorWorkload(calls.samples, calibration=calls.calibration, identity=calls.identity)
+        return cls(model, workload, setup.trial, calls.judge, calls.failing, calls.data, setup.isolated_timeout)
+
     @functools.cached_property
     def reference_device(self) -> str:
-        """Where the reference runs in experiments: on the CPU, unless the model's code insists on the GPU."""
+        """The device for the reference in experiments: the CPU, unless the model's code insists on the GPU."""
         if self.trial.device != "cpu":
             try:
                 run_reference(self.model, self.judge.samples[:1], "cpu", thorough=False)
@@ -93,14 +98,19 @@ class Experiments:
         return "cpu"
 
     def _attempt(
-        self, function: Callable[..., Any], model: Model, workload: TensorWorkload, trial: Trial, *more: Any
+        self,
+        function: Callable[..., Any],
+        model: Model,
+        workload: TensorWorkload | ScoredData,
+        trial: Trial,
+        *more: Any,
     ) -> Any:
-        """What the function returns, or a Failure."""
+        """Count a build, and return what the function returns, or a Failure if it raises or crashes."""
         self.builds += 1
-        if self.isolate:
+        if self.isolated_timeout:
             settings = {"device": trial.device, "imports": trial.backend.imports(model, trial.precision)}
             task = supervisor.Task.of(
-                function, model, workload, trial, *more, label="", timeout=self.isolate, **settings
+                function, model, workload, trial, *more, label="", timeout=self.isolated_timeout, **settings
             )
             outcome = supervisor.run(task)
         else:
@@ -111,7 +121,7 @@ class Experiments:
         return Failure(outcome.reason, outcome.code) if outcome.failure else outcome.value
 
     def outputs(self, model: Model, workload: TensorWorkload, **changes: Any) -> list[Any] | Failure:
-        """The outputs of the real engine, or of its simulation if the whole model is wrong there."""
+        """Return the outputs of the real engine, or of its simulation if the whole model is wrong there."""
         if isinstance(found := self._all_outputs(model, workload, **changes), Failure):
             return found
         return found[-1] if len(found) > 1 and self.is_wrong_when_simulated else found[0]
@@ -127,19 +137,18 @@ class Experiments:
             _outputs, model, workload, replace(self.trial, **changes), int(self.judge.reference.random)
         )
 
-    def wrong_on(self, parts: Sequence[tuple[int, ...] | None] = (None,), **changes: Any) -> set[int] | Failure:
-        """Where the whole model differs, with these changes to the trial: on which calls, or `parts` of the data."""
+    def wrong_on(self, parts: Sequence[Part] = (None,), **changes: Any) -> set[int] | Failure:
+        """Return the calls, or the `parts` of the data, on which the model differs with these changes to the trial."""
         wrong = self._wrong_by_engine(parts, **changes)
         return wrong if isinstance(wrong, Failure) else set[int]().union(*wrong)
 
-    def _wrong_by_engine(
-        self, parts: Sequence[tuple[int, ...] | None] = (None,), **changes: Any
-    ) -> list[set[int]] | Failure:
-        workload = self.data or self.workload
-        workload = replace(workload, calibration=changes.pop("calibration", workload.calibration))
+    def _wrong_by_engine(self, parts: Sequence[Part] = (None,), **changes: Any) -> list[set[int]] | Failure:
+        calibration = changes.pop("calibration", (self.data or self.workload).calibration)
         trial = replace(self.trial, **changes)
         if self.data:
-            return self._attempt(_failing_parts, self.model, workload, trial, list(parts))
+            data = self.data.with_changes(calibration=calibration)
+            return self._attempt(_failing_parts, self.model, data, trial, list(parts))
+        workload = replace(self.workload, calibration=calibration)
         if isinstance(found := self._all_outputs(self.model, workload, **changes), Failure):
             return found
         return [
@@ -151,16 +160,16 @@ class Experiments:
         return self.wrong_on(**changes) == set()
 
     def really_agrees(self, **changes: Any) -> bool:
-        """At a precision that really ran or was simulated, since another one may hide the fault."""
+        """Return whether it agrees at a precision that really ran or was simulated. Another may hide the fault."""
         trial = replace(self.trial, **changes)
-        return self.agrees(**changes) and not self._attempt(_falls_short, self.model, self.workload, trial)
+        return self.agrees(**changes) and not self._attempt(_runs_at_other_precision, self.model, self.workload, trial)
 
     def agrees_keeping(self, layer: str) -> bool:
         if layer not in self._kept:
             self._kept[layer] = self.agrees(keep=(layer,))
         return self._kept[layer]
 
-    def set_sqnr_threshold(self, failing: int) -> float:
+    def set_sqnr_threshold(self) -> float:
         """Set a numeric limit that ranks layers by their share in a metric's drop, and return the model's severity.
 
         The usual limit has nothing to do with the budget: it may be met already, or be out of reach.
@@ -168,26 +177,24 @@ class Experiments:
         outputs = self.outputs(self.model, self.workload)
         if isinstance(outputs, Failure):
             return math.inf
-        found = self.judge.one(outputs[failing], self.trial.precision, failing)
-        by_metric = self.data and self.data.evaluation and self.data.evaluation.criterion
+        found = self.judge.one(outputs[self.failing], self.trial.precision, self.failing)
+        by_metric = self.data and self.data.has_metric
         if by_metric and math.isfinite(found.sqnr_db or math.inf) and (self.trial.target.reduced or not found.reason):
             self.judge = replace(self.judge, limits=Limits(min_sqnr_db=(found.sqnr_db or 0) + 6))
-        return self.judge.one(outputs[failing], self.trial.precision, failing).severity
+        return self.judge.one(outputs[self.failing], self.trial.precision, self.failing).severity
 
-    def judge_against_own_reference(self, model: Model, samples: list[Sample], **changes: Any) -> Deviation:
-        """The verdict on another model or other inputs, against a reference of their own."""
+    def judge_against_own_reference(self, model: Model, samples: list[Sample]) -> Deviation:
+        """Judge another model or other inputs against a reference of their own."""
         try:
             reference = run_reference(model, samples, self.reference_device)
         except Exception as error:
-            return Deviation(str(error), float("inf"))
+            return Deviation(str(error), math.inf)
         reference.weigh_evidence()
-        outputs = (
-            Failure(reference.unusable)
-            if reference.unusable
-            else self.outputs(model, TensorWorkload(samples), **changes)
-        )
+        if reference.unusable:
+            return Deviation(reference.unusable, math.inf)
+        outputs = self.outputs(model, TensorWorkload(samples))
         if isinstance(outputs, Failure):
-            return Deviation(outputs.reason, float("inf"))
+            return Deviation(outputs.reason, math.inf)
         limits = (
             self.judge.limits if model.name == self.model.name else replace(self.judge.limits, accept=None, atol=None)
         )
@@ -209,7 +216,7 @@ class Experiments:
         return outputs if isinstance(outputs, Failure) else piece.keyed(outputs)
 
     def each_alone(self, level: Steps, steps: list[Step]) -> Iterator[tuple[Step, list[Values] | Failure]]:
-        """Every step on the reference's activations, in one build unless some cannot be built."""
+        """Run every step on the reference's activations, in one build unless some cannot be built."""
 
         def attempt(group: list[Step]) -> list[Values] | Failure:
             progress.task(f"running {len(group)} layers alone")

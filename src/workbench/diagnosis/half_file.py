@@ -5,19 +5,20 @@ from dataclasses import replace
 import torch
 
 from workbench.backends.onnx_conversion import onnx_rounding
+from workbench.diagnosis.causes import range_limits
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.search import Finding
 from workbench.loaders.onnx_file import OnnxModel
 
 
 def types_are_at_fault(experiments: Experiments) -> bool:
-    """Whether the model is a half-precision file that agrees once every node computes in fp32."""
+    """Return whether the model is a half-precision file that agrees once every node computes in fp32."""
     model, trial = experiments.model, experiments.trial
     if not (isinstance(model, OnnxModel) and model.holds_halves and trial.target.half):
         return False
     wide = replace(experiments, model=onnx_rounding.in_fp32(model), trial=replace(trial, unchanged=True))
     wide.workload = replace(wide.workload, identity="")
-    wide.data = wide.data and replace(wide.data, identity="")
+    wide.data = wide.data and wide.data.with_changes(identity="")
     return wide.agrees()
 
 
@@ -30,15 +31,10 @@ def diagnose(experiments: Experiments, finding: Finding) -> tuple[str, str]:
 
 def _cause(finding: Finding, dtype: torch.dtype) -> str:
     """Hold the true outputs of the culprit to the range of the type, and see whether that alone does the harm."""
-    limits = torch.finfo(dtype)
-    squeezes = {
-        "overflow": lambda x: torch.where(x.abs() > limits.max, x * torch.inf, x),
-        "underflow": lambda x: torch.where(x.abs() < limits.smallest_normal, x.to(dtype).to(x.dtype), x),
-    }
     if finding.level is None:
         return "lost precision"
     floats = {key: x for key, x in finding.piece.want[0].items() if x.is_floating_point()}
-    for cause, squeeze in squeezes.items():
+    for cause, squeeze in range_limits(dtype).items():
         if finding.level.effect([{key: squeeze(x) for key, x in floats.items()}]).reason:
             return cause
     return "lost precision"

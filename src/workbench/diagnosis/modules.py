@@ -1,8 +1,5 @@
 """The steps of a torch model are its submodules, one level of the call tree at a time."""
 
-import itertools
-import sys
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.backends.graph import Step, Values
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
 from workbench.diagnosis.experiments import Experiments
-from workbench.diagnosis.steps import Piece, Step, Steps, Values, in_place_of, users_line
+from workbench.diagnosis.steps import Piece, Steps, in_place_of, running_line, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging import numeric
 from workbench.loaders.model import Model
@@ -28,20 +26,23 @@ class Layers(nn.Module):
 
     def __init__(self, root: nn.Module, paths: list[str]) -> None:
         super().__init__()
-        self.training, self.paths = False, paths
+        self.training, self._layer_paths = False, paths
         for path in sorted(paths, key=len):
             holder: Any = self
             *parents, name = path.split(".")
             for parent in parents:
-                holder = holder._modules.setdefault(parent, nn.Module().eval())
-            holder._modules.setdefault(name, root.get_submodule(path))
+                if not hasattr(holder, parent):
+                    holder.add_module(parent, nn.Module().eval())
+                holder = holder.get_submodule(parent)
+            if not hasattr(holder, name):
+                holder.add_module(name, root.get_submodule(path))
 
     def forward(self, *calls: list[tuple[Any, Any]]) -> Values:
-        pairs = zip(self.paths, calls, strict=True)
+        pairs = zip(self._layer_paths, calls, strict=True)
         return {path: [self.get_submodule(path)(*args, **kwargs) for args, kwargs in made] for path, made in pairs}
 
 
-class Tapped(Model):
+class WithLayerOutputs(Model):
     """The whole model, returning the outputs of some of its layers."""
 
     kind, description = "torch", "a torch model"
@@ -55,10 +56,10 @@ class Tapped(Model):
         return self.model, self.paths
 
     def module(self, device: str = "cpu") -> nn.Module:
-        return _Taps(self.model.module(device), self.paths)
+        return _LayerRecorder(self.model.module(device), self.paths)
 
 
-class _Taps(nn.Module):
+class _LayerRecorder(nn.Module):
     def __init__(self, root: nn.Module, paths: list[str]) -> None:
         super().__init__()
         self.training, self.root = False, root
@@ -75,21 +76,17 @@ class _Taps(nn.Module):
 
 
 class ModuleTree:
-    """Runs the reference with hooks. A module's children are those that it calls, wherever they are stored."""
+    """The reference's call tree. A module's children are those that it calls, wherever they are stored."""
 
-    def __init__(self, experiments: Experiments, failing: int) -> None:
-        self.model, self.judge, self.precision, self.failing = (
-            experiments.model,
-            experiments.judge,
-            experiments.trial.precision,
-            failing,
-        )
-        self.pristine, self._device = self.model.module().float(), experiments.reference_device
+    def __init__(self, experiments: Experiments) -> None:
+        self.model, self.judge = experiments.model, experiments.judge
+        self.precision, self.failing = experiments.trial.precision, experiments.failing
+        self.unhooked, self._device = self.model.module().float(), experiments.reference_device
         self._reusable = None if self.judge.reference.stateful else self._fresh()
         self.children: dict[str, list[str]] = defaultdict(list)
         self.sources: dict[str, str] = {}  # where each module is called
         self.feeds: dict[str, set[str]] = defaultdict(set)  # the modules that take a module's output as it is
-        self.index = 0  # of the call in progress
+        self.index = 0  # the index of the call in progress
         self._survey()
 
     def _fresh(self) -> nn.Module:
@@ -100,10 +97,7 @@ class ModuleTree:
 
         def before(path: str, call: Any) -> None:
             if path not in self.sources:
-                frames = itertools.takewhile(
-                    lambda x: x[0].f_code is not Model.call.__code__, traceback.walk_stack(sys._getframe())
-                )
-                self.sources[path] = users_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+                self.sources[path] = running_line()
                 self.children[stack[-1]].append(path)
             for tensor in trees.tensors(call).values():
                 for producer in made.get(id(tensor), (None, ()))[1]:
@@ -115,12 +109,12 @@ class ModuleTree:
             for tensor in trees.tensors(output).values():
                 made.setdefault(id(tensor), (tensor, []))[1].append(path)
 
-        list(self.run([path for path, _ in self.pristine.named_modules() if path], before, after, everything=False))
+        list(self.run([path for path, _ in self.unhooked.named_modules() if path], before, after, everything=False))
 
     def run(
         self, paths: list[str], before: Callable[..., Any] | None, after: Callable[..., Any], *, everything: bool
     ) -> Iterator[tuple[int, Any]]:
-        """Yields the index and the outputs of each call: the failing one, what it depends on, or `everything`."""
+        """Yield each call's index and outputs: of the failing call and those it depends on, or of `everything`."""
         root = self._fresh() if self._reusable is None else self._reusable
         first = 0 if self._reusable is None or self.judge.reference.random else self.failing
         seed(0)
@@ -134,7 +128,7 @@ class ModuleTree:
                 yield index, outputs
 
     def units(self, height: int, path: str = "") -> list[str]:
-        """The largest modules that have at most `height` levels of modules inside them."""
+        """Return the largest modules that have at most `height` levels of modules inside them."""
         if path and self.height(path) <= height:
             return [path]
         return [unit for child in self.children[path] for unit in self.units(height, child)]
@@ -179,7 +173,7 @@ class ModuleSteps(Steps):
         list(tree.run(paths, before, after, everything=True))
         self.steps = []
         for path in (path for path in paths if path in self.calls[tree.failing]):
-            module = tree.pristine.get_submodule(path)
+            module = tree.unhooked.get_submodule(path)
             source = definition(module.forward) or tree.sources[path]
             self.steps.append(Step(path, type(module).__name__, [path], source, weights=list(module.parameters())))
             # One build takes one form of call. A call of another form is replaced by the failing one, and not judged.
@@ -193,7 +187,7 @@ class ModuleSteps(Steps):
             Sample(sample.label, {f"calls_{n}": calls[path] for n, path in enumerate(paths)})
             for sample, calls in zip(self.tree.judge.samples, self.calls, strict=True)
         ]
-        model = TorchModel(Layers(self.tree.pristine, paths), paths[0])
+        model = TorchModel(Layers(self.tree.unhooked, paths), paths[0])
         return Piece(model, samples, [{path: values[path] for path in paths} for values in self.values])
 
     def effect(self, got: list[Values]) -> numeric.Deviation:

@@ -10,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from workbench.backends.graph import Graph, Step, Values
 from workbench.backends.onnx_conversion import onnx_export, onnx_graph, onnx_rounding, onnx_types
 from workbench.backends.onnxruntime.onnx_profile import CPU
 from workbench.core import cache, trees
-from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, line_in
+from workbench.diagnosis.steps import Piece, Steps, line_in
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
 from workbench.loaders.onnx_file import ONNX_TYPES, TORCH_TYPES, OnnxModel
@@ -40,24 +41,26 @@ class NodeSteps(Steps, Graph):
         self.nodes = {str(node.name): node for node in self._model.graph if not constants.issuperset(node.outputs)}
         inputs = {name: given[name].contiguous() for name in model.input_names}
         self.inputs = {name: name for name in inputs}
-        self._last: tuple[Any, Any] = None, None  # session, with the nodes and outputs that it is for
-        self.values = [inputs | self._run(list(self.nodes), inputs, [x for n in self.nodes.values() for x in _made(n)])]
+        self._last: tuple[Any, Any] = None, None  # the nodes and outputs of the last run, and its session
+        self.values = [
+            inputs | self._run(list(self.nodes), inputs, [x for n in self.nodes.values() for x in _output_names(n)])
+        ]
         self.steps = []
         for name, node in self.nodes.items():
             reads = [str(value.name) for value in onnx_graph.reads(node) if value not in constants]
-            if all(key in self.values[0] for key in reads + _made(node)):  # sequences cannot be cut at
+            if all(key in self.values[0] for key in reads + _output_names(node)):  # sequences cannot be cut at
                 source_line = line_in(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
                 own = [x for value in node.inputs if value in constants for x in _stored(value)]
-                self.steps.append(Step(name, node.op_type, _made(node), source_line, reads, own))
+                self.steps.append(Step(name, node.op_type, _output_names(node), source_line, reads, own))
 
     def _cut_out(
         self, source: ir.Model, groups: list[list[str]], values: Values, outputs: list[str]
     ) -> tuple[Path, Values]:
-        """A file with these nodes, and its inputs: whatever a group reads from outside it is taken from `values`."""
+        """Write a file with these nodes, and return it with its inputs, which are taken from `values`."""
         graph = source.graph.clone()
         nodes, inputs, feeds = {node.name: node for node in graph}, dict[str, ir.Value](), {}
         for group in groups:
-            inside = {key for name in group for key in _made(nodes[name])}
+            inside = {key for name in group for key in _output_names(nodes[name])}
             for node in (inner for name in group for inner in onnx_graph.nested(nodes[name])):
                 for slot, read in enumerate(node.inputs):
                     if read and read.name in values and read.name not in inside:
@@ -74,7 +77,7 @@ class NodeSteps(Steps, Graph):
         return path, feeds
 
     def _run(self, nodes: list[str], values: Values, outputs: list[str]) -> Values:
-        """Those of `outputs` that are tensors, with no optimisation."""
+        """Run the nodes with no optimisation, and return those of `outputs` that are tensors."""
         import onnxruntime
 
         if not outputs:
@@ -104,11 +107,11 @@ class NodeSteps(Steps, Graph):
         return Piece(model, [Sample(self.label, inputs)], [{name: values[name] for name in outputs}])
 
     def _downstream(self, given: Values) -> tuple[Values, list[str]]:
-        """The values with these in place, and the nodes that must then run again."""
+        """Return the values with these in place, and the nodes that must then run again."""
         values = self.values[0] | {name: x.to(self.values[0][name].dtype) for name, x in given.items()}
         changed, nodes = set(given), []
         for name, node in self.nodes.items():
-            made, reads = _made(node), (value.name for value in onnx_graph.reads(node))
+            made, reads = _output_names(node), (value.name for value in onnx_graph.reads(node))
             if not all(key in values for key in made) or (changed.intersection(reads) and not given.keys() & made):
                 nodes.append(name)
                 changed.update(made)
@@ -123,13 +126,13 @@ class NodeSteps(Steps, Graph):
     def rerun(self, given: Values, steps: list[Step] | None = None) -> tuple[Values, Any]:
         values, nodes = self._downstream(given)
         nodes = nodes if steps is None else [step.layer for step in steps if step.layer in nodes]
-        made = [key for name in nodes for key in _made(self.nodes[name]) if key in values]
+        made = [key for name in nodes for key in _output_names(self.nodes[name]) if key in values]
         values |= self._run(nodes, values, made + self._constant_outputs())
         return values, self._outputs(values)
 
     def effect(self, got: list[Values]) -> Deviation:
         values, nodes = self._downstream(got[0])
-        made = {key for name in nodes for key in _made(self.nodes[name])}
+        made = {key for name in nodes for key in _output_names(self.nodes[name])}
         try:
             values |= self._run(nodes, values, [x for x in self.file.output_names if x in made or x not in values])
         except Exception as error:  # the wrong value broke the model outright
@@ -138,14 +141,14 @@ class NodeSteps(Steps, Graph):
 
 
 def _stored(value: ir.Value | None) -> list[torch.Tensor]:
-    """The weights that a constant is made from."""
+    """Return the weights that a constant is made from."""
     if value is not None and (tensor := ir.convenience.get_const_tensor(value)) is not None:
         return [torch.tensor(tensor.numpy())] if tensor.dtype in _WEIGHT_TYPES else []
     node = value and value.producer()
     return [weight for read in (node.inputs if node else ()) for weight in _stored(read)]
 
 
-def _made(node: ir.Node) -> list[str]:
+def _output_names(node: ir.Node) -> list[str]:
     return [value.name for value in node.outputs if value.name]
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from workbench.backends.graph import Graph, Step, Values
 from workbench.backends.torch_conversion import export
 from workbench.core import trees
 from workbench.core.torch_compat import is_dtype_assertion
-from workbench.diagnosis.steps import Graph, Piece, Step, Steps, Values, in_place_of, line_in
+from workbench.diagnosis.steps import Piece, Steps, in_place_of, line_in
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
@@ -35,7 +36,7 @@ class _Run(fx.Interpreter):
 class OperatorSteps(Steps, Graph):
     def __init__(self, model: Model, sample: Sample, judge: Callable[[Any], Deviation]) -> None:
         program, self.signature = export.program(Plan(model, [sample.inputs]).unconverted())
-        # Functional, so that no recorded value is changed in place afterwards.
+        # The graph is made functional, so that no recorded value is changed in place afterwards.
         self.module: Any = program.run_decompositions({}).module(check_guards=False)
         self.judge, self.label = judge, sample.label
         self._given = [x.contiguous() for x in trees.tensors(trees.cast(sample.inputs, torch.float32)).values()]
@@ -56,7 +57,7 @@ class OperatorSteps(Steps, Graph):
     def _step(self, node: fx.Node, model: Model) -> Step:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         layer = export.module_path(paths[-1]) if paths else ""
-        layer = layer or (ROOT if model.kind == "torch" else node.name)
+        layer = layer or (ROOT if model.is_python else node.name)
         name = (
             "getitem" if node.target is operator.getitem else str(getattr(node.target, "overloadpacket", node.target))
         )

@@ -14,17 +14,18 @@ from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import REPAIRABLE, precision_name, precision_of
 from workbench.diagnosis import repair_search
-from workbench.diagnosis.decoding.repair import repair_decoding
-from workbench.diagnosis.experiments import Failure
-from workbench.diagnosis.explain import first_trial, run_search, search_imports
+from workbench.diagnosis.case import JudgedTrial
+from workbench.diagnosis.experiments import Failure, SearchSetup
+from workbench.diagnosis.repair_search import Split
 from workbench.diagnosis.repaired import Repair
+from workbench.diagnosis.rounding.repair import repair_by_simulation
 from workbench.loaders.model import Model
 from workbench.recipes.plan import ROOT
 from workbench.reports import latency
 from workbench.reports.result import Result
 from workbench.workers.worker import Outcome
-from workbench.workloads.tensors.workload import WorstCalls
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import WorstCalls
 
 _GRACE_S = 10  # for a build that is under way when the time is up
 
@@ -39,46 +40,42 @@ def repair(
         raise WorkbenchError(f"repair keeps layers in fp32, so it is for {', '.join(REPAIRABLE)}. Try wb.explain.")
     deadline = time.monotonic() + time_limit
     with progress.bar():
-        comparison, trial, result = first_trial(model, inputs, backend, precision, settings)
-        setup, calls = comparison.setup, comparison.workload.worst_calls(comparison.setup, trial, result)
-        if calls is None:
-            return repair_decoding(comparison, trial, result, time_limit)
-        if result.status == "agrees":
-            return _finish(comparison, trial, [], f"It agrees as it is, with no layer kept {trial.target.kept_as}.")
-        refused = _is_refused(result)
-        if result.status != "differs" and (not refused or calls.judge.reference.unusable):
-            return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
-        if comparison.model.kind not in ("torch", "onnx"):
-            raise WorkbenchError(
-                f"repair needs a Python model or an ONNX file. Export {comparison.model.name} to ONNX first."
-            )
-        workload, judge, failing, data = calls
-        parts, held_out = _split(calls, trial, result)
-        arguments = comparison.setup.frozen.snapshot, workload, trial, judge, data, parts, failing, held_out
-        imports = search_imports(comparison, trial)
+        case = JudgedTrial.of(model, inputs, backend, precision, settings)
+        if case.calls:
+            return _by_layer_search(case, case.calls, time_limit, deadline)
+        return repair_by_simulation(case, time_limit)
 
-        def attempt(isolate: float) -> Outcome:
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return Outcome(WorkbenchError, "timed out", Code.TIMED_OUT)
-            search = repair_search.search, *arguments, left, not refused, isolate
-            return setup.run(setup.task("repairing", *search, imports=imports, timeout=left + _GRACE_S))
 
-        outcome = run_search(attempt, comparison, result)
-        if outcome.code == Code.TIMED_OUT:
-            return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
-        if outcome.failure or isinstance(outcome.value, Failure):
-            return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
-        trial, candidates, unused = outcome.value.trial, outcome.value.candidates, outcome.value.unused
-        summary = _kept_sentence(trial.keep, candidates, trial.target.kept_as)
-        if outcome.value.cut_short:
-            summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
-        if not data:
-            return _finish(comparison, trial, [workload.samples[index].label for index in unused], summary)
-        if not unused:
-            return _finish(comparison, trial, [], summary)
-        items = data.count_items(parts[1] or ())
-        return _finish(comparison, replace(trial, batches=parts[1]), [f"{items:,} items"], summary)
+def _by_layer_search(case: JudgedTrial, calls: WorstCalls, time_limit: float, deadline: float) -> Repair:
+    comparison, trial, result = case.comparison, case.trial, case.result
+    if result.status == "agrees":
+        return _finish(comparison, trial, [], f"It agrees as it is, with no layer kept {trial.target.kept_as}.")
+    refused = _is_refused(result)
+    if result.status != "differs" and (not refused or calls.judge.reference.unusable):
+        return Repair(result, summary=f"No repair was found: it is {result.status} before any layer is kept.")
+    if not (model := comparison.model).can_keep_layers:
+        raise WorkbenchError(f"repair needs a Python model or an ONNX file. Export {model.name} to ONNX first.")
+    split = _split(calls, trial, result)
+
+    def attempt(setup: SearchSetup) -> Outcome:
+        if (left := deadline - time.monotonic()) <= 0:
+            return Outcome(WorkbenchError, "timed out", Code.TIMED_OUT)
+        arguments = setup, split, left, not refused
+        return case.in_worker("repairing", repair_search.search, *arguments, timeout=left + _GRACE_S)
+
+    outcome = case.search(attempt)
+    if outcome.code == Code.TIMED_OUT:
+        return Repair(result, summary=f"No repair was found within {time_limit:g} s.")
+    if outcome.failure or isinstance(outcome.value, Failure):
+        return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
+    found: repair_search.Found = outcome.value
+    summary = _kept_sentence(found.trial.keep, found.candidates, trial.target.kept_as)
+    if found.cut_short:
+        summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
+    if not (calls.data and found.unused):
+        return _finish(comparison, found.trial, [calls.samples[index].label for index in found.unused], summary)
+    items = calls.data.count_items(split.parts[1] or ())
+    return _finish(comparison, replace(found.trial, batches=split.parts[1]), [f"{items:,} items"], summary)
 
 
 def _is_refused(result: Result) -> bool:
@@ -87,11 +84,11 @@ def _is_refused(result: Result) -> bool:
 
 
 def can_repair(model: Model, result: Result) -> bool:
-    """Whether a search makes sense."""
+    """Return whether a search makes sense."""
     if result.code in (Code.CACHE_FAULT, Code.PADDING_FAULT):
         return False
     wrong = result.status == "differs" or (result.status in ("failed", "unsupported") and _is_refused(result))
-    return wrong and result.precision in registry.find(result.backend).mixed and model.kind in ("torch", "onnx")
+    return wrong and result.precision in registry.find(result.backend).mixed and model.can_keep_layers
 
 
 def _kept_sentence(keep: tuple[str, ...], candidates: int, kept_as: str) -> str:
@@ -100,20 +97,21 @@ def _kept_sentence(keep: tuple[str, ...], candidates: int, kept_as: str) -> str:
     return f"The operators in the model's own forward stay in fp32, and {layers}" if ROOT in keep else layers
 
 
-def _split(calls: WorstCalls, trial: Trial, result: Result) -> tuple[list[tuple[int, ...] | None], list[int]]:
-    """The parts of the data, and which parts or inputs are held out. The worst is not, since it shows the fault."""
-    if not calls.data:  # the last third of the inputs
-        spare = [index for index in range(len(calls.workload.samples)) if index != result.worst_input]
-        return [None], spare[len(spare) - math.ceil(len(spare) / 3) :]
-    batches = calls.data.judged(trial)  # every other batch, since a metric needs many items
+def _split(calls: WorstCalls, trial: Trial, result: Result) -> Split:
+    """Hold out the last third of the inputs, or every other batch of data. The worst stays in, to show the fault."""
+    if not calls.data:
+        spare = [index for index in range(len(calls.samples)) if index != result.worst_input]
+        return Split([None], spare[len(spare) - math.ceil(len(spare) / 3) :])
+    if len(batches := calls.data.judged(trial)) < 2:
+        return Split([None], [])
     first = batches.index(result.worst_batches[0]) % 2 if result.worst_batches else 0
-    return ([tuple(batches[first::2]), tuple(batches[1 - first :: 2])], [1]) if len(batches) > 1 else ([None], [])
+    return Split([tuple(batches[first::2]), tuple(batches[1 - first :: 2])], [1])
 
 
 def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: str) -> Repair:
     """Check the repair on every input, and time it beside plain fp32."""
     plain = replace(comparison.trial(trial.backend, "fp32"), batches=trial.batches)
-    trials = [replace(trial, timing=comparison.settings.timing)] + [plain] * comparison.settings.timing
+    trials = [replace(trial, timing=True), plain] if comparison.settings.timing else [replace(trial, timing=False)]
     result, *baselines = comparison.run(trials)
     fix = Repair(result, result.kept_in_fp32, next(iter(baselines), None), held_out, summary)
     if result.status == "unchecked":
@@ -121,16 +119,15 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     elif result.status != "agrees":
         fix.summary += f" It is not repaired: on the final check it {result.status}."
     elif held_out:
-        fix.summary += (
-            f" It {'' if trial.batches else 'also '}agrees on {', '.join(held_out)}, which the search did not use."
-        )
+        agrees = "agrees" if trial.batches else "also agrees"
+        fix.summary += f" It {agrees} on {', '.join(held_out)}, which the search did not use."
     elif trial.keep:
         advice = "check it on other data" if comparison.workload.streams else "pass more_inputs to check it on others"
         fix.summary += f" The search used every input: {advice}."
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
         comparison.time_in_turns([result, fix.baseline])
         fix.summary += f" {speed_sentence(result, fix.baseline)}"
-    fix._comparison = comparison
+    fix.comparison = comparison
     return fix
 
 

@@ -9,21 +9,28 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from workbench.backends.graph import Values
 from workbench.core import progress, trees
-from workbench.diagnosis.experiments import Experiments, Failure
+from workbench.diagnosis.experiments import Experiments, Failure, SearchSetup
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree
 from workbench.diagnosis.search import Suspect, graph_level, suspects, together, worst_suspect
-from workbench.diagnosis.steps import Steps, Values, size_of
+from workbench.diagnosis.steps import Steps, row_of, size_of
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
 from workbench.recipes.plan import ROOT
-from workbench.workloads.dataset.workload import DatasetWorkload
-from workbench.workloads.tensors.judge import Judge
-from workbench.workloads.tensors.workload import TensorWorkload
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import Part
 
 Keep = tuple[str, ...]
 _BORDER = 4  # how many layers on each side of the cut may trade places
+
+
+@dataclass(frozen=True)
+class Split:
+    """The inputs that the search leaves for the final check. With data, its parts take the place of inputs."""
+
+    parts: list[Part]
+    held_out: list[int]
 
 
 @dataclass
@@ -41,10 +48,9 @@ class _OutOfTime(Exception):
 @dataclass
 class _Search:
     experiments: Experiments
-    failing: int
     deadline: float
     built: bool  # the unrepaired model gave outputs
-    parts: list[tuple[int, ...] | None]  # of the data, which then take the place of inputs here
+    parts: list[Part]
     best: Found | Failure = field(default_factory=lambda: Failure("the time ran out"))
     problem: str = "it differs even with every layer in fp32"
     slowest: float = 0.0
@@ -55,17 +61,18 @@ class _Search:
     @functools.cached_property
     def tree(self) -> ModuleTree | None:
         experiments = self.experiments
-        return ModuleTree(experiments, self.failing) if experiments.model.kind == "torch" else None
+        return ModuleTree(experiments) if experiments.model.is_python else None
 
     def levels(self) -> Iterator[Steps]:
-        """Single layers first; then larger modules, for a fault in the code between layers."""
+        """Yield single layers first, and then larger modules, for a fault in the code between layers."""
         experiments, tree, int8 = self.experiments, self.tree, self.experiments.trial.target.quantised
         if tree is None:
-            judge = functools.partial(experiments.judge.one, precision=experiments.trial.precision, index=self.failing)
-            yield graph_level(experiments.model, experiments.judge.samples[self.failing], judge)
+            failing = experiments.failing
+            judge = functools.partial(experiments.judge.one, precision=experiments.trial.precision, index=failing)
+            yield graph_level(experiments.model, experiments.judge.samples[failing], judge)
             return
         if int8:
-            yield ModuleSteps(tree, [path for path in tree.sources if _has_matrix(tree.pristine.get_submodule(path))])
+            yield ModuleSteps(tree, [path for path in tree.sources if _has_matrix(tree.unhooked.get_submodule(path))])
         for height in range(int8, tree.height()):
             yield ModuleSteps(tree, tree.units(height))
 
@@ -73,7 +80,7 @@ class _Search:
         """The layers whose own error does the most harm come first."""
         if self.experiments.trial.target.half:
             limit = torch.finfo(self.experiments.trial.target.dtype).max
-            self.overflowing |= {step.layer for step in level.steps if (level.row(step).largest or 0) > limit}
+            self.overflowing |= {step.layer for step in level.steps if (row_of(level, step).largest or 0) > limit}
             found = suspects(self.experiments, level, level.steps, most=None)
             if not self.built:
                 ran, nothing = {x.step for x in found}, [Values() for _ in level.values]
@@ -106,7 +113,7 @@ class _Search:
             raise _OutOfTime
 
     def wrong_on(self, keep: Keep) -> set[int]:
-        """The inputs on which a real build differs."""
+        """Return the inputs on which a real build differs."""
         if keep not in self.tried:
             self.check_time()
             progress.task(f"trying {len(keep)} layers in fp32")
@@ -119,7 +126,7 @@ class _Search:
         return self.tried[keep]
 
     def settle(self, level: Steps, ranked: list[Suspect], unused: list[int]) -> Keep | None:
-        """The smallest set that agrees on all but the `unused` inputs."""
+        """Return the smallest set that agrees on all but the `unused` inputs."""
 
         def agrees(keep: Keep) -> bool:
             return self.wrong_on(keep) <= set(unused)
@@ -143,7 +150,7 @@ class _Search:
             self.best = Failure(self.problem)
 
     def with_own_forward(self, held_out: list[int]) -> None:
-        """For a fault in the outermost `forward`, outside every layer."""
+        """Also keep the outermost `forward` in fp32, for a fault outside every layer."""
         assert self.tree
         outputs = trees.tensors(self.experiments.judge.reference.outputs).values()
         limit = torch.finfo(self.experiments.trial.target.dtype).max
@@ -168,25 +175,13 @@ class _Search:
                 break
 
 
-def search(
-    model: Model,
-    workload: TensorWorkload,
-    trial: Trial,
-    judge: Judge,
-    data: DatasetWorkload | None,
-    parts: list[tuple[int, ...] | None],
-    failing: int,
-    held_out: list[int],
-    seconds: float,
-    built: bool,
-    isolate: float,
-) -> Found | Failure:
-    experiments = Experiments(model, workload, trial, judge, data, isolate)
-    state = _Search(experiments, failing, time.monotonic() + seconds, built, parts)
-    if data and built:
-        experiments.set_sqnr_threshold(failing)
+def search(model: Model, setup: SearchSetup, split: Split, seconds: float, built: bool) -> Found | Failure:
+    experiments = Experiments.of(model, setup)
+    state = _Search(experiments, time.monotonic() + seconds, built, split.parts)
+    if experiments.data and built:
+        experiments.set_sqnr_threshold()
     try:
-        state.run(held_out)
+        state.run(split.held_out)
     except _OutOfTime:
         return replace(state.best, cut_short=True) if isinstance(state.best, Found) else state.best
     return state.best
@@ -200,7 +195,7 @@ def _has_matrix(module: torch.nn.Module) -> bool:
 def _shrinking(
     ranked: list[Suspect], agrees: Callable[[Keep], bool], predicted: Callable[[Keep], float]
 ) -> Iterator[Keep]:
-    """Ever smaller sets of layers that agree."""
+    """Yield ever smaller sets of layers that agree."""
     names = tuple(suspect.step.layer for suspect in ranked)
     # Independent errors add in squares, which predicts how many of the worst must go.
     count = next((n for n in range(1, len(names)) if math.hypot(*(x.effect for x in ranked[n:])) <= 1), len(names))

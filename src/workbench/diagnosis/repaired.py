@@ -19,7 +19,7 @@ class Repair(Outlined):
     baseline: Result | None = None  # plain fp32 on the same backend; for prompts, the unrepaired build
     held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
     summary: str = ""
-    _comparison: Comparison | None = None  # if there is an engine to save
+    comparison: Comparison | None = None  # if there is an engine to save
 
     @property
     def raised_to_8_bits(self) -> list[str]:
@@ -34,9 +34,9 @@ class Repair(Outlined):
         return bundle.save(self._to_save(), self.result, folder)
 
     def _to_save(self) -> Comparison:
-        if self._comparison is None or self.result.status != "agrees":
+        if self.comparison is None or self.result.status != "agrees":
             raise WorkbenchError(f"There is no repaired model to save. {self.summary}")
-        return self._comparison
+        return self.comparison
 
     def outline(self) -> Outline:
         lists = ("Kept in fp32", self.kept_in_fp32), ("At 8 bits", self.raised_to_8_bits)

@@ -7,8 +7,8 @@ import torch
 
 from workbench.backends.building import build_engine
 from workbench.backends.torch_conversion import export
-from workbench.core import cache, files, trees
-from workbench.core.errors import WorkbenchError
+from workbench.core import cache, files, progress, trees
+from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
@@ -49,17 +49,15 @@ sys.exit(wrong)
 
 
 def _visibly_wrong(experiments: Experiments, finding: Finding) -> tuple[Piece, float]:
-    """The smallest piece whose own outputs show the fault, and a tolerance that they exceed.
+    """Return the smallest piece whose own outputs show the fault, and a tolerance that they exceed.
 
     An error may only grow large further on: a lost `+ 1e-8` does not show before the logarithm.
     """
     for piece in (finding.piece, *reversed(finding.around)):
         outputs = experiments.outputs(piece.model, TensorWorkload(piece.samples, calibration=_calibration(experiments)))
-        error = (
-            0.0
-            if isinstance(outputs, Failure)
-            else size_of(numeric.judge(outputs, piece.want, "fp32", pair_in_order=True))
-        )
+        error = 0.0
+        if not isinstance(outputs, Failure):
+            error = size_of(numeric.judge(outputs, piece.want, "fp32", pair_in_order=True))
         if error > (FP32.tolerance or 0):
             break
     usual = experiments.trial.target.tolerance or 5e-2
@@ -67,14 +65,23 @@ def _visibly_wrong(experiments: Experiments, finding: Finding) -> tuple[Piece, f
 
 
 def _calibration(experiments: Experiments) -> Any:
-    return experiments.calibration if experiments.model.kind == "onnx" else None
+    return experiments.calibration if experiments.model.has_editable_graph else None
+
+
+def files_or_reason(experiments: Experiments, finding: Finding) -> dict[str, bytes] | str:
+    """Return the reproducer's files, or say why there are none. The finding stands without them."""
+    progress.task("writing the reproducer")
+    try:
+        return files_for(experiments, finding)
+    except Exception as error:
+        return one_line(error)
 
 
 def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
     trial, (piece, tolerance) = experiments.trial, _visibly_wrong(experiments, finding)
     if trial.backend.file_format is None:
         raise WorkbenchError(f"the backend {trial.backend.name} has no file format to save its engines in")
-    if piece.model.kind == "torchscript":  # saved as it is, it would take nested inputs
+    if piece.model.is_scripted:  # saved as it is, it would take nested inputs
         raise WorkbenchError("the fault was not narrowed down, so the model's own file is the reproducer")
     name = f"piece{trial.backend.suffix(piece.model)}"
     plan = TensorWorkload(piece.samples, calibration=_calibration(experiments)).plan(piece.model, trial)

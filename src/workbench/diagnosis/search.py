@@ -6,34 +6,37 @@ then into the culprit's operators. A fault that needs several operators together
 """
 
 import bisect
+import functools
 import math
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.backends.graph import Step, Values
 from workbench.core import progress
 from workbench.core.errors import Unsupported, root_cause
 from workbench.diagnosis.experiments import Experiments, Failure
-from workbench.diagnosis.modules import ModuleSteps, ModuleTree, Tapped
+from workbench.diagnosis.modules import ModuleSteps, ModuleTree, WithLayerOutputs
 from workbench.diagnosis.nodes import NodeSteps
 from workbench.diagnosis.operators import OperatorSteps
-from workbench.diagnosis.steps import Layer, Piece, Step, Steps, Values, only, size_of, users_line
+from workbench.diagnosis.steps import Piece, Steps, only, row_of, size_of, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging import numeric
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes.plan import ROOT
+from workbench.reports.explanation import Layer
 
-_MOST_INJECTIONS = 48  # on one level; the layers with the largest errors of their own go first
-_EXPLAINS = 0.3  # a part explains its parent's error if it makes this share of it
+_MOST_INJECTIONS = 48  # for each level of the tree; the layers with the largest errors of their own go first
+_LEAST_SHARE = 0.3  # a part explains its parent's error if it makes this share of it
 
 
 @dataclass
 class Finding:
     step: Step
-    piece: Piece  # the smallest that is known to fail
-    level: Steps | None = None  # that `step` belongs to
+    piece: Piece  # the smallest piece that is known to fail
+    level: Steps | None = None  # the steps that `step` is one of
     single: bool = False  # one operator fails on its own
     in_export: bool = False  # the piece's exported graph is wrong already, before any backend gets it
     involved: list[str] = field(default_factory=list)  # the layers of a fault that needs several operators
@@ -53,20 +56,14 @@ class Suspect:
     effect: float = 0.0
 
 
-def undivided(experiments: Experiments) -> Finding:
-    return Finding(
-        Step(ROOT, "", []), Piece(experiments.model, experiments.judge.samples, experiments.judge.reference.outputs)
-    )
-
-
-def graph_level(model: Model, sample: Sample, judge: Callable[[Any], numeric.Deviation]) -> Steps:
+def graph_level(model: Model, sample: Sample, judge: Callable[[Any], numeric.Deviation]) -> NodeSteps | OperatorSteps:
     return NodeSteps(model, sample, judge) if isinstance(model, OnnxModel) else OperatorSteps(model, sample, judge)
 
 
 def suspects(
     experiments: Experiments, level: Steps, steps: list[Step], most: int | None = _MOST_INJECTIONS
 ) -> list[Suspect]:
-    """Each step's own error, and what that alone does to the outputs."""
+    """Measure each step's own error, and what that alone does to the outputs."""
     found = [
         Suspect(step, got, level.own(got, experiments.trial.precision))
         for step, got in experiments.each_alone(level, steps)
@@ -79,7 +76,7 @@ def suspects(
 
 
 def together(found: list[Suspect]) -> list[Values]:
-    """The outputs of several steps, to inject at once."""
+    """Merge the outputs of several steps, so that they can be injected at once."""
     return [
         {key: value for call in calls for key, value in call.items()}
         for calls in zip(*(x.got for x in found), strict=True)
@@ -87,7 +84,10 @@ def together(found: list[Suspect]) -> list[Values]:
 
 
 def worst_suspect(found: list[Suspect], through: str = "") -> Suspect | None:
-    """A layer that amplifies its input's rounding has as large an effect as the one before it, but a larger error."""
+    """Among the suspects with the largest effects, return the one with the largest error of its own.
+
+    A layer that amplifies its input's rounding has as large an effect as the one before it, but a larger error.
+    """
     if chosen := [x for x in found if f"{through}.".startswith(f"{x.step.layer}.")]:
         return max(chosen, key=lambda x: x.effect)
     top = max((x.effect for x in found), default=0.0)
@@ -95,31 +95,24 @@ def worst_suspect(found: list[Suspect], through: str = "") -> Suspect | None:
 
 
 def _rows(level: Steps, found: list[Suspect]) -> list[Layer]:
-    rows = [level.row(suspect.step) for suspect in found]
+    rows = [row_of(level, suspect.step) for suspect in found]
     for row, suspect in zip(rows, found, strict=True):
         row.own_error, row.effect = size_of(suspect.own), suspect.effect
     return rows
 
 
-def locate(experiments: Experiments, failing: int, severity: float, *, built: bool, through: str = "") -> Finding:
-    """`severity` is the whole model's, on the call `failing`. If it was not `built`, look for what cannot be.
+def locate(experiments: Experiments, severity: float, *, built: bool, through: str = "") -> Finding:
+    """Find the layer at fault or, if the model could not be `built`, the layer that cannot be.
 
-    `through` is a layer that is known to hold the fault.
+    `severity` is the whole model's error on the failing call. `through` is a layer that is known to hold the fault.
     """
-    judge, precision = experiments.judge, experiments.trial.precision
-    if experiments.model.kind != "torch":
-        finding = undivided(experiments)
-        _into_graph(
-            experiments,
-            finding,
-            judge.samples[failing],
-            lambda x: judge.one(x, precision, failing),
-            severity,
-            built,
-            through=through,
-        )
+    judge, precision, failing = experiments.judge, experiments.trial.precision, experiments.failing
+    judge_whole = functools.partial(judge.one, precision=precision, index=failing)
+    if not experiments.model.is_python:
+        finding = Finding(Step(ROOT, "", []), Piece(experiments.model, judge.samples, judge.reference.outputs))
+        _into_graph(experiments, finding, judge_whole, severity, built=built, through=through)
         return finding
-    tree = ModuleTree(experiments, failing)
+    tree = ModuleTree(experiments)
     finding, path, position = Finding(*tree.root()), "", 0
     recorded: Values = {}
     local = severity
@@ -131,7 +124,7 @@ def locate(experiments: Experiments, failing: int, severity: float, *, built: bo
             worst = worst_suspect(found, through)
             known = worst and f"{through}.".startswith(f"{worst.step.layer}.")
             if worst and not known and worst.effect < min(1.0, severity):  # none is enough alone: do they add up?
-                worst = worst if level.effect(together(found)).severity >= _EXPLAINS * min(severity, 3.0) else None
+                worst = worst if level.effect(together(found)).severity >= _LEAST_SHARE * min(severity, 3.0) else None
             if not worst:
                 break
             step, severity, local = worst.step, worst.effect, level.own(_at(worst.got, failing), precision).severity
@@ -141,14 +134,10 @@ def locate(experiments: Experiments, failing: int, severity: float, *, built: bo
         finding.narrow(step, level, [step])
         path = step.layer
     if built and recorded:
-        _accumulate(experiments, finding.layers, failing, recorded)
-    want = finding.piece.want[failing]
-
-    def judge_piece(outputs: Any) -> numeric.Deviation:
-        return numeric.judge(outputs, want, precision) if path else judge.one(outputs, precision, failing)
-
-    if not (judge.reference.stateful and failing):  # a graph on its own would start from the first call's state
-        _into_graph(experiments, finding, finding.piece.samples[failing], judge_piece, local, built, position)
+        _add_accumulated_errors(experiments, finding.layers, recorded)
+    judge_piece = functools.partial(numeric.judge, want=finding.piece.want[failing], precision=precision)
+    if not (judge.reference.stateful and failing):  # A graph on its own would start from the first call's state.
+        _into_graph(experiments, finding, judge_piece if path else judge_whole, local, built=built, position=position)
     return finding
 
 
@@ -160,24 +149,23 @@ def _unbuildable(experiments: Experiments, level: Steps) -> Step | None:
     return next((step for step, got in experiments.each_alone(level, level.steps) if isinstance(got, Failure)), None)
 
 
-def _accumulate(experiments: Experiments, rows: list[Layer], index: int, want: Values) -> None:
-    """Run the whole model with its layers' outputs exposed, for the errors that they inherit."""
-    got = experiments.run(
-        Piece(Tapped(experiments.model, list(want)), experiments.judge.samples, experiments.judge.reference.outputs)
-    )
-    if not isinstance(got, Failure):
-        for row in (row for row in rows if row.layer in got[index] and row.layer in want):
-            row.accumulated_error = size_of(
-                numeric.judge(got[index][row.layer], want[row.layer], experiments.trial.precision)
-            )
+def _add_accumulated_errors(experiments: Experiments, rows: list[Layer], want: Values) -> None:
+    """Run the whole model with its layers' outputs exposed, to measure the errors that they inherit."""
+    judge, exposed = experiments.judge, WithLayerOutputs(experiments.model, list(want))
+    if isinstance(outputs := experiments.run(Piece(exposed, judge.samples, judge.reference.outputs)), Failure):
+        return
+    got = outputs[experiments.failing]
+    for row in rows:
+        if row.layer in got and row.layer in want:
+            row.accumulated_error = size_of(numeric.judge(got[row.layer], want[row.layer], experiments.trial.precision))
 
 
 def _into_graph(
     experiments: Experiments,
     finding: Finding,
-    sample: Sample,
     judge: Callable[[Any], numeric.Deviation],
     severity: float,
+    *,
     built: bool,
     position: int = 0,
     through: str = "",
@@ -185,12 +173,12 @@ def _into_graph(
     """Narrow `finding` down to operators, where its piece can be exported."""
     progress.task(f"looking into {finding.step.layer}")
     try:
-        level = graph_level(finding.piece.model, sample, judge)
+        level = graph_level(finding.piece.model, finding.piece.samples[experiments.failing], judge)
     except Unsupported as error:  # its traceback leads to the `if` or the size that export could not follow
         frames = traceback.walk_tb(root_cause(error).__traceback__)
         finding.step.source = users_line((x.f_code.co_filename, line) for x, line in frames) or finding.step.source
         return
-    enough = min(1.0, _EXPLAINS * severity) if math.isinf(severity) else _EXPLAINS * severity
+    enough = min(1.0, _LEAST_SHARE * severity) if math.isinf(severity) else _LEAST_SHARE * severity
     if built and isinstance(level, OperatorSteps) and not experiments.judge.reference.random:
         untouched = level.effect([{}])
         finding.in_export = bool(untouched.reason) and untouched.severity >= enough
@@ -225,14 +213,14 @@ def _graph_rows(experiments: Experiments, level: Steps, found: list[Suspect]) ->
         if not isinstance(whole, Failure):
             for step, row in rows.items():
                 row.accumulated_error = size_of(level.own(only(whole, step.keys), "fp32"))
-    elif experiments.model.kind == "torch":  # its modules have rows of their own
+    elif experiments.model.is_python:  # its modules have rows of their own
         for step, row in rows.items():
             row.layer += f": {step.keys[0]}"
     return list(rows.values())
 
 
 def _shortest_window(experiments: Experiments, level: Steps, enough: float) -> list[Step]:
-    """The shortest run of consecutive steps that still fails when built together."""
+    """Return the shortest run of consecutive steps that still fails when built together."""
 
     def fails(start: int, stop: int) -> bool:
         progress.task(f"halving: operators {start + 1} to {stop} of {len(level.steps)}")

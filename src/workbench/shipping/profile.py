@@ -1,4 +1,4 @@
-"""Time for each layer of an engine."""
+"""Measure the time that each layer of an engine takes."""
 
 import statistics
 from dataclasses import replace
@@ -22,7 +22,7 @@ from workbench.workloads.settings import Settings
 from workbench.workloads.trial import Trial
 
 _ROUNDS, _ROUND_S, _MOST_CALLS = 5, 0.25, 30
-_CLOSE = 1.15
+_MOST_EXCESS = 1.15  # The kernels may add up to this many times the latency, before the profiler is blamed.
 
 
 def profile(
@@ -32,7 +32,7 @@ def profile(
     precision: str | torch.dtype | None = None,
     **settings: Any,
 ) -> Profile:
-    """Where does a call's time go? For prompts, that of one decoding step. It takes `compare`'s other arguments."""
+    """Show where the time of a call, or of one decoding step, goes. It also takes `compare`'s other arguments."""
     chosen, checked = registry.find(backend), Settings.of(settings)
     with progress.bar():
         comparison = Comparison.of(model, inputs, checked)
@@ -73,7 +73,7 @@ def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:
         raise Unsupported(f"The profiler saw no operator of {trial.label}.")
     where = model.name, trial.backend.name, trial.asked, hardware(trial.device), torch.get_num_threads()
     found = Profile(*where, statistics.median(latencies), rows, list(dict.fromkeys(map(str, watched.notes))))
-    return _with_the_rest(found, plain.ran_as.caveat)
+    return _with_overhead(found, plain.ran_as.caveat)
 
 
 def _for_one_call(kernels: list[KernelTime], calls: int) -> dict[tuple[str, ...], float]:
@@ -86,11 +86,14 @@ def _for_one_call(kernels: list[KernelTime], calls: int) -> dict[tuple[str, ...]
     }
 
 
-def _with_the_rest(found: Profile, caveat: str) -> Profile:
-    notes = [f"{found.precision} was asked for, but: {caveat}."] * bool(caveat) + found.notes
+def _with_overhead(found: Profile, caveat: str) -> Profile:
+    """Add a row for the time outside the kernels, and notes on how far the rows can be trusted."""
+    notes = list(found.notes)
+    if caveat:
+        notes.insert(0, f"{found.precision} was asked for, but: {caveat}.")
     if (rest := found.latency_ms - found.total_ms) > 0.02 * found.latency_ms:
         notes.append(f"{BETWEEN} is what is left of a call: Python, checks on the inputs, and launching kernels.")
         return replace(found, rows=[*found.rows, LayerTime([BETWEEN], rest)], notes=notes)
-    if found.total_ms > _CLOSE * found.latency_ms:
+    if found.total_ms > _MOST_EXCESS * found.latency_ms:
         notes.append("The profiler itself slowed the kernels down, so trust the shares more than the milliseconds.")
     return replace(found, notes=notes)

@@ -6,8 +6,7 @@ import plotly.graph_objects as go
 import torch
 
 from workbench.core.precisions import precision_of
-from workbench.diagnosis.explanation import Explanation
-from workbench.diagnosis.steps import Layer
+from workbench.reports.explanation import Explanation, Layer
 from workbench.views import decoding_figures, style
 
 _MOST_LABELS = 40

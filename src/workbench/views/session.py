@@ -14,7 +14,6 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
 from workbench.diagnosis.explain import explain
-from workbench.diagnosis.explanation import Explanation
 from workbench.diagnosis.repair import repair
 from workbench.diagnosis.repaired import Repair
 from workbench.inputs.datasets import as_dataset
@@ -22,6 +21,7 @@ from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders import files_now, load, reloaded
 from workbench.loaders.model import Model
 from workbench.reports.diff import Diff, diff
+from workbench.reports.explanation import Explanation
 from workbench.reports.profile import Profile
 from workbench.reports.report import Report
 from workbench.reports.result import Result

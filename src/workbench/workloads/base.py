@@ -9,7 +9,6 @@ from typing import Any, Self
 from workbench.backends.base import Backend
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.serving import Serving
-from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError
 from workbench.judging.verdict import Evidence
 from workbench.loaders.model import Model
@@ -17,6 +16,7 @@ from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
 from workbench.workloads.setup import Setup
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import WorstCalls
 
 Observed = Any  # what a workload's `run` returns, and its `judge` reads
 AsPublished = Callable[[], Observed | None]  # runs the checkpoint in eager, at the half precision that it is stored in
@@ -116,15 +116,10 @@ class Workload(abc.ABC):
         """Return the evidence of a trial that ended in an error."""
         return Evidence(error)
 
-    def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> Any:
+    def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> WorstCalls | None:
         """Return the calls in whose activations a search can look for a fault, if there are such calls."""
         return None
 
     @abc.abstractmethod
     def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
         """In a worker, save the engine at `path`, with test vectors in tests.npz beside it."""
-
-
-def checkpoint_note(precision: str, distance: str) -> str:
-    text = f"The checkpoint is stored in {precision}. Run so in eager, it is itself {distance} from its fp32 cast"
-    return Note(f"{text}, and twice that is allowed.", Code.CHECKPOINT_ROUNDING)

@@ -20,14 +20,17 @@ from workbench.backends.engines.flat import FlatEngine
 from workbench.backends.engines.kernels import Kernels
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving
+from workbench.backends.graph import Graph
 from workbench.backends.onnx_conversion import onnx_int8, onnx_source
 from workbench.backends.onnxruntime.simulation import simulate
 from workbench.backends.openvino import openvino_trace, openvino_weights
 from workbench.backends.openvino.ir_file import OPENVINO, OpenVinoModel
+from workbench.backends.openvino.nodes import OpenVinoGraph
 from workbench.core import progress, trees
 from workbench.core.errors import Unsupported, one_line, require_extra
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
+from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes.plan import Plan
@@ -265,6 +268,9 @@ class OpenVino(Backend):
         if plan.keep:
             raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
         return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # OpenVINO converts the weights.
+
+    def graph(self, model: Model, sample: Sample) -> Graph | None:
+        return OpenVinoGraph(runtime(), model, sample) if isinstance(model, OpenVinoModel) else None
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return (f"{__name__}:runtime", *onnx_source.imports(model, precision))

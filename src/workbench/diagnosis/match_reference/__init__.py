@@ -14,13 +14,13 @@ from workbench.diagnosis.match_reference import (
     preprocessing,
     state,
 )
-from workbench.diagnosis.match_reference.pair import Fault, Pair
+from workbench.diagnosis.match_reference.pair import Fault, Original, Pair
 
-__all__ = ["Fault", "Pair", "find_faults"]
+__all__ = ["Fault", "Original", "Pair", "find_faults"]
 
 
 def find_faults(pair: Pair) -> bool:
-    """Add them to `pair.faults`. True if the two sides agree once all of them are mended."""
+    """Add the faults to `pair.faults`. Return True if the two sides agree once all of them are mended."""
     settled = _search(pair)
     return exporter.mend(pair, settled=settled) or settled
 

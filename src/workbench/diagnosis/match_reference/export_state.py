@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from workbench.backends.graph import Step
 from workbench.backends.onnxruntime.backend import failing_node
 from workbench.core import trees
 from workbench.core.torch_compat import jit_trace
@@ -18,7 +19,7 @@ from workbench.diagnosis.causes import NoDropout
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference.pair import Fault, Pair
 from workbench.diagnosis.match_reference.recording import following
-from workbench.diagnosis.steps import Step, users_line
+from workbench.diagnosis.steps import users_line
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
@@ -42,7 +43,7 @@ def mend_dropout(pair: Pair) -> bool:
 
 
 def _reproduces(pair: Pair, outputs: Any, ours: dict[int, Any]) -> bool:
-    """Are these the model's own wrong outputs, on the failing call?"""
+    """Return whether these are the model's own wrong outputs on the failing call."""
     return not pair.judge.one(ours[pair.failing], pair.holds.name, pair.failing, trees.to_host(outputs)).reason
 
 
@@ -60,11 +61,11 @@ def train_mode(pair: Pair) -> Fault | None:
         return _reproduces(pair, got, ours) if model is pair.other else not pair.verdict({pair.failing: got}).reason
 
     def fresh_copy_matches(model: Model, sample: Sample) -> bool:
-        """In its own mode. Then it is the earlier calls that matter, and not the mode."""
+        """If a fresh copy matches in its own mode, the earlier calls matter and the mode does not."""
         return pair.failing > 0 and matches(model, model.module().cpu().float(), sample)
 
     for model, sample in ((pair.other, pair.their_samples[pair.failing]), (pair.model, pair.sample)):
-        if model.kind != "torch" or not (model.training or model is pair.other and _has_statistics(model)):
+        if not model.is_python or not (model.training or model is pair.other and _has_statistics(model)):
             continue
         module = model.module().cpu().float().train(not model.training)
         with contextlib.suppress(Exception), NoDropout():  # such as a batch norm on one item
@@ -89,7 +90,7 @@ def _has_statistics(model: Model) -> bool:
 
 
 def frozen(pair: Pair, *, probe: bool) -> Fault | None:
-    """With `probe`, the example that the file was traced on is looked for among other sizes of the failing inputs."""
+    """Find a branch or a size that tracing froze. With `probe`, also try the failing inputs at other sizes."""
     if not pair.other or not pair.model.is_engine or pair.faults:
         return None
     ours = {index: pair.run([sample]) for index, sample in enumerate(pair.judge.samples)}
@@ -97,7 +98,7 @@ def frozen(pair: Pair, *, probe: bool) -> Fault | None:
     if stops := [(index, got) for index, got in ours.items() if isinstance(got, Failure)]:
         pair.failing, failure = stops[0]
         return _baked_shape(pair, failure) if probe else None
-    if pair.other.kind != "torch":
+    if not pair.other.is_python:
         return None
     good = [pair.their_samples[index] for index, got in ran.items() if not pair.verdict({index: got}).reason]
     if not probe and (fault := _other_branch(pair, ran)):
@@ -107,7 +108,7 @@ def frozen(pair: Pair, *, probe: bool) -> Fault | None:
 
 
 class _Branches(TorchFunctionMode):
-    """Notes each `if` on a tensor, and takes the other way at one of them."""
+    """A mode that notes each `if` on a tensor, and takes the other branch at one of them."""
 
     def __init__(self, place: Callable[[], tuple[str, str]], flipped: int) -> None:
         super().__init__()
@@ -175,8 +176,8 @@ def _baked_shape(pair: Pair, failure: Failure) -> Fault | None:
 
 
 def _agreeing_sizes(pair: Pair) -> Iterator[tuple[Sample, Sample]]:
-    """The failing inputs at other sizes, for each side, where the two agree."""
-    if not pair.other or not isinstance(pair.model, OnnxModel) or pair.other.kind == "aoti":
+    """Yield the failing inputs of both sides at each other size at which the two agree."""
+    if not pair.other or not isinstance(pair.model, OnnxModel) or not pair.other.shows_layers:
         return
     ours, theirs = pair.sample, pair.their_samples[pair.failing]
     tensors, specs = trees.tensors(ours.inputs), pair.model.signature.specs

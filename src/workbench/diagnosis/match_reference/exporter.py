@@ -18,10 +18,10 @@ _LOOK_ALIKES = ("postprocessing", "different operator", "lost precision", "overf
 
 
 def mend(pair: Pair, *, settled: bool) -> bool:
-    """Put the optimiser in place of the faults that it explains. True if it explains all that is left."""
+    """Blame the optimiser in place of the faults that it explains. Return True if it explains all that is left."""
     if settled and not any(fault.cause in _LOOK_ALIKES for fault in pair.faults):
         return False
-    if not pair.other or pair.other.kind not in ("torch", "exported") or pair.model.kind not in ("onnx", "openvino"):
+    if not (pair.model.is_converted and pair.other and pair.other.has_torch_module) or pair.other.is_scripted:
         return False
     if isinstance(ours := pair.outputs(), Failure):
         return False

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
+from workbench.backends.graph import Values
 from workbench.core import trees
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing
 from workbench.diagnosis.match_reference.matching import is_telling
 from workbench.diagnosis.match_reference.pair import Fault, Pair
-from workbench.diagnosis.steps import Values
 
 _MOST_PERMUTED, _MOST_TRIED = 4, 48
 
@@ -41,7 +41,7 @@ def find(pair: Pair) -> Fault | None:
 
 
 def _orders(inputs: dict[str, torch.Tensor]) -> Iterator[dict[str, str]]:
-    """For each input that moves, the one whose value it gets. Swaps come first."""
+    """Yield maps from each input that moves to the one whose value it gets. Swaps come first."""
     for count in range(2, _MOST_PERMUTED + 1):
         for names in itertools.combinations(inputs, count):
             for sources in itertools.permutations(names):

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from workbench.backends.graph import Activations, Graph, Step, Values
 from workbench.core import progress
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing, stretches
 from workbench.diagnosis.match_reference.matching import is_telling
 from workbench.diagnosis.match_reference.pair import Fault, Pair
-from workbench.diagnosis.steps import Activations, Graph, Layer, Piece, Step, Steps, Values
+from workbench.diagnosis.steps import Piece, Steps, row_of
+from workbench.reports.explanation import Layer
 
-_MOST_FAULTS, _MOST_EXPERIMENTS = 6, 64  # experiments for each fault
+_MOST_FAULTS, _MOST_EXPERIMENTS = 6, 64  # The experiments are counted for each fault.
 _RELATED = 0.8  # a gap below this is no coincidence
 Matches = dict[str, dict[str, float]]  # each of our keys -> theirs that hold its value, with their distances
 
@@ -31,7 +33,7 @@ class _State:
 
 
 def find(pair: Pair) -> tuple[list[Fault], bool]:
-    """The faults, and whether the outputs agree once all are mended."""
+    """Return the faults, and whether the outputs agree once all are mended."""
     if isinstance(pair.outputs(), Failure) or not pair.theirs or not pair.ours:
         return [], False
     graph, values = pair.ours, pair.ours.values[0]
@@ -56,7 +58,7 @@ def find(pair: Pair) -> tuple[list[Fault], bool]:
 
 
 def _rows(graph: Graph, matches: Matches) -> dict[Step, Layer]:
-    rows = {step: graph.row(step) for step in graph.steps}
+    rows = {step: row_of(graph, step) for step in graph.steps}
     for step, row in rows.items():
         row.own_error = row.accumulated_error = min(matches.get(step.keys[0], {}).values(), default=None)
     return rows
@@ -70,7 +72,7 @@ def _piece(graph: Graph, stretch: stretches.Stretch) -> Piece | None:
 
 
 def _doubtful(side: Activations, values: Values, matched: set[str]) -> list[Step]:
-    """The steps that have no match, and do not lead to one that has."""
+    """Return the steps that have no match, and do not lead to one that has."""
     cleared, doubtful = set[str](), list[Step]()
     for step in reversed(side.steps):
         same = step.keys[0] in matched
@@ -82,7 +84,7 @@ def _doubtful(side: Activations, values: Values, matched: set[str]) -> list[Step
 
 
 def _leading_to(side: Activations, key: str, matched: set[str]) -> list[Step]:
-    """The steps between the last tensors that match and this one."""
+    """Return the steps between the last tensors that match and this one."""
     needed, steps = {key}, []
     for step in reversed(side.steps):
         if needed.intersection(step.keys) - matched:
@@ -116,13 +118,12 @@ def _next_fault(
 
 
 def _counterparts(pair: Pair, state: _State, step: Step, open_keys: set[str]) -> list[str]:
-    """The tensors of the reference that this step may be meant to give, the likeliest first."""
+    """Return the reference's tensors that this step may be meant to give, the likeliest first."""
     gaps = pair.matcher.gaps(state.values[step.keys[0]])
     unmatched = [key for key in gaps if key in open_keys]
     related = sorted((key for key in unmatched if gaps[key] < _RELATED), key=gaps.__getitem__)
-    skipped = [
-        key for read in step.reads for key in state.matches.get(read, ()) if key in gaps
-    ]  # if it has no such step
+    # If the reference has no such step, the counterpart is one of the step's own inputs.
+    skipped = [key for read in step.reads for key in state.matches.get(read, ()) if key in gaps]
     distinct: list[str] = []
     for key in [*related[:2], *unmatched[:8], *skipped[:1]]:
         value = pair.matcher.theirs[key].flatten()
@@ -132,7 +133,7 @@ def _counterparts(pair: Pair, state: _State, step: Step, open_keys: set[str]) ->
 
 
 def _attempt(pair: Pair, graph: Graph, state: _State, key: str, candidate: str) -> tuple[int, _State]:
-    """How many more tensors match if `key` is given the candidate's value."""
+    """Give `key` the candidate's value. Return how many more tensors then match, and the new state."""
     value = pair.matcher.theirs[candidate].reshape(state.values[key].shape)
     try:
         values, outputs = graph.rerun(given := state.given | {key: value})

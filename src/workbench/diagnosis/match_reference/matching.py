@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from workbench.backends.graph import Values
 from workbench.core.precisions import Precision
-from workbench.diagnosis.steps import Values, size_of
+from workbench.diagnosis.steps import size_of
 from workbench.judging import numeric
 
 _SAME_IN_FP32, _SAME_IN_INT8 = 2e-5, 0.15  # of a tensor's largest value, and of its norm
@@ -21,7 +22,7 @@ def _picks(count: int) -> torch.Tensor:
 
 
 def _sketch(tensor: torch.Tensor) -> torch.Tensor:
-    """A few of its values, without those of masks."""
+    """Return a few of the tensor's values, with the huge ones of masks set to zero."""
     picked = tensor.take(_picks(tensor.numel())).double().nan_to_num(0, 0, 0)
     return picked.where(picked.abs() < 1e4 * max(1.0, float(picked.abs().quantile(0.1))), 0)
 
@@ -31,12 +32,12 @@ def is_float(value: Any) -> bool:
 
 
 def is_telling(value: Any) -> bool:
-    """Varied enough that it would not match by chance."""
+    """Return whether the value is so varied that it would not match by chance."""
     return is_float(value) and _sketch(value).unique().numel() > 2
 
 
 class Matcher:
-    """Finds values among those that the reference computed."""
+    """An index of the values that the reference computed."""
 
     def __init__(self, theirs: Values, precision: Precision) -> None:
         self.theirs, self.precision = theirs, precision
@@ -57,20 +58,20 @@ class Matcher:
         return 10 ** min(30, -(found.sqnr_db or 0) / 20) if self.precision.quantised else size_of(found)
 
     def gaps(self, ours: Any) -> dict[str, float]:
-        """Roughly how far it is from each tensor of its size, in the order in which they were computed."""
+        """Estimate the distance to each tensor of the same size, in the order in which they were computed."""
         if not isinstance(ours, torch.Tensor) or not ours.numel() or ours.is_complex():
             return {}
         sketch, alike = _sketch(ours), self._sketches[ours.numel(), ours.is_floating_point()]
         return {key: float((x - sketch).norm() / x.norm().clamp(min=1e-30)) for key, x in alike.items()}
 
     def find(self, ours: Any) -> dict[str, float]:
-        """The keys of the tensors that hold this value, with their distances."""
+        """Return the keys of the tensors that hold this value, with their distances."""
         near = (key for key, gap in self.gaps(ours).items() if gap <= min(0.5, 1e-2 + 10 * self.same))
         return {key: distance for key in near if (distance := self.distance(ours, key)) <= self.same}
 
 
 def fit_rows(x: torch.Tensor, y: torch.Tensor, within: float) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A scale and a shift for each row that turn `x` into `y`, if the rows are long enough to tell."""
+    """Return a scale and a shift for each row that turn `x` into `y`, if the rows are long enough to tell."""
     x, y = x.double(), y.double()
     dx, dy = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
     scale = (dx * dy).sum(1) / dx.square().sum(1)

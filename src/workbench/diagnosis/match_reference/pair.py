@@ -9,17 +9,19 @@ from typing import Any
 import torch
 
 from workbench.backends.engines.engine import Engine
+from workbench.backends.graph import Activations, Graph, Step
 from workbench.core import trees
 from workbench.core.errors import one_line
 from workbench.core.precisions import precision_of
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.match_reference import recording
 from workbench.diagnosis.match_reference.matching import Matcher
-from workbench.diagnosis.steps import Activations, Graph, Layer, Piece, Step
+from workbench.diagnosis.steps import Piece
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation, worst
 from workbench.loaders.model import Model
 from workbench.recipes.plan import ROOT
+from workbench.reports.explanation import Layer
 from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.reference import reference_engine
 
@@ -29,29 +31,38 @@ Outputs = dict[int, Any]  # by the index of the call
 @dataclass
 class Fault:
     cause: str
-    what: str  # is wrong, and what to do about it
+    what: str  # says what is wrong, and what to do about it
     before: list[str] = field(default_factory=list)  # lines of code that mend the dict `inputs`
     after: list[str] = field(default_factory=list)  # lines that mend the lists `outputs` and `reference`
     step: Step = field(default_factory=lambda: Step(ROOT, "", []))
     layers: list[Layer] = field(default_factory=list)  # for a fault in a layer
-    piece: Piece | None = None  # that shows it
+    piece: Piece | None = None  # the smallest piece that shows the fault
     tried: bool = False  # `what` already says what was tried
 
 
 def with_inputs_mended(sample: Sample, faults: Sequence[Fault]) -> Sample:
-    """The remedy's own lines are run, so what the user reads is what was tried."""
+    """Run the remedy's own lines on the inputs, so that what the user reads is what was tried."""
     scope: dict[str, Any] = {"torch": torch, "inputs": trees.tensors(sample.inputs)}
     exec("\n".join(line for fault in faults for line in fault.before), scope)
     return replace(sample, inputs=trees.with_tensors(sample.inputs, scope["inputs"].values()))
 
 
+@dataclass(frozen=True)
+class Original:
+    """The model that was passed as `reference=`, with the calls as it takes them."""
+
+    model: Model
+    samples: list[Sample]
+
+
 class Pair:
     """The model runs on its own runtime with no optimiser, so that a backend's faults do not come into it."""
 
-    def __init__(self, experiments: Experiments, other: tuple[Model, list[Sample]] | None, failing: int) -> None:
+    def __init__(self, experiments: Experiments, original: Original | None) -> None:
         self.experiments, self.model, self.judge = experiments, experiments.model, experiments.judge
-        self.other, self.their_samples = (other[0] if other else None), (other[1] if other else [])
-        self.failing, self.faults = failing, list[Fault]()
+        self.other = original.model if original else None
+        self.their_samples = original.samples if original else []
+        self.failing, self.faults = experiments.failing, list[Fault]()
         self.holds = precision_of(self.model.holds)
         self.notes: list[str] = []
         self._engine: tuple[Model, Engine] | None = None
@@ -92,7 +103,7 @@ class Pair:
         return reference_engine(self.other, self.their_samples, "cpu")
 
     def outputs(self, *more: Fault) -> Outputs | Failure:
-        """On every call, with the inputs mended."""
+        """Return the model's outputs on every call, with the inputs mended."""
         faults = [*self.faults, *more]
         if (key := (self.model, *(line for fault in faults for line in fault.before))) not in self._outputs:
             got = self.run([with_inputs_mended(sample, faults) for sample in self.judge.samples])
@@ -103,7 +114,7 @@ class Pair:
     def verdict(
         self, outputs: Outputs | Failure | None = None, faults: Sequence[Fault] = (), at: str = ""
     ) -> Deviation:
-        """On these outputs, once the `after` lines of `faults` have run. By default, at the file's own limits."""
+        """Judge the outputs once the faults' `after` lines have run. The limits are the file's own, or `at`'s."""
         outputs = self.outputs() if outputs is None else outputs
         if isinstance(outputs, Failure):
             return Deviation(outputs.reason, math.inf)

@@ -49,7 +49,7 @@ class _Match:
 
 
 def find(pair: Pair, outputs: Outputs | Failure) -> list[Fault] | None:
-    """What makes these outputs agree: nothing if they do already, and None if nothing does."""
+    """Return the faults whose remedies make these outputs agree: [] if they do already, and None if nothing does."""
     if isinstance(outputs, Failure):
         return None
     if not pair.verdict(outputs).reason:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from workbench.backends.graph import Activations, Step
 from workbench.core import trees
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing
 from workbench.diagnosis.match_reference.matching import by_channel, fit_rows, is_float, is_telling
 from workbench.diagnosis.match_reference.pair import Fault, Pair, with_inputs_mended
-from workbench.diagnosis.steps import Activations, Step
 
 _LAYERS = re.compile(r"conv(?!ert)|mm$|matmul|gemm|linear$|norm|mvn|einsum|quantize", re.IGNORECASE)
 _LAYOUTS = {"0, 2, 3, 1": "last (NHWC), and these inputs are NCHW", "0, 3, 1, 2": "first (NCHW), and these are NHWC"}
@@ -34,7 +34,7 @@ class _Map:
 
 
 def layout(pair: Pair) -> Fault | None:
-    """For a model that does not take the inputs at all."""
+    """Try the other channel layout, if the model does not take the inputs at all."""
     if not isinstance(pair.outputs(), Failure):
         return None
     pictures = [f"inputs[{path!r}]" for path, x in trees.tensors(pair.sample.inputs).items() if x.ndim == 4]
@@ -59,7 +59,7 @@ def values(pair: Pair) -> Fault | None:
 
 
 def _mends(pair: Pair, path: str, fault: Fault) -> bool:
-    """By the first layer where that can be seen, since a later one may have a fault of its own."""
+    """Judge the remedy by the first layer if possible, since a later one may have a fault of its own."""
     if (matches := _first_layer_matches(pair, path, [fault])) is not None:
         return matches
     outputs = pair.outputs(fault)
@@ -68,26 +68,26 @@ def _mends(pair: Pair, path: str, fault: Fault) -> bool:
 
 
 def _first_layer_matches(pair: Pair, path: str, faults: list[Fault]) -> bool | None:
-    """None if it cannot be told."""
+    """Return None if the first layers cannot be compared."""
     if not pair.theirs or not pair.ours or pair.matcher.precision.quantised or path not in pair.ours.inputs:
         return None
     key = pair.ours.inputs[path]
-    prologue = _prologue(pair.ours, key)
-    reached, first = {key, *(key for step in prologue for key in step.keys)}, list[Step]()
+    leading = _steps_before_layers(pair.ours, key)
+    reached, first = {key, *(key for step in leading for key in step.keys)}, list[Step]()
     for step in pair.ours.steps:  # a bias or a batch norm may be a step of its own
-        follows = step not in prologue and reached.intersection(step.reads) and (first or step.weights)
+        follows = step not in leading and reached.intersection(step.reads) and (first or step.weights)
         if follows and len(first) < 4 and is_float(pair.ours.values[0][step.keys[0]]):
             first.append(step)
             reached.update(step.keys)
     if not first:
         return None
     given = {key: trees.tensors(with_inputs_mended(pair.sample, faults).inputs)[path]}
-    got = pair.ours.rerun(given, prologue + first)[0] if faults else pair.ours.values[0]
+    got = pair.ours.rerun(given, leading + first)[0] if faults else pair.ours.values[0]
     return any(is_telling(value := got[step.keys[0]]) and pair.matcher.find(value) for step in first)
 
 
-def _prologue(side: Activations, key: str) -> list[Step]:
-    """The steps before the first layer, which take nothing but this input and constants that were not learnt."""
+def _steps_before_layers(side: Activations, key: str) -> list[Step]:
+    """Return the steps before the first layer, which take nothing but this input and constants that were not learnt."""
     values, reached, steps = side.values[0], {key}, []
     for step in side.steps:
         reads = {read for read in step.reads if is_float(values.get(read))}
@@ -100,12 +100,12 @@ def _prologue(side: Activations, key: str) -> list[Step]:
 
 
 def _seen_map(side: Activations | None, path: str, position: int, channels: int) -> _Map:
-    """Fitted to the last tensor before the first layer that is still the input, scaled and shifted."""
+    """Fit a map to the last tensor before the first layer that is still the input, scaled and shifted."""
     keys = side.inputs if side else {}
     if not side or not (key := keys.get(path) or next(itertools.islice(keys.values(), position, None), None)):
         return _Map()
     x = side.values[0][key]
-    for step in reversed(_prologue(side, key)):
+    for step in reversed(_steps_before_layers(side, key)):
         if is_float(y := side.values[0][step.keys[0]]) and y.numel() == x.numel():
             within = 1e-4 if y.itemsize > 2 else 2e-2
             for (ours, theirs), reverses in itertools.product(_alignments(x, y, channels), (False, True)):
@@ -121,13 +121,18 @@ def _alignments(x: torch.Tensor, y: torch.Tensor, channels: int) -> Iterator[tup
 
 
 def _candidates(pair: Pair, position: int, path: str, x: torch.Tensor) -> Iterator[Fault]:
-    axes = sorted({min(1, x.ndim - 1), x.ndim - 1, *[0] * (x.ndim == 3)}, key=lambda n: (x.shape[n] != 3, n != 1))
+    axes = sorted(
+        {min(1, x.ndim - 1), x.ndim - 1, *([0] if x.ndim == 3 else [])}, key=lambda n: (x.shape[n] != 3, n != 1)
+    )
     for axis in axes if x.ndim else ():
         maps = [tuple(_seen_map(side, path, position, x.shape[axis]) for side in (pair.ours, pair.theirs))]
         coloured = x.ndim > 2 and x.shape[axis] == 3
         if axis == axes[0]:
-            usual = [_Map(std=255 * _ONE), _Map(_ONE / 2, _ONE / 2), _Map(127.5 * _ONE, 127.5 * _ONE)] * (x.ndim > 2)
-            usual += [_Map(*_IMAGENET), _Map(*255 * _IMAGENET)] * coloured
+            usual = []
+            if x.ndim > 2:
+                usual += [_Map(std=255 * _ONE), _Map(_ONE / 2, _ONE / 2), _Map(127.5 * _ONE, 127.5 * _ONE)]
+            if coloured:
+                usual += [_Map(*_IMAGENET), _Map(*255 * _IMAGENET)]
             maps += [both for one in usual for both in ((maps[0][0], one), (one, maps[0][1]))]
         for ours, theirs in maps:
             yield _fault(path, x, axis, ours, theirs)
@@ -146,20 +151,25 @@ def _fault(path: str, x: torch.Tensor, axis: int, ours: _Map, theirs: _Map) -> F
             change = f"* {factor:.6g}" if abs(factor) > 1 else f"/ {1 / factor:.6g}"
             lines += [f"{name} = {name} {change}"]
             words += [f"The model takes inputs that are {factor:.6g} times the reference's."]
-        lines += [flip] * (not same_order)
+        if not same_order:
+            lines.append(flip)
     else:
         steps = (theirs, "reference", "({0} - mean) / std"), (ours, "model", "{0} * std + mean")
+        if theirs.reverses:
+            lines.append(flip)
         for one, side, formula in steps:
-            lines += [flip] * (one is theirs and one.reverses)
             if (one.mean.abs() > 1e-5 * one.std.abs()).any() or not _uniform(torch.cat([one.std, _ONE])):
                 mean, std = _numbers(one.mean.where(one.mean.abs() > 1e-5 * one.std.abs(), 0)), _numbers(one.std)
                 shape = ", ".join(["2, -1", *"1" * (x.ndim - axis - 1)])
                 both = f"torch.tensor([{mean}, {std}]).view({shape})" if len(one.std) > 1 else f"{mean}, {std}"
                 lines += [f"mean, std = {both}", f"{name} = {formula.format(name)}"]
                 words += [f"The {side} standardises its input with a mean of {mean} and a deviation of {std}."]
-        words += ["The other side does not."] * (len(words) == 1)
-        lines += [flip] * ours.reverses
-    words += ["One side takes RGB, and the other BGR."] * (not same_order)
+        if len(words) == 1:
+            words.append("The other side does not.")
+        if ours.reverses:
+            lines.append(flip)
+    if not same_order:
+        words.append("One side takes RGB, and the other BGR.")
     return Fault("preprocessing", " ".join(words), lines)
 
 

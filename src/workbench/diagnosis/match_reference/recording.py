@@ -2,8 +2,6 @@
 
 import itertools
 import re
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,31 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.backends.openvino.ir_file import OpenVinoModel
+from workbench.backends import registry
+from workbench.backends.graph import Activations, Graph, Step
 from workbench.core import trees
 from workbench.core.torch_compat import TorchDispatchMode
 from workbench.diagnosis.modules import hooks
-from workbench.diagnosis.nodes import NodeSteps
-from workbench.diagnosis.openvino_nodes import OpenVinoGraph
-from workbench.diagnosis.operators import OperatorSteps
-from workbench.diagnosis.steps import Activations, Graph, Step, users_line
+from workbench.diagnosis.search import graph_level
+from workbench.diagnosis.steps import running_line
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
-from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes.plan import ROOT
 from workbench.workloads.tensors.calls import seed
 
 
 def graph_of(model: Model, sample: Sample, judge: Callable[[Any], Deviation]) -> Graph:
-    if isinstance(model, OpenVinoModel):
-        return OpenVinoGraph(model, sample)
-    return NodeSteps(model, sample, judge) if isinstance(model, OnnxModel) else OperatorSteps(model, sample, judge)
+    return registry.native(model).graph(model, sample) or graph_level(model, sample, judge)
 
 
 def record(model: Model, sample: Sample) -> Activations:
-    """A torch model just runs, since the original of a file need not suit `torch.export`."""
-    if isinstance(model, OnnxModel | OpenVinoModel):
+    """Record the activations. A torch model just runs, since it need not suit `torch.export`."""
+    if model.is_converted:
         return graph_of(model, sample, lambda _: Deviation())
     module, inputs = model.module().cpu().float(), trees.to_host(sample.inputs)
     seed(0)
@@ -46,17 +40,14 @@ def record(model: Model, sample: Sample) -> Activations:
 
 @contextmanager
 def following(module: nn.Module) -> Iterator[Callable[[], tuple[str, str]]]:
-    """For a run in plain eager torch. Gives a function that returns the module and the line that are running."""
+    """Run in plain eager torch, and yield a function that returns the module and the line that are running."""
     stack, paths = [ROOT], [path for path, _ in module.named_modules() if path]
 
     def leave(path: str, output: Any) -> None:
         stack.pop()
 
     def place() -> tuple[str, str]:
-        frames = itertools.takewhile(
-            lambda x: x[0].f_code is not Model.call.__code__, traceback.walk_stack(sys._getframe())
-        )
-        return stack[-1], users_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+        return stack[-1], running_line()
 
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -87,7 +78,7 @@ class _Recorder(TorchDispatchMode):
         self.recording, self._place = Activations(), place
         self.recording.steps, self.recording.inputs = [], {path: f"#{path}" for path in inputs}
         self.recording.values = [{f"#{path}": x.clone() for path, x in inputs.items()}]
-        # By address. Each tensor is held on to, so that its address is not used again.
+        # Tensors are found by their address. Each is kept alive, so that its address is not used again.
         self._keys = {_address(x): (f"#{path}", x) for path, x in inputs.items() if _dense(x)}
         self._constants: dict[tuple[Any, ...], tuple[torch.Tensor, list[torch.Tensor]]] = {}  # with their weights
         self._written: dict[int, str] = {}  # the last write into each storage

@@ -9,11 +9,11 @@ from torch import nn
 
 from workbench.backends import registry
 from workbench.backends.building import build_engine
+from workbench.backends.graph import Step
 from workbench.core import trees
 from workbench.core.fingerprint import known_fingerprint
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
-from workbench.diagnosis.steps import Step
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.recipes.plan import ROOT, Plan
@@ -22,7 +22,7 @@ from workbench.workloads.tensors.reference import reference_engine
 
 
 def mend(pair: Pair) -> bool:
-    """Add the fault, if there is one. True if the two sides agree without it."""
+    """Add the fault, if there is one. Return True if the two sides agree without it."""
     if not pair.experiments.trial.stateful or len(pair.judge.samples) < 2:
         return False
     if isinstance(together := pair.outputs(), Failure):
@@ -51,7 +51,7 @@ def _add_kept(pair: Pair, alone: Outputs) -> bool:
 
 
 def _add_lost(pair: Pair) -> bool:
-    """The search goes on against a reference that has no memory either."""
+    """Add lost state as a fault, and let the search go on against a reference that has no memory either."""
     if not pair.other or pair.other.stateless or not (forgetful := _each_alone(pair.other, pair.their_samples)):
         return False
     if not any(pair.judge.one(got, pair.limits, index).reason for index, got in forgetful.items()):
@@ -66,7 +66,7 @@ def _add_lost(pair: Pair) -> bool:
 
 
 def _traced_original(pair: Pair) -> str:
-    """A further remedy, if it works: TorchScript keeps a buffer that is written in place."""
+    """Return a further remedy, if it works: TorchScript keeps a buffer that is written in place."""
     assert pair.other
     with contextlib.suppress(Exception):  # the original may not be traceable
         plan = Plan(pair.other, [sample.inputs for sample in pair.their_samples])
@@ -77,8 +77,8 @@ def _traced_original(pair: Pair) -> str:
 
 
 def _holder(model: Model, sample: Sample) -> Step:
-    """The first module whose own buffers or attributes a call changes."""
-    if model.kind == "torch":
+    """Return the first module whose own buffers or attributes a call changes."""
+    if model.is_python:
         with contextlib.suppress(Exception), torch.no_grad():
             whole = model.module().cpu().float()
             before = {path: _own_state(module) for path, module in whole.named_modules()}

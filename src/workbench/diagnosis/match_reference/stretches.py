@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from workbench.backends.graph import Step
 from workbench.core.precisions import Precision
 from workbench.diagnosis.match_reference.matching import by_channel, fit_rows, is_float
 from workbench.diagnosis.match_reference.pair import Fault, Pair
-from workbench.diagnosis.steps import Step
 
 _MOVES = re.compile(
     "view|reshape|transpose|permute|squeeze|expand|flatten|clone|detach|alias|identity|cast|convert$|_to_copy|getitem"
@@ -33,19 +33,19 @@ class Stretch:
 
 
 def faults_in(pair: Pair, stretch: Stretch) -> list[tuple[Fault, Step]]:
-    """Each with the step of ours that it is shown at."""
+    """Return the faults in the stretch, each with the model's step at which it is shown."""
     precision = pair.matcher.precision
     if precision.reduced and stretch.error < _JUMP * stretch.inherited_error:
         return []
     if changed := _changed_weights(pair, stretch, precision):
         return [(_weights_fault(_named(pair, ours, theirs)), ours) for ours, theirs in changed]
     ours, theirs = (_computing(side, stretch.doubtful) for side in (stretch.ours, stretch.theirs))
-    first = next((step for step in ours if not _large(step)), ours[0] if ours else stretch.ours[-1])
-    step = _named(pair, first, next((x for x in theirs if not _large(x)), theirs[0] if theirs else None))
+    first = next((step for step in ours if not _weights_of(step)), ours[0] if ours else stretch.ours[-1])
+    step = _named(pair, first, next((x for x in theirs if not _weights_of(x)), theirs[0] if theirs else None))
     if precision.reduced and (cause := _rounding(stretch, precision)):
         what = f"{precision.name} is not enough for {step.layer}. Convert again, with that layer left in fp32."
         return [(Fault(cause, what, step=step), first)]
-    if ours and theirs and all(_PRODUCTS.search(x.operator) for x in ours + theirs) and any(map(_large, ours)):
+    if ours and theirs and all(_PRODUCTS.search(x.operator) for x in ours + theirs) and any(map(_weights_of, ours)):
         return [(_weights_fault(step), first)]  # the same numbers in another order, as in a transposed matrix
     has, wants = (", ".join(dict.fromkeys(x.operator for x in side)) for side in (ours, theirs))
     if not theirs:
@@ -63,15 +63,15 @@ def _weights_fault(step: Step) -> Fault:
 
 
 def _named(pair: Pair, ours: Step, theirs: Step | None) -> Step:
-    """By the torch module, whichever side has one."""
-    if theirs is None or pair.model.kind == "torch" or not pair.other or pair.other.kind in ("onnx", "openvino"):
+    """Name the step after its torch module, on whichever side has one."""
+    if theirs is None or pair.model.is_python or not pair.other or pair.other.is_converted:
         return ours
     return replace(ours, layer=theirs.layer, source=theirs.source)
 
 
 def _computing(steps: list[Step], doubtful: set[Step]) -> list[Step]:
     steps = [step for step in steps if step in doubtful]
-    return [step for step in steps if not _MOVES.search(step.operator) or _large(step)] or steps
+    return [step for step in steps if not _MOVES.search(step.operator) or _weights_of(step)] or steps
 
 
 def _alike(ours: str, theirs: str) -> bool:
@@ -86,19 +86,19 @@ def _rounding(stretch: Stretch, precision: Precision) -> str | None:
     return "lost precision" if quantises or (precision.half and stretch.error < 0.1) else None
 
 
-def _large(step: Step) -> list[torch.Tensor]:
-    """Its weights, without the constants that are settings of an operator."""
+def _weights_of(step: Step) -> list[torch.Tensor]:
+    """Return the step's weights, without the constants that are settings of an operator."""
     kinds = (torch.int8, torch.uint8)
     return [x for x in step.weights if x.numel() > 1 and (x.is_floating_point() or x.dtype in kinds)]
 
 
 def _changed_weights(pair: Pair, stretch: Stretch, precision: Precision) -> list[tuple[Step, Step]]:
-    """Pairs of steps whose weights have the same size, and occur nowhere on the other side."""
+    """Return the pairs of steps whose weights have the same size, and occur nowhere on the other side."""
     assert pair.ours and pair.theirs
 
     def foreign(steps: list[Step], other: list[Step]) -> list[tuple[Step, torch.Tensor]]:
         known = [weight for step in other for weight in step.weights]
-        weights = ((step, x) for step in steps for x in _large(step) if x.ndim > 1 or not precision.quantised)
+        weights = ((step, x) for step in steps for x in _weights_of(step) if x.ndim > 1 or not precision.quantised)
         return [(step, x) for step, x in weights if not any(_same(x, y, precision) for y in known)]
 
     ours, theirs = foreign(stretch.ours, stretch.theirs), foreign(stretch.theirs, stretch.ours)
@@ -133,7 +133,7 @@ def _same(ours: torch.Tensor, theirs: torch.Tensor, precision: Precision) -> boo
 
 
 def _proportional(ours: torch.Tensor, theirs: torch.Tensor, within: float) -> bool:
-    """Equal but for a scale and a shift for each output channel."""
+    """Return whether they are equal but for a scale and a shift for each output channel."""
     if ours.numel() != theirs.numel() or min(ours.ndim, theirs.ndim) < 2:
         return False
     a, b = ([by_channel(x.detach(), axis) for axis in (0, -1)[: 2 if x.ndim == 2 else 1]] for x in (ours, theirs))
@@ -141,7 +141,7 @@ def _proportional(ours: torch.Tensor, theirs: torch.Tensor, within: float) -> bo
 
 
 def _correlated(x: torch.Tensor, y: torch.Tensor, within: float) -> bool:
-    """Dead channels, which trained networks have, are left out."""
+    """Compare the rows, without the dead channels that trained networks have."""
     x, y = (z - z.mean(1, keepdim=True) for z in (x, y))
     live = (x.norm(dim=1) > 1e-3 * x.norm(dim=1).max()) & (y.norm(dim=1) > 1e-3 * y.norm(dim=1).max())
     return bool(live.any() and (1 - torch.cosine_similarity(x[live], y[live], eps=0).square()).mean() <= within**2)

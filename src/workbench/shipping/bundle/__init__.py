@@ -29,7 +29,7 @@ _LONGEST_WAIT = 1e6  # seconds; the system's own timers overflow not far above i
 
 
 def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **settings: Any) -> Path:
-    """The check runs in a worker, on the same build."""
+    """Check the engine's build in a worker, and bundle it if it agrees."""
     plan = engine.plan
     if engine.built_for is None:
         if inputs is None:
@@ -67,7 +67,7 @@ def save(comparison: Comparison, result: Result, folder: files.PathLike) -> Path
         requirements = _requirements(["numpy", *contents.serving.packages])
         seal(draft, settings, {"check.py": script.source(contents), "requirements.txt": requirements})
         names = [file.name for file in draft.iterdir()]
-        _try(draft, min(comparison.settings.timeout, _LONGEST_WAIT))
+        _run_check(draft, min(comparison.settings.timeout, _LONGEST_WAIT))
         move_in(draft, target, to_replace(target, names, comparison.setup.source_files()))
     return target
 
@@ -77,7 +77,7 @@ def _save_with_checks(model: Model, workload: Workload, trial: Trial, result: Re
 
 
 def _requirements(packages: list[str]) -> str:
-    """A local suffix, such as +cu130, names a build that PyPI does not have."""
+    """Pin the installed versions, without a local suffix such as +cu130, whose builds PyPI does not have."""
     versions = (importlib.metadata.version(_installed(name)).partition("+")[0] for name in packages)
     return "".join(f"{name}=={version}\n" for name, version in zip(packages, versions, strict=True))
 
@@ -88,7 +88,7 @@ def _installed(package: str) -> str:
 
 
 def _preprocessing(comparison: Comparison, folder: Path) -> dict[str, Any]:
-    """Writes what transformers can read back, and returns the rest."""
+    """Write the preprocessing that transformers can read back, and return the rest as settings."""
     model = comparison.workload.preparer(comparison.setup)
     for part in (model.tokenizer, model.feature_extractor, model.processor):
         if hasattr(part, "save_pretrained"):
@@ -102,7 +102,7 @@ def _preprocessing(comparison: Comparison, folder: Path) -> dict[str, Any]:
     return {name: value for name, value in known.items() if value}
 
 
-def _try(folder: Path, timeout: float) -> None:
+def _run_check(folder: Path, timeout: float) -> None:
     progress.step("running check.py")
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     try:

@@ -43,7 +43,7 @@ def seal(draft: Path, settings: dict[str, Any], scripts: dict[str, str]) -> None
 
 
 def to_replace(folder: Path, names: Iterable[str], made_from: list[str]) -> list[str]:
-    """The files of an earlier bundle that make way for those with these names. Any other in the way is an error."""
+    """Return the earlier bundle's files, which may be replaced. Any other file with one of these names is an error."""
     listed, intact = _earlier_files(folder)
     sources.protect(made_from, (folder / name for name in {*names, *intact}))
     for name in sorted(set(names) - intact):
@@ -57,7 +57,7 @@ def to_replace(folder: Path, names: Iterable[str], made_from: list[str]) -> list
 
 
 def move_in(draft: Path, folder: Path, replaced: list[str]) -> None:
-    """If any step fails, the earlier bundle is put back."""
+    """Move the draft's files into the folder. If any step fails, the earlier bundle is put back."""
     names = sorted(file.name for file in draft.iterdir())
     (earlier := draft / ".earlier").mkdir()
     for name in set(names).intersection(replaced):
@@ -71,7 +71,7 @@ def move_in(draft: Path, folder: Path, replaced: list[str]) -> None:
 
 
 def _earlier_files(folder: Path) -> tuple[set[str], set[str]]:
-    """The files that an earlier bundle in the folder lists, and those of them that are still as it wrote them."""
+    """Return the files that an earlier bundle in the folder lists, and those of them that are unchanged."""
     try:
         _, settings = files.read_json(folder / SETTINGS, FORMAT, VERSION)
         digests = {**settings["sha256"], **settings.get(_EDITABLE, {})}

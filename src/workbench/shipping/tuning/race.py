@@ -14,7 +14,7 @@ from workbench.workloads.base import Workload
 from workbench.workloads.trial import Trial
 
 _TURN_S, _SHARED_TURNS, _FIRST_TURNS = 0.1, 10, 3
-_BEHIND = 1.1  # in each of its first turns
+_BEHIND = 1.1  # A rival is dropped if the leader is this many times as fast in each of its first turns.
 _P99_S, _FEWEST_CALLS, _MOST_CALLS = 8, 100, 5000
 
 
@@ -31,7 +31,7 @@ class Lap:
 
     @property
     def rates(self) -> list[float]:
-        """Items a second in the turns that it shared with its rivals. Later ones meet another noise."""
+        """The items a second in the turns that it shared with its rivals. Later turns meet different noise."""
         return [1e3 * self.items / statistics.fmean(turn) for turn in self.turns[:_SHARED_TURNS]]
 
     @property
@@ -47,7 +47,7 @@ class Lap:
         return len(self.turns) >= _SHARED_TURNS and len(self.samples) >= self.needed
 
     def is_over(self, budget: float | None) -> bool:
-        """So many calls were late that more calls could not bring its p99 back."""
+        """Return whether so many calls were late that no further calls could bring the p99 within the budget."""
         samples = self.samples
         if budget is None or self.settled:
             return budget is not None and float(np.percentile(samples, 99)) > budget
@@ -57,7 +57,7 @@ class Lap:
 def race(
     model: Model, rivals: list[tuple[Trial, int]], budget: float | None, *workloads: Workload
 ) -> tuple[str, list[Lap]]:
-    """Each rival has its batch size, and a workload of its own. Returns the hardware too."""
+    """Time the rivals, each with its own batch size and workload. Return the hardware and their times."""
     calls, laps, device = [], [Lap(items) for _, items in rivals], rivals[0][0].device
     for (trial, _), workload in zip(rivals, workloads, strict=True):
         progress.step(f"building {trial.label}")
@@ -77,7 +77,7 @@ def race(
 
 
 def still_running(laps: list[Lap], budget: float | None) -> list[int]:
-    """One that was dropped as slower comes back if the leader turns out to be over the budget."""
+    """Return the rivals that get another turn. A slower one comes back if the leader goes over the budget."""
     able = [index for index, lap in enumerate(laps) if not lap.is_over(budget)]
     if not able:
         return []

@@ -19,7 +19,7 @@ from workbench.workers.worker import Outcome
 from workbench.workloads.trial import Trial
 
 _DRIFT = 1.35  # how far a brief timing may be from a long one
-_LATER_DRIFT = 1.1  # likewise, to earn another race
+_LATER_DRIFT = 1.1  # how far a setting may be behind the best, and still earn another race
 _MOST_RIVALS = 4
 
 
@@ -55,7 +55,9 @@ class TuningSearch:
             for x in comparison.trials(backends, precisions)
         ]
         tried = {x.setting.backend for x in self._entries}
-        notes = notes + first.notes + [not_tried(first.device, tried, decoding=first.workload.decodes)] * (not backends)
+        notes = notes + first.notes
+        if not backends:
+            notes.append(not_tried(first.device, tried, decoding=first.workload.decodes))
         settings, unit = [x.setting for x in self._entries], "tokens" if first.workload.decodes else "items"
         notes = list(dict.fromkeys(str(note) for note in notes if note))
         self._tuning = Tuning(first.model.name, first.device, budget, settings, notes, unit)
@@ -65,8 +67,9 @@ class TuningSearch:
         for entry in self._entries:
             groups.setdefault((entry.setting.batch_size, entry.setting.threads), []).append(entry)
         for number, ((size, count), group) in enumerate(groups.items()):
-            with progress.part(f"batch {size}, {count} thread{'s' * (count > 1)}", number, len(groups) + 1):
-                self._screen([entry for entry in group if not self._drops(entry)])
+            threads = "1 thread" if count == 1 else f"{count} threads"
+            with progress.part(f"batch {size}, {threads}", number, len(groups) + 1):
+                self._screen([entry for entry in group if not self._rules_out(entry)])
         with progress.part("the leaders", len(groups), len(groups) + 1):
             while rivals := self._next_rivals():
                 self._race(rivals)
@@ -76,10 +79,12 @@ class TuningSearch:
             )
         return self._tuning
 
-    def _drops(self, entry: _Entry) -> bool:
-        """Without a trial. A larger batch is no quicker, and fewer threads mend no fault of a build."""
+    def _rules_out(self, entry: _Entry) -> bool:
+        """Rule a setting out untried: a larger batch is no quicker, and fewer threads mend no fault of a build."""
         ours = entry.setting
-        best = max((x.rate for x in self._entries if x.checked and self._is_able(x) and self._is_safe(x)), default=0)
+        best = max(
+            (x.rate for x in self._entries if x.checked and self._can_win(x) and self._is_well_in_budget(x)), default=0
+        )
         for other in (x.setting for x in self._entries if x.trial.label == entry.trial.label):
             if other.batch_size == ours.batch_size and other.status not in ("agrees", "unchecked"):
                 ours.reason = f"not tried, since it is not right with {other.threads} threads"
@@ -94,13 +99,13 @@ class TuningSearch:
                 return True
         return False
 
-    def _is_able(self, entry: _Entry) -> bool:
-        """To win, as far as is known."""
+    def _can_win(self, entry: _Entry) -> bool:
+        """Return whether nothing that is known so far rules the setting out."""
         setting = entry.setting
         in_time = not self._budget or (setting.latency_ms or 0) <= _LATER_DRIFT * self._budget
         return bool(entry.rate) and in_time and setting.status == ("agrees" if entry.checked else "unchecked")
 
-    def _is_safe(self, entry: _Entry) -> bool:
+    def _is_well_in_budget(self, entry: _Entry) -> bool:
         return not self._budget or 2 * (entry.setting.p99_ms or 0) <= self._budget
 
     def _screen(self, entries: list[_Entry]) -> None:
@@ -123,21 +128,22 @@ class TuningSearch:
                 _take_timing(entry.setting, *outcome.value)
 
     def _next_rivals(self) -> list[_Entry]:
-        """The best so far, and those that may beat it. Empty once there are none."""
+        """Return the best setting so far and those that may beat it, or [] once no race is needed."""
         best = [x for x in self._entries if x.setting is self._tuning.best()]
         rivals: list[_Entry] = []
         for entry in sorted(self._entries, key=lambda x: -x.rate):
             bar = best[0].rate / _LATER_DRIFT if best else rivals[0].rate / _DRIFT if rivals else 0
-            if entry.raced or entry.rate < bar or len(rivals + best) == _MOST_RIVALS or not self._is_able(entry):
+            if entry.raced or entry.rate < bar or len(rivals + best) == _MOST_RIVALS or not self._can_win(entry):
                 continue
             if not entry.checked:
                 _take_verdict(entry, next(entry.comparison.run([replace(entry.trial, timing=False)])))
-            rivals += [entry] * self._is_able(entry)
+            if self._can_win(entry):
+                rivals.append(entry)
         if rivals:
             return rivals + best
-        # One that lost to a leader, which a later race then put over the budget.
-        open_ = [x for x in self._entries if x.raced and self._is_able(x) and self._tuning.is_within_budget(x.setting)]
-        return [x for x in sorted(open_, key=lambda x: -x.rate)[:1] if not x.setting.settled and not best]
+        # A setting may have lost to a leader that a later race put over the budget.
+        left = [x for x in self._entries if x.raced and self._can_win(x) and self._tuning.is_within_budget(x.setting)]
+        return [x for x in sorted(left, key=lambda x: -x.rate)[:1] if not x.setting.settled and not best]
 
     def _race(self, rivals: list[_Entry]) -> None:
         comparison, workloads = rivals[0].comparison, [x.comparison.run_reference() for x in rivals]

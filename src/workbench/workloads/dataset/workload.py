@@ -1,7 +1,7 @@
 """Batches that are scored one by one in the worker. A few of them are the samples that the build sees."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -25,11 +25,12 @@ from workbench.workloads.dataset.evaluation import Evaluation, Scores
 from workbench.workloads.dataset.figures import with_scores
 from workbench.workloads.dataset.reference import run_on_data
 from workbench.workloads.setup import Setup, check_reference
-from workbench.workloads.tensors.calls import call
+from workbench.workloads.tensors.calls import call, outputs_of
 from workbench.workloads.tensors.judge import Outputs
 from workbench.workloads.tensors.reference import run_reference
-from workbench.workloads.tensors.workload import NEEDS_A_TASK, TensorWorkload, WorstCalls
+from workbench.workloads.tensors.workload import NEEDS_A_TASK, TensorWorkload
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import Part, WorstCalls
 
 
 @dataclass
@@ -124,7 +125,7 @@ class DatasetWorkload(TensorWorkload):
         batches = range(len(self.recording.counts)) if trial.batches is None else trial.batches
         return sorted({*batches} - {*self.set_aside(trial)})
 
-    def count_items(self, batches: list[int] | tuple[int, ...]) -> int:
+    def count_items(self, batches: Sequence[int]) -> int:
         return sum(self.recording.counts[index] for index in batches)
 
     def calibration_for(self, trial: Trial) -> Any:
@@ -156,10 +157,23 @@ class DatasetWorkload(TensorWorkload):
         doubts = (*present(judge.reference.blank), *evidence.doubts)
         return self._pointing_to_explain(replace(evidence, faults=faults, doubts=doubts))
 
+    @property
+    def has_metric(self) -> bool:
+        return bool(self.evaluation and self.evaluation.criterion)
+
+    def with_changes(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def failing_parts(self, engine: Engine, trial: Trial, parts: Sequence[Part]) -> set[int]:
+        assert self.evaluation
+        outputs = outputs_of(engine, self.samples)
+        scores = (self.scores(engine, replace(trial, batches=part), outputs) for part in parts)
+        return {index for index, found in enumerate(scores) if self.evaluation.evidence(found).faults}
+
     def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> WorstCalls:
         """A search needs every activation, so of a stream it gets only the batch that lost most."""
         found = super().worst_calls(setup, trial, result)
-        found = found._replace(data=self.for_workers() if self.evaluation else None)
+        found = replace(found, data=self.for_workers() if self.evaluation else None)
         if not self.streams or not result.worst_batches:
             return found
         assert self.runs
@@ -171,4 +185,4 @@ class DatasetWorkload(TensorWorkload):
         if (outcome := self.runs.run(run_reference, samples)).failure:
             raise WorkbenchError(f"The reference failed on {batch.name}: {outcome.reason}")
         judge = replace(found.judge, samples=samples, reference=outcome.value)
-        return WorstCalls(replace(found.workload, samples=samples), judge, len(samples) - 1, found.data)
+        return replace(found, judge=judge, failing=len(samples) - 1, samples=samples)

@@ -15,10 +15,11 @@ from workbench.judging.tasks.transcription import word_error_rate
 from workbench.judging.verdict import Evidence, present
 from workbench.reports.decoding import Continuation, Decoding
 from workbench.reports.result import Figures
-from workbench.workloads.base import AsPublished, checkpoint_note
+from workbench.workloads.base import AsPublished
 from workbench.workloads.prompts.reference import Continuations
 from workbench.workloads.prompts.steps import Decoded
 from workbench.workloads.settings import Settings
+from workbench.workloads.tensors.judge import checkpoint_note
 from workbench.workloads.trial import Trial
 
 _NO_WORDS = Note("the reference gets no words right, so any backend would meet the budget", Code.NO_EVIDENCE)

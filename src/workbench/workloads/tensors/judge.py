@@ -14,7 +14,6 @@ from workbench.judging.numeric import Deviation, Limits
 from workbench.judging.pairing import left_out
 from workbench.judging.verdict import Evidence, present
 from workbench.reports.result import FIGURES, Figures
-from workbench.workloads.base import checkpoint_note
 from workbench.workloads.tensors.reference import Reference
 
 _MOST_NAMED = 6  # of the other calls that differ
@@ -110,3 +109,8 @@ class Judge:
             for side, paths in sides
             if paths
         )
+
+
+def checkpoint_note(precision: str, distance: str) -> str:
+    text = f"The checkpoint is stored in {precision}. Run so in eager, it is itself {distance} from its fp32 cast"
+    return Note(f"{text}, and twice that is allowed.", Code.CHECKPOINT_ROUNDING)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from workbench.backends import registry
 from workbench.backends.base import Backend
@@ -32,18 +32,10 @@ from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.judge import Judge, Outputs
 from workbench.workloads.tensors.reference_runs import ReferenceRuns
 from workbench.workloads.trial import Trial
+from workbench.workloads.worst_calls import WorstCalls
 
 NEEDS_A_TASK = "max_drop is a budget for a task's metric. Name the task too, with task=."
 _TRY_EXPLAIN = "wb.explain looks for a step that only one side has"
-
-
-class WorstCalls(NamedTuple):
-    """The calls that a search for a fault looks at."""
-
-    workload: "TensorWorkload"
-    judge: Judge
-    failing: int  # the place of the worst among them
-    data: Any = None  # the `DatasetWorkload`, if a task or a dataset decides whether the whole model agrees
 
 
 @dataclass
@@ -227,8 +219,8 @@ class TensorWorkload(Workload):
         return Evidence(kind(reason, code=error.code))
 
     def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> WorstCalls:
-        calls = TensorWorkload(self.samples, calibration=self.calibration_for(trial), identity=self.identity)
-        return WorstCalls(calls, self.judge_of(trial), next(iter(result.worst_batches), result.worst_input))
+        failing = next(iter(result.worst_batches), result.worst_input)
+        return WorstCalls(self.judge_of(trial), failing, self.samples, self.calibration_for(trial), self.identity)
 
     def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
         return checks.save(self.build(model, trial), self.samples, self.limits, self.focus, trial, result, path)

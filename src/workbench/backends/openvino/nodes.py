@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from workbench.backends.openvino.backend import runtime
+from workbench.backends.graph import Graph, Step, Values
 from workbench.backends.openvino.ir_file import OpenVinoModel
 from workbench.core import trees
-from workbench.diagnosis.steps import Graph, Step, Values
 from workbench.inputs.arguments import Sample
 
 
@@ -17,14 +16,14 @@ def _key(port: Any) -> str:
 
 
 def _stored(node: Any) -> list[torch.Tensor]:
-    """A constant's value, if it is in a type that NumPy has."""
+    """Return a constant's value, if it is in a type that NumPy has."""
     plain = node.get_element_type().get_type_name() in ("f64", "f32", "f16", "i8", "u8")
     return [torch.tensor(node.get_data())] if plain else []
 
 
 class OpenVinoGraph(Graph):
-    def __init__(self, model: OpenVinoModel, sample: Sample) -> None:
-        self._ov, self._file = runtime(), model.without_links()
+    def __init__(self, runtime: Any, model: OpenVinoModel, sample: Sample) -> None:
+        self._ov, self._file = runtime, model.without_links()
         self._core = self._ov.Core()
         self._model = self._core.read_model(os.fspath(self._file.path))
         self._compiled: tuple[Any, Any] = None, None  # the last one, with what it takes and gives

@@ -6,7 +6,7 @@ A build for each layer would take hours. What is found here is then checked on t
 import functools
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,25 @@ from workbench.backends.decoding.generator import Generator
 from workbench.backends.torch_conversion import torch_weights
 from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core import progress
-from workbench.diagnosis.steps import Layer
 from workbench.judging.divergence import kl
 from workbench.loaders.model import Model
 from workbench.recipes.weight_formats import Format
+from workbench.reports.explanation import Layer
 from workbench.workloads.prompts.steps import search_of
 from workbench.workloads.prompts.workload import PromptWorkload
 from workbench.workloads.trial import Trial
 
-_MOST_PROMPTS, _DRAWS, _MOST_KEPT = 8, 2, 4e9
+_MOST_PROMPTS = 8
+_DRAWS = 2  # backward passes for each prompt
+_MOST_CACHED = 4e9  # bytes of weights, above which the rounded copies are not cached
+
+
+@dataclass(frozen=True)
+class Ranking:
+    layers: list[Layer]  # by the KL divergence that each causes alone, largest first
+    measured: int  # how many of them were measured; the rest are estimated
+    kl: float  # when all layers round
+    kl_without_worst: float
 
 
 def _rounded(x: torch.Tensor, to: Format) -> torch.Tensor:
@@ -58,7 +68,7 @@ class RoundingSimulation:
         self.raisable = [
             x for x in self.layers if not self._target.quantised or self._formats[0][x] != self._formats[1].get(x)
         ]
-        if model.size() < _MOST_KEPT:
+        if model.size() < _MOST_CACHED:
             self._weight = functools.cache(self._weight)  # type: ignore[method-assign]
         self._rounding: dict[str, bool] = {}  # the layers that round now, and whether each is kept
         self._seen: list[tuple[str, torch.Tensor, torch.Tensor]] | None = None
@@ -87,19 +97,19 @@ class RoundingSimulation:
         return self._output(path, args[0], self._rounding[path]) if path in self._rounding else output
 
     def _passes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Our logits, and the reference's."""
+        """Yield the simulation's logits and the reference's, for each prompt."""
         for number in self._prompts:
             want = self._workload.wanted.expected[number]
             logits = search_of(self._engine, self._workload.prompts, [number]).uncached(torch.tensor([want.tokens]))[0]
             yield logits, want.logits.to(logits.device)
 
     def kl(self, layers: Collection[str], kept: Collection[str] = ()) -> float:
-        """The mean, when only these layers round."""
+        """Return the mean divergence when only these layers round."""
         self._rounding = {path: path in kept for path in layers}
         return float(torch.cat([kl(*(x.double().log_softmax(-1) for x in pair)) for pair in self._passes()]).mean())
 
     def estimates(self) -> dict[str, float]:
-        """Each layer's own KL, largest first, to second order: from a few backward passes for all layers at once."""
+        """Estimate each layer's own KL to second order, from a few backward passes. The largest comes first."""
         found, tokens, self._seen = dict.fromkeys(self.layers, 0.0), 0, []
         self.decoder.with_gradients = True
         for logits, _ in self._passes():
@@ -117,8 +127,8 @@ class RoundingSimulation:
         return {path: found[path] / tokens for path in sorted(found, key=lambda path: -found[path])}
 
 
-def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -> tuple[list[Layer], int, float, float]:
-    """The layers by their KL; how many were measured alone; the KL of all together; and that with the worst kept."""
+def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -> Ranking:
+    """Estimate every layer's divergence, and measure the largest ones for about `seconds`."""
     simulation = RoundingSimulation(model, workload, trial)
     caused, deadline, measured = simulation.estimates(), time.monotonic() + seconds, 0
     for path in caused:
@@ -127,13 +137,13 @@ def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -
         progress.step(f"rounding {path} alone")
         caused[path], measured = simulation.kl([path]), measured + 1
     layers = [Layer(path, "Linear", kl=caused[path]) for path in sorted(caused, key=lambda path: -caused[path])]
-    return layers, measured, simulation.kl(caused), simulation.kl(caused, [x.layer for x in layers[:1]])
+    return Ranking(layers, measured, simulation.kl(caused), simulation.kl(caused, [x.layer for x in layers[:1]]))
 
 
 def fewest(
     model: Model, workload: PromptWorkload, trial: Trial, share: float, seconds: float
 ) -> tuple[list[str], list[float]]:
-    """The layers that can be raised, worst first, and the share of the KL that is left when the first n are.
+    """Return the layers that can be kept, worst first, and the share of the KL that is left when the first n are.
 
     The shares are measured on the way to `share`, and interpolated elsewhere.
     """

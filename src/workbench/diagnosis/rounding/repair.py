@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
-from workbench.comparison.compare import Comparison
 from workbench.core.codes import Code
-from workbench.diagnosis.decoding import simulation
+from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.repaired import Repair
+from workbench.diagnosis.rounding import simulation
 from workbench.reports.result import Result
-from workbench.workloads.trial import Trial
 
 _MOST_BUILDS = 4
-_MARGIN = 0.95  # the backend rounds a little otherwise than the simulation
+_MARGIN = 0.95  # the backend rounds a little differently from the simulation
 
 
-def repair_decoding(comparison: Comparison, trial: Trial, first: Result, time_limit: float) -> Repair:
+def repair_by_simulation(case: JudgedTrial, time_limit: float) -> Repair:
+    comparison, trial, first = case.comparison, case.trial, case.result
     if first.status == "agrees":
-        return Repair(first, summary="It agrees as it is.", _comparison=comparison)
+        return Repair(first, summary="It agrees as it is.", comparison=comparison)
     mendable = first.code in (Code.DIVERGENCE, Code.METRIC_DROP, Code.NOT_FINITE) and trial.asked in trial.backend.mixed
-    if not mendable or comparison.model.kind != "torch":
+    if not (mendable and comparison.model.is_python and comparison.workload.decodes):
         return Repair(first, summary=f"No repair was found: keeping layers {trial.target.kept_as} cannot mend this.")
-    share = _MARGIN * _within(first)
+    share = _MARGIN * _allowed_share(first)
     outcome = comparison.setup.run(comparison.task_on(trial, "repairing", simulation.fewest, share, time_limit))
     if outcome.failure:
         return Repair(first, summary=f"No repair was found: {outcome.reason}.")
@@ -30,7 +30,7 @@ def repair_decoding(comparison: Comparison, trial: Trial, first: Result, time_li
         count = next((n for n in range(count + 1, len(order)) if left[n] <= share), len(order))
         repaired = replace(trial, keep=tuple(order[:count]), timing=comparison.settings.timing)
         [result] = comparison.run([repaired])
-        share = left[count] * _MARGIN * _within(result)
+        share = left[count] * _MARGIN * _allowed_share(result)
     raised = f"{count} of {len(order)} layers {trial.target.kept_as}"
     if result.status != "agrees":
         return Repair(
@@ -43,11 +43,12 @@ def repair_decoding(comparison: Comparison, trial: Trial, first: Result, time_li
         fix.summary += f" Its weights take {result.size_mb:,.4g} MB against {first.size_mb:,.4g} MB."
     if comparison.settings.timing:
         comparison.time_in_turns([result, first])
-        fix.summary += f" It gives {result.speed} against {first.speed}." * bool(first.samples_ms)
-    return replace(fix, _comparison=comparison)
+        if first.samples_ms:
+            fix.summary += f" It gives {result.speed} against {first.speed}."
+    return replace(fix, comparison=comparison)
 
 
-def _within(result: Result) -> float:
-    """The share of its divergence that may stay."""
+def _allowed_share(result: Result) -> float:
+    """Return the share of the result's divergence that may stay."""
     metric = result.metric
     return min(0.9, (metric.max_drop or 0) / min(metric.drop, 1e30)) if metric and metric.drop > 0 else 0.9

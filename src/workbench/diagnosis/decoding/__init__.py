@@ -1,1 +1,0 @@
-"""explain and repair, for a model that decodes prompts."""

@@ -1,0 +1,116 @@
+"""What `explain` returns."""
+
+import dataclasses
+import linecache
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.core import files, late
+from workbench.core.errors import WorkbenchError
+from workbench.reports.outline import Outline, Outlined
+from workbench.reports.result import Result
+
+CAUSES = {
+    "overflow": "a value is too large for the number format",
+    "underflow": "a value is too small for the number format, and becomes zero",
+    "lost precision": "the number format has too few digits for this layer",
+    "outlier": "a few huge activations set the int8 scale, and the rest round away",
+    "calibration range": "the calibration data does not span the activations of these inputs",
+    "ill-conditioned": "the model amplifies fp32 rounding, so the backend may be as right as the reference",
+    "exporter optimiser": "the exporter's optimiser changes what the model computes",
+    "runtime fusion": "the runtime's optimiser fuses operators wrongly",
+    "wrong translation": "the operator does something else on this backend, even alone and with no optimiser",
+    "frozen by tracing": "a branch or a size was fixed to what the example input had",
+    "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
+    "lost state": "the model keeps state between calls, and the engine does not",
+    "kept state": "the model keeps state between calls, and its reference does not",
+    "cache fault": "steps that use the key-value cache give other logits than one pass without it",
+    "padding fault": "a prompt gives other logits in a padded batch than alone",
+    "ties": "equal values are put in another order; both answers may be valid",
+    "train mode": "the model is in train mode",
+    "random layer": "the layer draws random numbers, so the model does not even agree with itself",
+    "preprocessing": "only one side scales, standardises or rearranges its input",
+    "input order": "its inputs have each other's places or names",
+    "output order": "its outputs have each other's places or names",
+    "postprocessing": "only one side has a last step such as a softmax or pooling",
+    "different weights": "its weights are not those of the reference",
+    "different operator": "it computes something else than the reference does there",
+    "cannot run": "the backend cannot build or run this layer",
+    "unknown": "no experiment settled it",
+}
+
+
+@dataclass
+class Layer:
+    """A row of an explanation. Errors are relative to the scale of the layer's output."""
+
+    layer: str
+    operator: str
+    own_error: float | None = None  # alone, on the reference's activations
+    accumulated_error: float | None = None  # in place, with the errors that it inherits
+    effect: float | None = None  # of its own error on the outputs, as a multiple of the allowance
+    smallest: float | None = None  # magnitude other than zero
+    largest: float | None = None
+    kl: float | None = None  # for prompts: the mean divergence when this layer alone rounds
+
+
+@dataclass(repr=False)
+class Explanation(Outlined):
+    result: Result | None = None  # the verdict that is being explained
+    culprit: str | None = None  # a module's path, a node's name, or "(model)" for the outermost forward
+    cause: str | None = None  # a key of CAUSES
+    remedy: str | None = None
+    operator: str = ""
+    source: str = ""  # file:line, or a notebook's cell and line with that line's text
+    involved: list[str] = field(default_factory=list)  # when it takes several operators together
+    layers: list[Layer] = field(default_factory=list)
+    builds: int = 0
+    notes: list[str] = field(default_factory=list)
+    reproducer: dict[str, bytes] | str = "nothing was found to be wrong"  # its files, or why there is none
+    others: list["Explanation"] = field(default_factory=list)  # further faults, independent of this one
+
+    def outline(self) -> Outline:
+        file, _, number = self.source.rpartition(":")
+        code = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
+        others = [f"{x.cause} at {x.culprit}. {(x.remedy or '').partition(chr(10))[0]}" for x in self.others]
+        lines = [
+            ("Deviation", repr(self.result)),
+            ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
+            ("Together", ", ".join(self.involved)),
+            ("Source", f"{code}  [{Path(file).name}:{number}]" if code else self.source),
+            ("Cause", f"{self.cause}: {CAUSES.get(self.cause, '')}".rstrip(": ") if self.cause else ""),
+            ("Remedy", self.remedy or ""),
+            *(("Also", other) for other in others),
+            *(("Note", note) for note in self.notes),
+        ]
+        return Outline(facts=[(name, text) for name, text in lines if text])
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
+
+    def plot(self) -> Any:
+        """Each layer's own and accumulated error, and its range of values against the format's limits; or its KL."""
+        return late.explanation_figure(self)
+
+    def save_reproducer(self, folder: files.PathLike) -> Path:
+        """Write the smallest failing piece, its inputs, and a script that needs only torch and the runtime."""
+        if isinstance(self.reproducer, str):
+            raise WorkbenchError(f"There is no reproducer: {self.reproducer}.")
+        readme = f"{self!r}\n\nRun: python reproduce.py\n"
+        for name, content in (self.reproducer | {"README.txt": readme.encode()}).items():
+            with files.writing(Path(folder) / name) as draft:
+                draft.write_bytes(content)
+        return files.existing(folder)
+
+
+def in_notebook(source: str) -> str:
+    """Name a notebook's cell in place of its temporary file, which only the kernel that ran it can read."""
+    from IPython import get_ipython
+
+    file, _, number = source.rpartition(":")
+    if not (shell := get_ipython()) or not (cell := shell.compile.format_code_name(file)):
+        return source
+    return f"{linecache.getline(file, int(number)).strip()}  (cell {cell[1]}, line {number})".strip()
