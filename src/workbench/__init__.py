@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from workbench.comparison.build import build
     from workbench.comparison.compare import compare
     from workbench.comparison.suite import compare_suite
+    from workbench.core.recipe import Recipe, load_recipe
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
     from workbench.loaders.model import Model
@@ -43,6 +44,8 @@ _HOMES = {
     "register_backend": "backends.registry",
     "Backend": "backends.base",
     "Switch": "backends.base",
+    "Recipe": "core.recipe",
+    "load_recipe": "core.recipe",
     "Calibration": "recipes.calibration",
     "calibrate": "backends.building",
     "compare": "comparison.compare",
@@ -63,6 +66,7 @@ __all__ = [
     "Calibration",
     "Check",
     "Explorer",
+    "Recipe",
     "SuiteExplorer",
     "Switch",
     "Unavailable",
@@ -77,6 +81,7 @@ __all__ = [
     "inputs",
     "load",
     "load_engine",
+    "load_recipe",
     "load_report",
     "profile",
     "register_backend",

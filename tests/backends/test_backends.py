@@ -153,7 +153,7 @@ def test_integer_and_layout_nodes_that_stay_on_the_cpu_earn_a_caveat(nodes, devi
 
 def test_tensorrts_shape_profile_spans_the_inputs(tmp_path):
     file = wb.load(onnx_chain(tmp_path / "chain.onnx"))
-    plan = Plan(file, [{"t0": torch.ones(rows, 32)} for rows in (4, 9, 1)], "fp16")
+    plan = Plan(file, [{"t0": torch.ones(rows, 32)} for rows in (4, 9, 1)], wb.Recipe("fp16"))
     shapes = {f"trt_profile_{end}_shapes": f"t0:{rows}x32" for end, rows in (("min", 1), ("opt", 4), ("max", 9))}
     assert tensorrt.provider_settings(plan, file) == {"trt_fp16_enable": True} | shapes
 

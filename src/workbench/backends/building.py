@@ -24,6 +24,7 @@ from workbench.core import files, progress
 from workbench.core.arithmetic import plain_torch, with_threads
 from workbench.core.devices import device_name, thread_count
 from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line
+from workbench.core.recipe import Recipe
 from workbench.inputs import held_out
 from workbench.inputs.prompting.reader import PromptReader
 from workbench.loaders import load
@@ -41,7 +42,7 @@ def load_engine(
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
     saved = saved_settings(model)
-    plan = Plan(model, [], "fp32", device, identity="not cached", decoding=bool(saved), threads=thread_count(threads))
+    plan = Plan(model, [], device=device, identity="not cached", decoding=bool(saved), threads=thread_count(threads))
     if saved:
         reader = PromptReader.of(model, chat=saved["chat"])
         return build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
@@ -73,18 +74,21 @@ def device_for(model: Model, given: str | torch.device | None) -> str:
     return device
 
 
-def decoding_plan(model: Model, precision: str, device: str, **settings: Any) -> Plan:
+def decoding_plan(model: Model, recipe: Recipe, device: str, **settings: Any) -> Plan:
     inputs = [example_call(model.source)] if isinstance(model, TorchModel) else []
-    return Plan(model, inputs, precision, device, decoding=True, **settings)
+    return Plan(model, inputs, recipe, device, decoding=True, **settings)
 
 
 def _plan_for(backend: Backend, plan: Plan) -> Plan:
     """Return the plan with the precision and the options that this backend will really use."""
     registry.require(backend, plan.model, plan.precision, plan.device, plan.decoding)
     plan = replace(plan, options={x: on for x, on in plan.options.items() if x in backend.option_names and not on})
-    if plan.keep and plan.target.half and plan.model.has_editable_graph:  # A half file's nodes can still be widened.
+    if (
+        plan.recipe.layers and plan.target.half and plan.model.has_editable_graph
+    ):  # A half file's nodes can still be widened.
         return plan
-    return replace(plan, precision=registry.conversion(backend, plan.model, plan.precision))
+    built_at = registry.conversion(backend, plan.model, plan.precision)
+    return plan if built_at == plan.precision else plan.at(built_at)
 
 
 def build_generator(backend: Backend, plan: Plan, reader: PromptReader, batch_size: int) -> Generator:
@@ -97,7 +101,7 @@ def build_engine(backend: Backend, plan: Plan) -> Engine:
     """Build with no care for this process's state; workers call this."""
     plan = _plan_for(backend, plan)
     declared = plan.target.converts or plan.precision in backend.precisions
-    built = backend.build(plan if declared else replace(plan, precision=registry.as_declared(backend, plan.precision)))
+    built = backend.build(plan if declared else plan.at(registry.as_declared(backend, plan.precision)))
     engine = built if isinstance(built, Engine) else CallableEngine(plan, built, backend.name)
     engine.backend = backend.name
     if isinstance(engine, FlatEngine) and engine.signature.generic_classes and plan.model.is_python:

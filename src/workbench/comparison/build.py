@@ -9,7 +9,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.building import build_here
 from workbench.backends.engines.engine import Engine
-from workbench.core.precisions import precision_name
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.recipes.plan import BuildLog
 from workbench.workloads import workload_for
 from workbench.workloads.settings import Settings
@@ -21,7 +21,7 @@ def build(
     model: Any,
     inputs: Any,
     backend: str,
-    precision: str | torch.dtype = "fp32",
+    precision: str | torch.dtype | Recipe = "fp32",
     *,
     device: str | torch.device | None = None,
     more_inputs: Sequence[Any] = (),
@@ -30,15 +30,15 @@ def build(
     threads: int | None = None,
 ) -> Engine:
     """Build an engine in this process. It is not checked: `compare` does that, on the same cached build."""
-    chosen, precision = registry.find(backend), precision_name(precision)
+    chosen, recipe = registry.find(backend), as_recipe(precision)
     device = device if device or "cuda" in chosen.devices else "cpu"
     options = registry.checked_options([chosen], options)
     settings = Settings(device, more_inputs, calibration, options=options, threads=threads)
     setup = Setup(model, settings)
-    registry.require(chosen, setup.model, precision, setup.device)
+    registry.require(chosen, setup.model, recipe.precision, setup.device)
     workload = workload_for(setup, inputs)
-    plan = workload.plan(setup.model, Trial(chosen, precision, setup.device, options))
+    plan = workload.plan(setup.model, Trial(chosen, recipe, setup.device, options))
     plan = replace(plan, threads=settings.threads, log=BuildLog([*setup.notes, *workload.notes]))
     engine = build_here(plan, lambda: workload.engine(chosen, plan))
-    engine.built_for = precision, inputs, vars(settings) | {"device": setup.device, "calibration": workload.calibration}
+    engine.built_for = recipe, inputs, vars(settings) | {"device": setup.device, "calibration": workload.calibration}
     return engine

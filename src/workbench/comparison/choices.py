@@ -6,7 +6,8 @@ from typing import Any
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.core.errors import WorkbenchError
-from workbench.core.precisions import precision_name, precision_of, usual_precisions
+from workbench.core.precisions import precision_of, usual_precisions
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.core.torch_compat import cpu_has_bf16
 from workbench.workloads.base import Workload
 from workbench.workloads.setup import Setup
@@ -25,13 +26,13 @@ def backend_list(given: Any) -> list[Backend]:
     return list(dict.fromkeys(map(registry.find, _as_list(given, "backends"))))
 
 
-def precision_list(given: Any) -> list[str]:
-    return list(dict.fromkeys(map(precision_name, _as_list(given, "precisions"))))
+def recipe_list(given: Any) -> list[Recipe]:
+    return list(dict.fromkeys(map(as_recipe, _as_list(given, "precisions"))))
 
 
 def pairs_to_try(
-    setup: Setup, workload: Workload, backends: list[Backend], precisions: list[str]
-) -> list[tuple[Backend, str]]:
+    setup: Setup, workload: Workload, backends: list[Backend], recipes: list[Recipe]
+) -> list[tuple[Backend, Recipe]]:
     """Return every pair that was named. What was left to the defaults is included only where it can work."""
     model, device = setup.model, setup.device
 
@@ -50,7 +51,7 @@ def pairs_to_try(
     if is_checked_file or model.holds != model.stored_at:
         usual = [model.first_precision]
     return [
-        (backend, precision)
+        (backend, recipe)
         for backend in backends
-        for precision in precisions or [name for name in usual if name == usual[0] or possible(backend, name)]
+        for recipe in recipes or [Recipe(name) for name in usual if name == usual[0] or possible(backend, name)]
     ]

@@ -12,7 +12,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.comparison import head_start
-from workbench.comparison.choices import backend_list, pairs_to_try, precision_list
+from workbench.comparison.choices import backend_list, pairs_to_try, recipe_list
 from workbench.comparison.results import result_of
 from workbench.comparison.trial import run_in_turns, run_trial
 from workbench.core import progress
@@ -20,6 +20,7 @@ from workbench.core.devices import hardware
 from workbench.core.environment import versions
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.precisions import precision_of
+from workbench.core.recipe import Recipe
 from workbench.core.snapshot import Snapshot
 from workbench.reports import latency
 from workbench.reports.report import Report
@@ -39,7 +40,7 @@ def compare(
     inputs: Any = None,
     *,
     backends: Sequence[str] | str | None = None,
-    precisions: Sequence[str | torch.dtype] | str | torch.dtype | None = None,
+    precisions: Sequence[str | torch.dtype | Recipe] | str | torch.dtype | Recipe | None = None,
     device: str | torch.device | None = None,
     more_inputs: Sequence[Any] | None = (),
     calibration: Any = None,
@@ -64,8 +65,9 @@ def compare(
 
     inputs: a tuple is positional, a dict is by name, a path is read, None is random, anything else is one argument.
         A dataset, or its source, is streamed. Prompts are decoded.
+    precisions: names of presets, recipes, or recipes' files.
     more_inputs: further calls to check; dimensions that vary among all the inputs are built dynamic.
-    calibration: for int8_calib; batches, a dataset, a Calibration or its file.
+    calibration: for int8_calib and fitted recipes; batches, a dataset, a Calibration or its file.
     reference, expected: another model to judge against, or outputs with one entry for each call.
     tolerance, atol, min_sqnr_db: relative to the output's scale, absolute, and signal to noise.
     accept: `(outputs, reference outputs) -> bool`, in place of the numeric test.
@@ -80,11 +82,11 @@ def compare(
     threads: on the CPU, for every backend; by default, as many as torch has.
     """
     settings = Settings(**settings_among(locals()))
-    chosen, named = backend_list(backends), precision_list(precisions)
+    chosen, named = backend_list(backends), recipe_list(precisions)
     with progress.bar():
         comparison = Comparison.of(model, inputs, settings)
         results = list(comparison.run(comparison.trials(chosen, named)))
-        report = comparison.report(results, [backend.name for backend in chosen], named)
+        report = comparison.report(results, [backend.name for backend in chosen], [recipe.name for recipe in named])
         comparison.retime_leaders(report)
     report.arguments = inputs, vars(settings)
     return report
@@ -111,26 +113,25 @@ class Comparison:
 
     # 2. Choose the trials.
 
-    def trials(self, backends: list[Backend], precisions: list[str]) -> list[Trial]:
-        return [self.trial(*pair) for pair in pairs_to_try(self.setup, self.workload, backends, precisions)]
+    def trials(self, backends: list[Backend], recipes: list[Recipe]) -> list[Trial]:
+        return [self.trial(*pair) for pair in pairs_to_try(self.setup, self.workload, backends, recipes)]
 
-    def trial(self, backend: Backend, precision: str) -> Trial:
-        unchanged = not precision_of(precision).converts
-        precision = self.model.holds if unchanged else precision
-        return Trial(
-            backend, precision, self.device, self.setup.options, timing=self.settings.timing, unchanged=unchanged
-        )
+    def trial(self, backend: Backend, recipe: Recipe) -> Trial:
+        unchanged = not recipe.target.converts
+        recipe = Recipe.preset(self.model.holds) if unchanged else recipe
+        return Trial(backend, recipe, self.device, self.setup.options, timing=self.settings.timing, unchanged=unchanged)
 
     def trial_of(self, result: Result) -> Trial:
         """Return the trial that builds a result's engine again."""
-        trial = self.trial(registry.find(result.backend), result.precision)
-        return replace(trial, keep=tuple(result.repaired_layers), fp32_output_layers=result.fp32_output_layers)
+        return replace(self.trial(registry.find(result.backend), result.recipe), is_repair=result.is_repair)
 
     def refusal(self, trial: Trial) -> Outcome | None:
         """Say why a trial cannot be tried, if that is known without a build."""
         error = registry.obstacle(trial.backend, self.model, trial.asked, trial.device, self.workload.decodes)
         if error and not (self.settings.executor and isinstance(error, Unavailable)):  # Other hosts may have it.
             return Outcome.of(error)
+        if trial.recipe.layers and trial.target.repairable and trial.asked not in trial.backend.mixed:
+            return Outcome.of(Unsupported(f"{trial.backend.name} cannot choose single layers at {trial.precision}"))
         if (coarse := precision_of(self.settings.reference_precision)).max_kl > trial.target.max_kl:
             return Outcome.of(Unsupported(f"a reference at {coarse.name} is too coarse to judge {trial.precision}"))
         if crash := self._reference_crash:
@@ -186,13 +187,13 @@ class Comparison:
             return False
         if not precision_of(chosen := self.settings.reference_precision).reduced:
             return trial.is_reference(self.model)
-        return trial.backend.is_reference(self.model) and trial.precision == chosen and not trial.keep
+        return trial.backend.is_reference(self.model) and trial.recipe == Recipe(chosen)
 
     def _as_published(self, trial: Trial, outcome: Outcome) -> Observed | None:
         """Run the checkpoint in eager at its own half precision, whose rounding is no fault of a backend."""
         if self._published is None:
-            own = Trial(registry.native(self.model), trial.precision, trial.device)
-            is_this_trial = trial.backend is own.backend and not trial.keep
+            own = Trial(registry.native(self.model), Recipe(trial.precision), trial.device)
+            is_this_trial = trial.backend is own.backend and trial.recipe.is_preset
             self._published = outcome if is_this_trial else self.setup.run(self.task_on(own, own.label, run_trial))
         return self._published.value and self._published.value.observed
 

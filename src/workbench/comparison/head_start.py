@@ -51,7 +51,9 @@ def building(
 
 def _exports(model: Model, trials: Sequence[Trial]) -> list[Trial]:
     """Pick one trial for each ONNX file that is needed, if there are several cores for each and enough memory."""
-    wanted = [x for x in trials if x.backend.exports and not x.target.quantised and not x.keep and not model.is_engine]
+    wanted = [
+        x for x in trials if x.backend.exports and not x.target.quantised and x.recipe.is_preset and not model.is_engine
+    ]
     chosen = list({x.target.dtype: x for x in wanted}.values())
     fits = _EXPORT_MEMORY * model.size() * len(chosen) < psutil.virtual_memory().available
     return chosen if len(trials) > 1 and fits and cores() >= 2 * (len(chosen) + 1) else []

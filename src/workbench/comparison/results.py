@@ -28,7 +28,7 @@ def result_of(workload: Workload, trial: Trial, outcome: Outcome, as_published: 
     run: Run = outcome.value
     evidence, ran_as = workload.judge(trial, run.observed, as_published), run.ran_as
     if simulated := run.simulated:
-        in_own_types = workload.judge(replace(trial, precision=simulated.precision), simulated.observed, as_published)
+        in_own_types = workload.judge(replace(trial, recipe=simulated.recipe), simulated.observed, as_published)
         ours, theirs = _gravity(in_own_types), _gravity(evidence)
         if ours > theirs or (ours == theirs and trial.target.reduced):
             evidence, ran_as = in_own_types, simulated.ran_as
@@ -47,8 +47,7 @@ def result_of(workload: Workload, trial: Trial, outcome: Outcome, as_published: 
 
 def _result(trial: Trial, evidence: Evidence) -> Result:
     verdict = verdict_of(evidence)
-    layers = "raised_to_8_bits" if trial.target.wider else "kept_in_fp32"
-    fields: dict[str, Any] = {layers: list(trial.keep), "fp32_output_layers": trial.fp32_output_layers}
+    fields: dict[str, Any] = {"recipe": trial.built_with, "is_repair": trial.is_repair}
     fields |= vars(evidence.figures) | {"notes": list(evidence.notes), "code": verdict.code, "is_fresh": True}
     return Result(trial.backend.name, trial.asked, verdict.status, verdict.reason, **fields)
 

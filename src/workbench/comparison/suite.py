@@ -16,6 +16,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.devices import device_name
 from workbench.core.errors import InputError, Unavailable, Unsupported, WorkbenchError
 from workbench.core.precisions import precision_name, precision_of
+from workbench.core.recipe import Recipe
 from workbench.inputs.arguments import Sample, samples
 from workbench.judging.numeric import Limits
 from workbench.loaders import load
@@ -77,7 +78,7 @@ def compare_suite(
             case.samples = [sample for sample in case.samples if sample.label not in reference.rejected]
             workloads[case.name] = TensorWorkload(case.samples, numeric=Judge(case.samples, reference, limits))
         for backend in chosen:
-            trial, imports = Trial(backend, precision, device), backend.imports(cases[0].model, precision)
+            trial, imports = Trial(backend, Recipe(precision), device), backend.imports(cases[0].model, precision)
             obstacles = [(case, registry.obstacle(backend, case.model, precision, device)) for case in cases]
             refused = [(case, Outcome.of(error)) for case, error in obstacles if error]
             possible = [case for case, error in obstacles if not error]

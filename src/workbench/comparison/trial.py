@@ -18,6 +18,7 @@ from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
+from workbench.core.recipe import Recipe
 from workbench.loaders.model import Model
 from workbench.recipes import calibration
 from workbench.reports.latency import MachineLoad
@@ -34,7 +35,7 @@ class Simulated:
 
     observed: Observed
     ran_as: RanAs
-    precision: str  # whose limits apply
+    recipe: Recipe  # whose limits apply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,14 +112,14 @@ def _observe(engine: Engine, trial: Trial) -> RanAs:
 def _with_simulation(run: Run, engine: Engine, workload: Workload, trial: Trial) -> Run:
     """Make the calls again on a simulation, if the engine hides its half types."""
     if not trial.target.reduced:  # A half file that is asked for at fp32 cannot be more exact than its own types.
-        trial = replace(trial, precision=engine.plan.model.holds)
+        trial = trial.at(engine.plan.model.holds)
     try:
         if not trial.target.reduced or (twin := engine.simulation()) is None:
             return run
         observed = workload.run_simulated(twin, trial, run.observed)
     except Unsupported as error:
         return replace(run, not_simulated=str(error))
-    return replace(run, simulated=Simulated(observed, twin.simulated_as(run.ran_as, trial.precision), trial.precision))
+    return replace(run, simulated=Simulated(observed, twin.simulated_as(run.ran_as, trial.precision), trial.recipe))
 
 
 def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = False) -> list[Timing]:
@@ -126,7 +127,7 @@ def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = F
     in_parallel = device == "cpu" and torch.get_num_threads() > 1
     benchmarks = [BaselineBenchmark(lockstep=in_parallel and engine.on_torch_threads) for engine in engines]
     found = timing.measure(calls, device, benchmarks, briefly=briefly)
-    return [(samples, yardstick.conditions(samples)) for samples, yardstick in zip(found, benchmarks, strict=True)]
+    return [(samples, benchmark.conditions(samples)) for samples, benchmark in zip(found, benchmarks, strict=True)]
 
 
 def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[Timing]]:

@@ -41,6 +41,10 @@ class Precision:
         return self.weights is not None
 
     @property
+    def weights_only(self) -> bool:
+        return self.quantised and self.activations is None
+
+    @property
     def tf32(self) -> bool:
         return self.arithmetic == "tf32"
 
@@ -85,7 +89,7 @@ _CHOICES = (
     _quantised("int8", "int8", 2**-8, 25.0, activations="int8"),
     _quantised("int8_calib", "int8", 2**-8, 25.0, activations="int8", calibrated=True),
     INT8_WEIGHTS,
-    _quantised("int4_weights", "int4", 2**-4, 15.0, by_layer=True, wider="int8"),
+    _quantised("int4_weights", "int4", 2**-4, 15.0, by_layer=True, wider=INT8_WEIGHTS.name),
     _quantised("fp8", "fp8", 2**-4, 20.0, activations="fp8", by_layer=True),
 )
 AS_IS = Precision("as_is", "fp32", "float32", 1e-4, 0.01, 2**-22)  # a file runs unchanged

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from workbench.backends.base import EXPORT_OPTIMISER
 from workbench.core.precisions import AS_IS
+from workbench.core.recipe import ROOT
 from workbench.diagnosis import causes, reproducer
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import Fault, Pair, find_faults
 from workbench.diagnosis.match_reference.pair import with_inputs_mended
 from workbench.diagnosis.search import Finding
-from workbench.recipes.plan import ROOT
 from workbench.reports.explanation import Explanation
 
 

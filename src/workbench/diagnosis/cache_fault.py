@@ -2,6 +2,7 @@
 
 from workbench.backends import registry
 from workbench.core.codes import Code
+from workbench.core.recipe import Recipe
 from workbench.diagnosis.case import JudgedTrial
 from workbench.reports.explanation import Explanation
 from workbench.workloads.trial import Trial
@@ -14,7 +15,7 @@ def investigate(case: JudgedTrial) -> Explanation | None:
     if case.result.code not in CAUSE_BY_CODE:
         return None
     comparison, trial = case.comparison, case.trial
-    plain = Trial(registry.native(comparison.model), comparison.settings.reference_precision, trial.device)
+    plain = Trial(registry.native(comparison.model), Recipe(comparison.settings.reference_precision), trial.device)
     [own] = comparison.run([plain])
     if own.code in CAUSE_BY_CODE:
         remedy = f"It also has this fault on {plain.label}, so look at how the model itself uses its cache"

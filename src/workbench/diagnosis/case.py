@@ -11,7 +11,7 @@ from workbench.backends import registry
 from workbench.comparison.compare import Comparison
 from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, WorkbenchError
-from workbench.core.precisions import precision_name
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.core.torch_compat import EXPORT_IMPORTS
 from workbench.diagnosis.experiments import SearchSetup
 from workbench.reports.result import Result
@@ -31,14 +31,19 @@ class JudgedTrial:
 
     @classmethod
     def of(
-        cls, model: Any, inputs: Any, backend: str, precision: str | torch.dtype | None, settings: dict[str, Any]
+        cls,
+        model: Any,
+        inputs: Any,
+        backend: str,
+        precision: str | torch.dtype | Recipe | None,
+        settings: dict[str, Any],
     ) -> Self:
-        chosen, named = registry.find(backend), precision and precision_name(precision)
+        chosen, asked = registry.find(backend), as_recipe(precision) if precision else None
         comparison = Comparison.of(model, inputs, Settings.of(settings))
-        named = named or comparison.model.first_precision
+        recipe = asked or Recipe(comparison.model.first_precision)
         if not comparison.settings.executor:
-            registry.require(chosen, comparison.model, named, comparison.device, comparison.workload.decodes)
-        trial = replace(comparison.trial(chosen, named), timing=False)
+            registry.require(chosen, comparison.model, recipe.precision, comparison.device, comparison.workload.decodes)
+        trial = replace(comparison.trial(chosen, recipe), timing=False)
         [result] = comparison.run([trial])
         if result.status == "unavailable":
             raise Unavailable(result.reason)

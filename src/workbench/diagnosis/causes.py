@@ -13,11 +13,11 @@ from workbench.backends import registry
 from workbench.core import progress, trees
 from workbench.core.codes import Code
 from workbench.core.errors import InputError
+from workbench.core.recipe import ROOT, Recipe
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
 from workbench.judging import numeric
 from workbench.loaders.python import TorchModel
-from workbench.recipes.plan import ROOT
 from workbench.workloads.tensors.reference import run_reference
 from workbench.workloads.tensors.workload import TensorWorkload
 
@@ -86,14 +86,14 @@ def _random(experiments: Experiments, finding: Finding) -> Diagnosis:
 
 def _precision(experiments: Experiments, finding: Finding) -> Diagnosis | None:
     target = experiments.trial.target
-    if not target.reduced or not experiments.agrees(precision="fp32"):
+    if not target.reduced or not experiments.agrees(recipe=Recipe("fp32")):
         return None
     if target.calibrated and experiments.workload.calibration is not None and experiments.agrees(calibration=None):
         return "calibration range", "Calibrate on data like these inputs: with ranges measured on them, it agrees."
     cause = _outlier(experiments, finding) if target.quantised else _range(experiments, finding)
     remedy = _remedy_by_keeping(experiments, finding)
     overflows = cause == "overflow" and target.dtype == torch.float16 and not experiments.trial.unchanged
-    if not remedy and overflows and experiments.really_agrees(precision="bf16"):
+    if not remedy and overflows and experiments.really_agrees(recipe=Recipe("bf16")):
         remedy = "Use bf16, at which it agrees."
     fewer = f" wb.repair looks for fewer layers to keep {target.kept_as}." if _can_keep(experiments) else ""
     return cause or "lost precision", remedy or f"Use fp32, at which it agrees.{fewer}"
@@ -257,7 +257,7 @@ def _translation(experiments: Experiments, finding: Finding) -> Diagnosis | None
     if not finding.single:
         return None
     piece, options = finding.piece, {switch.name: False for switch in experiments.trial.backend.switches}
-    outputs = experiments.outputs(piece.model, TensorWorkload(piece.samples), options=options, precision="fp32")
+    outputs = experiments.outputs(piece.model, TensorWorkload(piece.samples), options=options, recipe=Recipe("fp32"))
     if isinstance(outputs, Failure) or not numeric.judge(piece.keyed(outputs), piece.want, "fp32").reason:
         return None
     return "wrong translation", _other_backend(experiments)

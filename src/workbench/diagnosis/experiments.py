@@ -166,7 +166,7 @@ class Experiments:
 
     def agrees_keeping(self, layer: str) -> bool:
         if layer not in self._kept:
-            self._kept[layer] = self.agrees(keep=(layer,))
+            self._kept[layer] = self.agrees(recipe=self.trial.recipe.raising([layer]))
         return self._kept[layer]
 
     def set_sqnr_threshold(self) -> float:

@@ -9,6 +9,7 @@ import torch
 from workbench.backends import registry
 from workbench.core import progress
 from workbench.core.codes import Code, code_of
+from workbench.core.recipe import Recipe
 from workbench.diagnosis import cache_fault, layer_search
 from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.causes import NO_REMEDY
@@ -20,7 +21,7 @@ from workbench.workloads.tensors.reference_runs import for_original
 
 
 def explain(
-    model: Any, inputs: Any, backend: str, precision: str | torch.dtype | None = None, **settings: Any
+    model: Any, inputs: Any, backend: str, precision: str | torch.dtype | Recipe | None = None, **settings: Any
 ) -> Explanation:
     """Name the layer at fault, the cause and a remedy. It also takes `compare`'s other arguments."""
     with progress.bar():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from workbench.backends import registry
 from workbench.core.errors import Unsupported, WorkbenchError
+from workbench.core.recipe import Recipe
 from workbench.diagnosis import causes, half_file, reproducer, search
 from workbench.diagnosis.against_reference import explain_difference
 from workbench.diagnosis.case import JudgedTrial
@@ -59,7 +60,7 @@ def _search(model: Model, setup: SearchSetup, original: Original | None, severit
     """Search in a worker. `severity` is the whole model's error, and `built` says whether it gave any outputs."""
     judge, isolated = setup.calls.judge, bool(setup.isolated_timeout)
     if judge.reference.random:
-        setup = replace(setup, trial=Trial(registry.native(model), "fp32", "cpu"))
+        setup = replace(setup, trial=Trial(registry.native(model), Recipe("fp32"), "cpu"))
     experiments = Experiments.of(model, setup)
     half_types_at_fault = built and not isolated and half_file.types_are_at_fault(experiments)
     comparable = judge.external and not (judge.reference.random or isolated or half_types_at_fault)

@@ -11,13 +11,13 @@ from torch import nn
 from workbench.backends.graph import Step, Values
 from workbench.core import trees
 from workbench.core.arithmetic import arithmetic
+from workbench.core.recipe import ROOT
 from workbench.diagnosis.experiments import Experiments
 from workbench.diagnosis.steps import Piece, Steps, in_place_of, running_line, users_line
 from workbench.inputs.arguments import Sample
 from workbench.judging import numeric
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.recipes.plan import ROOT
 from workbench.workloads.tensors.calls import seed
 
 

@@ -10,13 +10,14 @@ from torch import fx
 from workbench.backends.graph import Graph, Step, Values
 from workbench.backends.torch_conversion import export
 from workbench.core import trees
+from workbench.core.recipe import ROOT
 from workbench.core.torch_compat import is_dtype_assertion
 from workbench.diagnosis.steps import Piece, Steps, in_place_of, line_in
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 from workbench.workloads.tensors.calls import seed
 
 

@@ -12,7 +12,8 @@ from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
-from workbench.core.precisions import REPAIRABLE, precision_name, precision_of
+from workbench.core.precisions import REPAIRABLE, precision_of
+from workbench.core.recipe import ROOT, Recipe, as_recipe
 from workbench.diagnosis import repair_search
 from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.experiments import Failure, SearchSetup
@@ -20,7 +21,6 @@ from workbench.diagnosis.repair_search import Split
 from workbench.diagnosis.repaired import Repair
 from workbench.diagnosis.rounding.repair import repair_by_simulation
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT
 from workbench.reports import latency
 from workbench.reports.result import Result
 from workbench.workers.worker import Outcome
@@ -31,12 +31,18 @@ _GRACE_S = 10  # for a build that is under way when the time is up
 
 
 def repair(
-    model: Any, inputs: Any, backend: str, precision: str | torch.dtype, *, time_limit: float = 60, **settings: Any
+    model: Any,
+    inputs: Any,
+    backend: str,
+    precision: str | torch.dtype | Recipe,
+    *,
+    time_limit: float = 60,
+    **settings: Any,
 ) -> Repair:
     """Search for `time_limit` seconds; the final check and timing come on top. Takes `compare`'s other arguments."""
     if not isinstance(time_limit, int | float) or not time_limit > 0:
         raise WorkbenchError(f"time_limit is a positive number of seconds, not {time_limit!r}.")
-    if not precision_of(precision_name(precision)).repairable:
+    if not as_recipe(precision).target.repairable:
         raise WorkbenchError(f"repair keeps layers in fp32, so it is for {', '.join(REPAIRABLE)}. Try wb.explain.")
     deadline = time.monotonic() + time_limit
     with progress.bar():
@@ -69,7 +75,7 @@ def _by_layer_search(case: JudgedTrial, calls: WorstCalls, time_limit: float, de
     if outcome.failure or isinstance(outcome.value, Failure):
         return Repair(result, summary=f"No repair was found: {outcome.reason or outcome.value.reason}.")
     found: repair_search.Found = outcome.value
-    summary = _kept_sentence(found.trial.keep, found.candidates, trial.target.kept_as)
+    summary = _kept_sentence(tuple(found.trial.recipe.layers), found.candidates, trial.target.kept_as)
     if found.cut_short:
         summary += f" The time limit of {time_limit:g} s cut the search short, so fewer may do."
     if not (calls.data and found.unused):
@@ -110,7 +116,7 @@ def _split(calls: WorstCalls, trial: Trial, result: Result) -> Split:
 
 def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: str) -> Repair:
     """Check the repair on every input, and time it beside plain fp32."""
-    plain = replace(comparison.trial(trial.backend, "fp32"), batches=trial.batches)
+    plain = replace(comparison.trial(trial.backend, Recipe("fp32")), batches=trial.batches)
     trials = [replace(trial, timing=True), plain] if comparison.settings.timing else [replace(trial, timing=False)]
     result, *baselines = comparison.run(trials)
     fix = Repair(result, result.kept_in_fp32, next(iter(baselines), None), held_out, summary)
@@ -121,7 +127,7 @@ def _finish(comparison: Comparison, trial: Trial, held_out: list[str], summary: 
     elif held_out:
         agrees = "agrees" if trial.batches else "also agrees"
         fix.summary += f" It {agrees} on {', '.join(held_out)}, which the search did not use."
-    elif trial.keep:
+    elif trial.is_repair:
         advice = "check it on other data" if comparison.workload.streams else "pass more_inputs to check it on others"
         fix.summary += f" The search used every input: {advice}."
     if fix.baseline and result.samples_ms and fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:

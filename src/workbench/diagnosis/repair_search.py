@@ -11,13 +11,13 @@ import torch
 
 from workbench.backends.graph import Values
 from workbench.core import progress, trees
+from workbench.core.recipe import FP32_WITH_OUTPUTS, ROOT
 from workbench.diagnosis.experiments import Experiments, Failure, SearchSetup
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree
 from workbench.diagnosis.search import Suspect, graph_level, suspects, together, worst_suspect
 from workbench.diagnosis.steps import Steps, row_of, size_of
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT
 from workbench.workloads.trial import Trial
 from workbench.workloads.worst_calls import Part
 
@@ -97,13 +97,14 @@ class _Search:
         """A kept layer's output stays in fp32 if it would overflow, or if it goes straight into another kept one."""
         tree, trial, keep = self.tree, self.experiments.trial, self.always + keep
         if tree is None or not trial.target.half:
-            return replace(trial, keep=keep)
-        fp32_output_layers = tuple(
+            return replace(trial, recipe=trial.recipe.raising(keep), is_repair=True)
+        with_outputs = (
             path
             for path in keep
             if path in self.overflowing or tree.feeds[path].intersection(keep) or self._feeds_root(path)
         )
-        return replace(trial, keep=keep, fp32_output_layers=fp32_output_layers)
+        recipe = trial.recipe.raising(keep).with_layers(dict.fromkeys(with_outputs, FP32_WITH_OUTPUTS))
+        return replace(trial, recipe=recipe, is_repair=True)
 
     def _feeds_root(self, path: str) -> bool:
         return bool(self.always and self.tree and path in self.tree.children[""])
@@ -118,7 +119,7 @@ class _Search:
             self.check_time()
             progress.task(f"trying {len(keep)} layers in fp32")
             start, trial = time.monotonic(), self.trial(keep)
-            wrong = self.experiments.wrong_on(self.parts, keep=trial.keep, fp32_output_layers=trial.fp32_output_layers)
+            wrong = self.experiments.wrong_on(self.parts, recipe=trial.recipe)
             self.slowest = max(self.slowest, time.monotonic() - start)
             if isinstance(wrong, Failure):
                 self.problem, wrong = wrong.reason, {-1}

@@ -16,6 +16,7 @@ from typing import Any
 from workbench.backends.graph import Step, Values
 from workbench.core import progress
 from workbench.core.errors import Unsupported, root_cause
+from workbench.core.recipe import ROOT
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree, WithLayerOutputs
 from workbench.diagnosis.nodes import NodeSteps
@@ -25,7 +26,6 @@ from workbench.inputs.arguments import Sample
 from workbench.judging import numeric
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.recipes.plan import ROOT
 from workbench.reports.explanation import Layer
 
 _MOST_INJECTIONS = 48  # for each level of the tree; the layers with the largest errors of their own go first

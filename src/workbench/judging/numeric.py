@@ -192,7 +192,7 @@ def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: floa
         bounds = limits.resolve(precision, getattr(want, "dtype", torch.float32), noise)
         axis = focus.batch_axis(theirs)
         found = _judge_floats(ours, theirs, bounds, axis, decide=not limits.accept)
-        if precision_of(precision).calibrated and (rows := focus.held_out_rows(theirs)) is not None:
+        if (rows := focus.held_out_rows(theirs)) is not None:
             ours, theirs = (x.index_select(axis, rows) for x in (ours, theirs))
             unseen = _judge_floats(ours, theirs, replace(bounds, slices=None), axis, decide=not limits.accept)
             if unseen.reason:

@@ -14,10 +14,10 @@ from workbench.core.environment import versions
 from workbench.core.fingerprint import fingerprint, own_source
 from workbench.core.patches import library_patches
 from workbench.core.precisions import AS_IS, BF16, FP32, Precision, precision_of
+from workbench.core.recipe import Recipe
 from workbench.core.signature import Inputs, Signature, Spec, same_constant
 from workbench.loaders.model import Model
 
-ROOT = "(model)"  # the outermost module, whose path is empty. As a layer, it is the code in its own `forward`
 _LOG = "build.log"
 
 
@@ -39,12 +39,10 @@ class Plan:
 
     model: Model
     inputs: list[Inputs]  # as given, not cast; dimensions that vary among them are built dynamic
-    precision: str = "fp32"
+    recipe: Recipe = Recipe(FP32.name)
     device: str = "cpu"
     calibration: Any = None  # a Calibration, or batches
     options: Mapping[str, Any] = field(default_factory=dict)  # the backend's switches
-    keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
-    fp32_output_layers: tuple[str, ...] = ()  # the kept layers whose outputs stay in fp32 too
     identity: str = ""  # the model's fingerprint, which is computed if it is not given
     decoding: bool = False  # whether the engine is to generate text with a key-value cache
     threads: int | None = None  # the number of CPU threads; None follows torch's setting
@@ -53,6 +51,10 @@ class Plan:
     def __post_init__(self) -> None:
         if not self.identity:
             object.__setattr__(self, "identity", fingerprint(self.model))
+
+    @property
+    def precision(self) -> str:
+        return self.recipe.precision
 
     @property
     def target(self) -> Precision:
@@ -75,7 +77,7 @@ class Plan:
 
     def at(self, precision: str, **changes: Any) -> "Plan":
         """Return a plan for an intermediate step, which shares this one's log."""
-        return replace(self, precision=precision, calibration=None, keep=(), fp32_output_layers=(), **changes)
+        return replace(self, recipe=Recipe.preset(precision), calibration=None, **changes)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """Return a contiguous copy at the plan's precision, on its device."""
@@ -147,16 +149,14 @@ class Plan:
         """
         shapes = [tuple(tensor.shape) for tensor in trees.tensors(self.example).values()]
         settings = (
-            self.precision,
+            vars(self.recipe),
             self.device,
             self.options,
-            self.keep,
-            self.fp32_output_layers,
             self.signature().to_json(),
             str(self.dtype),
             shapes,
         )
-        calibration = self.calibration or self.inputs if self.target.calibrated else None
+        calibration = self.calibration or self.inputs if self.recipe.needs_calibration else None
         process = torch.get_default_dtype(), library_patches(), versions(), own_source()
         key = fingerprint(step, self.identity, settings, calibration, depends_on, process)
         found = True

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.core import files, late, sources
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
-from workbench.core.precisions import precision_name
+from workbench.core.recipe import as_recipe
 from workbench.reports import latency, profile, ranking, report_file, tuning
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
@@ -71,9 +71,9 @@ class Report(Outlined):
 
     def __getitem__(self, key: tuple[str, Any]) -> Result:
         if isinstance(key, tuple) and len(key) == 2:
-            wanted = str(key[0]).lower(), precision_name(key[1])
+            wanted = str(key[0]).lower(), as_recipe(key[1])
             for result in self:
-                if (result.backend.lower(), result.precision) == wanted:
+                if (result.backend.lower(), result.recipe) == wanted:
                     return result
         raise NoSuchResult(f"No result {key!r}. Use report[backend, precision]: {', '.join(x.name for x in self)}.")
 
@@ -150,7 +150,7 @@ class Report(Outlined):
         found = [f"{x.name} {x.label}: {x.reason}" for x in failures]
         failing, unchecked = {x.name for x in failures}, list[str]()
         for name in self.named_backends + self.named_precisions:
-            group = [x for x in self if name in (x.backend, x.precision)]
+            group = [x for x in self if name in (x.backend, x.recipe.name)]
             if name in self.named_precisions:
                 group = [x for x in group if not x.is_reference] or group
             said_already = group and all(x.backend in unchecked for x in group)

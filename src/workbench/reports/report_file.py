@@ -8,6 +8,8 @@ from typing import Any
 
 from workbench.core import files
 from workbench.core.codes import Note, code_of
+from workbench.core.precisions import FP32, INT8_WEIGHTS
+from workbench.core.recipe import Recipe
 from workbench.reports.decoding import Continuation, Decoding
 from workbench.reports.latency import MachineLoad
 from workbench.reports.metric import Metric
@@ -17,6 +19,7 @@ from workbench.reports.result import FIGURES, Result
 from workbench.reports.sharing import shareable
 
 _FORMAT, _VERSION = "inference-workbench report", 3
+_DERIVED = ("latency_ms", "kept_in_fp32", "raised_to_8_bits")  # written for other readers, and never read back
 Data = dict[str, Any]
 
 
@@ -35,17 +38,18 @@ def read(path: files.PathLike) -> Data:
     version, data = files.read_json(path, _FORMAT, _VERSION)
     if version == 1:
         data = _from_version_1(data)
-    # Version 3 only added fields, whose defaults stand for what version 2 did not record.
+    if version < 3:  # The defaults of its other new fields stand for what version 2 did not record.
+        data["results"] = [_with_recipe(result) for result in data["results"]]
     results = [_decode(result) for result in data["results"]]
     return data | {"results": results, "notes": _decode_notes(data["notes"]), "request": Request(**data["request"])}
 
 
 def _encode(result: Result) -> Data:
     data = {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.metadata.get("saved", True)}
-    data["latency_ms"] = result.latency_ms  # for other readers; it follows from the samples
+    data |= {name: getattr(result, name) for name in _DERIVED}
     data["metrics"] = [{k: _finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
     data |= {name: _finite(data[name]) for name in FIGURES}
-    data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions")}
+    data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions", "recipe")}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
 
@@ -57,10 +61,11 @@ def _finite(value: Any) -> Any:
 
 
 def _decode(data: Data) -> Result:
-    data.pop("latency_ms", None)
+    data = {name: value for name, value in data.items() if name not in _DERIVED}
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
+    data["recipe"] = Recipe(**data["recipe"])
     data["conditions"] = MachineLoad(**found) if (found := data.get("conditions")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(
@@ -81,6 +86,13 @@ def _encode_notes(notes: list[str]) -> list[Data]:
 
 def _decode_notes(notes: list[Data]) -> list[str]:
     return [Note(**note) for note in notes]
+
+
+def _with_recipe(result: Data) -> Data:
+    """Versions 1 and 2 listed the layers of a repair, where a result now has a recipe."""
+    layers = dict.fromkeys(result.get("kept_in_fp32", ()), FP32.name)
+    layers |= dict.fromkeys(result.get("raised_to_8_bits", ()), INT8_WEIGHTS.name)
+    return result | {"recipe": {"precision": result["precision"], "layers": layers}, "is_repair": bool(layers)}
 
 
 def _from_version_1(data: Data) -> Data:

@@ -8,6 +8,8 @@ import numpy as np
 
 from workbench.core import late
 from workbench.core.codes import Code, Note, code_of
+from workbench.core.precisions import FP32
+from workbench.core.recipe import FP32_WITH_OUTPUTS, Recipe
 from workbench.reports import latency
 from workbench.reports.decoding import Decoding
 from workbench.reports.latency import BUSY, MachineLoad
@@ -16,6 +18,7 @@ from workbench.reports.ran_as import RanAs
 from workbench.reports.wording import figure, qualified
 
 FIGURES = ("max_error", "relative_error", "sqnr_db", "cosine", "allowance", "rms_allowance")  # floats, or None
+_PLAIN = Recipe(FP32.name)  # stands for a recipe that is not given
 
 
 def _unsaved(**default: Any) -> Any:
@@ -76,8 +79,8 @@ class Result(Figures):
     ran_as: RanAs | None = None
     code: str = ""  # what kind of reason it is: a `Code`
     is_reference: bool = False
-    kept_in_fp32: list[str] = field(default_factory=list)  # the layers, if it was repaired
-    raised_to_8_bits: list[str] = field(default_factory=list)  # the same, for a repair of 4-bit weights
+    recipe: Recipe = _PLAIN  # how it was built; by default, the preset of its precision
+    is_repair: bool = False  # its recipe is what `repair` made of that preset
     samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
     conditions: MachineLoad | None = None  # during the timing
     size_mb: float | None = None  # of the engine's weights
@@ -88,9 +91,12 @@ class Result(Figures):
     threads: int | None = None
     host: str = ""
     log: str = ""
-    fp32_output_layers: tuple[str, ...] = _unsaved(default=())
     crashed: bool = _unsaved(default=False)  # its worker was lost, rather than raising
     is_fresh: bool = _unsaved(default=False)  # it was judged in this process, and not read from a report
+
+    def __post_init__(self) -> None:
+        if self.recipe is _PLAIN:
+            self.recipe = Recipe.preset(self.precision)
 
     @property
     def latency_ms(self) -> float | None:
@@ -117,8 +123,18 @@ class Result(Figures):
         return f"{figure(self.latency_ms)} ms" if self.samples_ms else ""
 
     @property
+    def kept_in_fp32(self) -> list[str]:
+        """The layers or patterns that its recipe keeps in fp32."""
+        return [layer for layer, name in self.recipe.layers.items() if name in (FP32.name, FP32_WITH_OUTPUTS)]
+
+    @property
+    def raised_to_8_bits(self) -> list[str]:
+        """The layers or patterns that its recipe gives 8 bits among 4-bit weights."""
+        return [layer for layer, name in self.recipe.layers.items() if name == self.recipe.target.wider]
+
+    @property
     def repaired_layers(self) -> list[str]:
-        return self.kept_in_fp32 + self.raised_to_8_bits
+        return self.kept_in_fp32 + self.raised_to_8_bits if self.is_repair else []
 
     @property
     def caveat(self) -> str:
@@ -135,7 +151,7 @@ class Result(Figures):
 
     @property
     def variant(self) -> str:
-        return f"{self.precision} repaired" if self.repaired_layers else self.precision
+        return f"{self.precision} repaired" if self.is_repair and self.recipe.layers else self.recipe.name
 
     @property
     def name(self) -> str:

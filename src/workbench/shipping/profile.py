@@ -14,7 +14,7 @@ from workbench.comparison.compare import Comparison
 from workbench.core import progress
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
-from workbench.core.precisions import precision_name
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.loaders.model import Model
 from workbench.reports.profile import BETWEEN, LayerTime, Profile
 from workbench.workloads.base import Workload
@@ -29,14 +29,14 @@ def profile(
     model: Any,
     inputs: Any = None,
     backend: str = "onnxruntime",
-    precision: str | torch.dtype | None = None,
+    precision: str | torch.dtype | Recipe | None = None,
     **settings: Any,
 ) -> Profile:
     """Show where the time of a call, or of one decoding step, goes. It also takes `compare`'s other arguments."""
     chosen, checked = registry.find(backend), Settings.of(settings)
     with progress.bar():
         comparison = Comparison.of(model, inputs, checked)
-        trial = comparison.trial(chosen, precision_name(precision or comparison.model.first_precision))
+        trial = comparison.trial(chosen, as_recipe(precision or comparison.model.first_precision))
         if not comparison.refusal(trial):
             comparison.run_reference()
         if refusal := comparison.refusal(trial):

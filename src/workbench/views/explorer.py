@@ -14,12 +14,13 @@ from IPython import get_ipython
 
 from workbench.backends import registry
 from workbench.backends.building import device_for
-from workbench.comparison.choices import backend_list, precision_list
+from workbench.comparison.choices import backend_list, recipe_list
 from workbench.comparison.compare import Comparison
 from workbench.comparison.saving import save_engine, write_engine
 from workbench.core import files
 from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.precisions import OFFERED, precision_name
+from workbench.core.recipe import Recipe
 from workbench.diagnosis.explain import can_explain
 from workbench.diagnosis.repair import can_repair
 from workbench.inputs.prompting import is_for_decoding, prompts
@@ -64,7 +65,7 @@ class Explorer(panel.Panel):
     ) -> None:
         super().__init__()
         session = self._session = Session(model, inputs, settings)
-        self._all, self._relabelling = (backend_list(backends), precision_list(precisions)), False
+        self._all, self._relabelling = (backend_list(backends), recipe_list(precisions)), False
         if report:
             self._guarded(lambda: session.adopt(report))
         device = device_for(session.model, device or (report and report.device) or None)
@@ -220,12 +221,12 @@ class Explorer(panel.Panel):
         if self.sources.state != self._loaded:
             self._load_sources()
 
-    def _check(self, chosen: tuple[list[Any], list[str]] | None) -> None:
+    def _check(self, chosen: tuple[list[Any], list[Recipe]] | None) -> None:
         self._follow_sources()
         key = self._key
         comparison = self._session.comparison(key[2])
         self._redraw()
-        for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [key[1]])):
+        for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [Recipe(key[1])])):
             self._measure(comparison, result)
             self._redraw()
 

@@ -13,6 +13,7 @@ from workbench.core import files
 from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
+from workbench.core.recipe import Recipe
 from workbench.diagnosis.explain import explain
 from workbench.diagnosis.repair import repair
 from workbench.diagnosis.repaired import Repair
@@ -121,9 +122,9 @@ class Session:
         self.forget_if_edited()
         return Comparison.of(self.model, self.inputs, Settings(device=device, **self.settings))
 
-    def check(self, comparison: Comparison, backends: list[Backend], precisions: list[str]) -> Iterator[Result]:
+    def check(self, comparison: Comparison, backends: list[Backend], recipes: list[Recipe]) -> Iterator[Result]:
         device = comparison.device
-        for result in comparison.run(comparison.trials(backends, precisions)):
+        for result in comparison.run(comparison.trials(backends, recipes)):
             if self._content[0] is None:
                 self._forget_if_reference_changed(device, result)
             earlier = [x for x in self.reports.get(device, ()) if x.name != result.name]

@@ -1,36 +1,48 @@
 """One backend at one precision, as it is asked of a worker."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.core.precisions import AS_IS, Precision, precision_of
+from workbench.core.recipe import Recipe
 from workbench.loaders.model import Model
 
 
 @dataclass(frozen=True)
 class Trial:
     backend: Backend
-    precision: str  # whose limits apply
+    recipe: Recipe  # whose limits apply
     device: str
     options: dict[str, bool] = field(default_factory=dict)
-    keep: tuple[str, ...] = ()  # layers that stay in fp32, or at 8 bits among 4-bit ones
-    fp32_output_layers: tuple[str, ...] = ()
     timing: bool = False
     stateful: bool = True  # unless the reference has shown otherwise
     batches: tuple[int, ...] | None = None  # of the data, if not all are to be judged
     equals_reference: bool = False  # it is the reference's own build, which has been through the data already
     unchanged: bool = False  # as_is was asked for, so nothing is converted
     threads: int | None = None  # if not the comparison's
+    is_repair: bool = False  # its recipe is what `repair` made of a precision
     briefly: bool = False  # a rough timing will do
 
     @property
+    def precision(self) -> str:
+        return self.recipe.precision
+
+    @property
+    def built_with(self) -> Recipe:
+        return Recipe.preset(AS_IS.name) if self.unchanged else self.recipe
+
+    def at(self, precision: str) -> "Trial":
+        """Return the same trial at a plain precision."""
+        return replace(self, recipe=Recipe.preset(precision))
+
+    @property
     def asked(self) -> str:
-        return AS_IS.name if self.unchanged else self.precision
+        return self.built_with.precision
 
     @property
     def label(self) -> str:
-        return f"{self.backend.name} {self.asked}"
+        return f"{self.backend.name} {self.built_with.name}"
 
     @property
     def target(self) -> Precision:

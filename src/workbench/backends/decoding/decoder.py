@@ -17,9 +17,10 @@ from workbench.backends.engines.weights import count_weights, module_bytes
 from workbench.backends.torch_conversion.export import module_path
 from workbench.core.arithmetic import arithmetic
 from workbench.core.errors import Unsupported
+from workbench.core.recipe import ROOT
 from workbench.core.signature import Inputs
 from workbench.loaders.language import encoder_path
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
 BuildParts = Callable[[], list[Engine]]  # the step and any encoder, as engines of their own

@@ -153,5 +153,7 @@ def step_plans(plan: Plan) -> list[Plan]:
 
 def _plan_for(plan: Plan, wrapper: _Wrapper, inputs: list[Inputs]) -> Plan:
     model, name = _Wrapped(wrapper, plan.model.name), type(wrapper).__name__
-    model.from_transformers, keep = True, tuple(f"model.{layer}" for layer in plan.keep)
-    return replace(plan, model=model, inputs=inputs, keep=keep, identity=f"{plan.identity} {name}")
+    model.from_transformers = True
+    return replace(
+        plan, model=model, inputs=inputs, recipe=plan.recipe.inside("model"), identity=f"{plan.identity} {name}"
+    )

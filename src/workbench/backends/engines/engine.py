@@ -17,6 +17,7 @@ from workbench.core import files, late, progress, trees
 from workbench.core.arithmetic import FLOAT_FORMATS, plain_torch
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.file_formats import FileFormat
+from workbench.core.recipe import Recipe
 from workbench.core.signature import Inputs, Spec, bind
 from workbench.loaders.torchscript import TORCHSCRIPT
 from workbench.recipes.plan import Plan
@@ -41,7 +42,7 @@ class Engine(abc.ABC):
         self._place = torch.empty(0, device=plan.device).device
         self.last_call: Any = None  # the arguments of the last call
         self.threads = torch.get_num_threads()
-        self.built_for: tuple[str, Any, dict[str, Any]] | None = None  # `build`'s precision, inputs and settings
+        self.built_for: tuple[Recipe, Any, dict[str, Any]] | None = None  # `build`'s precision, inputs and settings
 
     def __repr__(self) -> str:
         return f"<Engine: {self.plan.model.name} on {self.backend}, {self.precision}, {self.device}>"

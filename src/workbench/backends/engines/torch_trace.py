@@ -13,7 +13,7 @@ from torch import fx, nn
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.torch_conversion.export import module_path
 from workbench.core import cache
-from workbench.recipes.plan import ROOT
+from workbench.core.recipe import ROOT
 from workbench.reports.profile import CASTS, COPIES
 
 _SCOPE = "layer: "

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 from workbench.backends.torch_conversion.export import as_unsupported, module_path
 from workbench.backends.torch_conversion.stack_traces import without_folders
 from workbench.core import privacy
+from workbench.core.recipe import ROOT
 from workbench.core.signature import METADATA_KEY
 from workbench.loaders.onnx_file import OnnxModel
 
@@ -115,3 +116,12 @@ def owner(node: ir.Node) -> str | None:
         return None
     scopes = ast.literal_eval(recorded)[:-1]
     return module_path(scopes[-1]) if scopes[1:2] == ["model"] else scopes[-1] if scopes else ""
+
+
+def layer_names(node: ir.Node) -> tuple[str, ...]:
+    """Return the names by which a recipe may choose this node's format."""
+    module = owner(node)
+    # A convolution that absorbed its batch norm is filed under the norm, and its weight still under the convolution.
+    kernels = [str(x.name).removeprefix("model.") for x in node.inputs[1:2] if x and node.op_type == "Conv"]
+    paths = [] if module is None else [*(name.removesuffix(".weight") for name in kernels), module or ROOT]
+    return tuple(dict.fromkeys([*paths, str(node.name)]))

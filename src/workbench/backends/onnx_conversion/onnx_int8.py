@@ -14,7 +14,7 @@ convolutions alone, because they run several times slower that way.
 import gc
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from workbench.backends.onnx_conversion import onnx_export, onnx_graph, onnx_typ
 from workbench.backends.onnx_conversion.onnx_graph import weight
 from workbench.backends.torch_conversion import export
 from workbench.core import cache, trees
+from workbench.core.recipe import Recipe
 from workbench.loaders.onnx_file import OnnxModel
 from workbench.recipes import calibration
 from workbench.recipes.plan import Plan
@@ -39,10 +40,10 @@ _JOINING = ("Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool"
 MakeQuantiser = Callable[[onnx.ModelProto], Any]  # This holds only names, so the graph can be freed.
 
 
-def _selection(graph: ir.Graph, keep: Collection[str] = (), *, static: bool) -> list[ir.Node]:
+def _selection(graph: ir.Graph, recipe: Recipe, *, static: bool) -> list[ir.Node]:
     chosen, from_convolutions = [], set()
     for node in graph if static else graph.all_nodes():  # a calibration cannot look into subgraphs
-        if not _takes_floats(node) or _is_kept(node, keep):
+        if not _takes_floats(node) or recipe.keeps_in_fp32(*onnx_graph.layer_names(node)):
             continue
         weighted = node.op_type in _WEIGHTED and not weight(node.inputs[0]) and _has_plain_weight(node)
         operands = node.inputs[:1] if node.op_type == "Clip" else node.inputs
@@ -62,13 +63,6 @@ def _has_plain_weight(node: ir.Node) -> bool:
     """Per-channel products need one matrix, not a vector or a stack, and the quantiser drops a Gemm's beta."""
     tensor, unscaled = weight(node.inputs[1]), all(node.attributes.get_float(x, 1) == 1 for x in ("alpha", "beta"))
     return tensor is not None and (node.op_type == "Conv" or (len(tensor.shape) == 2 and unscaled))
-
-
-def _is_kept(node: ir.Node, keep: Collection[str]) -> bool:
-    # A convolution that absorbed its batch norm is filed under the norm, and its weight still under the convolution.
-    paths = [f"{onnx_graph.owner(node)}."]
-    paths += [str(x.name).removeprefix("model.") for x in node.inputs[1:2] if x and node.op_type == "Conv"]
-    return node.name in keep or any(path.startswith(f"{kept}.") for path in paths for kept in keep)
 
 
 def _activations(graph: ir.Graph, nodes: list[ir.Node]) -> dict[ir.Value, list[str]]:
@@ -97,7 +91,7 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
     import onnxruntime
 
     model = _read(plan)
-    places = _activations(model.graph, _selection(model.graph, static=True))
+    places = _activations(model.graph, _selection(model.graph, plan.recipe, static=True))
     if not places:
         return {}
     model.graph.outputs[:] = list(places)
@@ -123,7 +117,7 @@ def measure(plan: Plan, method: str) -> calibration.Ranges:
 def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None:
     """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
     model = _read(plan)
-    if nodes := _selection(model.graph, plan.keep, static=plan.target.calibrated):
+    if nodes := _selection(model.graph, plan.recipe, static=plan.target.calibrated):
         narrow = portable and not symmetric
         _copy_tied_weights(nodes)
         make = (

@@ -33,7 +33,8 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
 
 def _cast(plan: Plan, path: Path) -> None:
     model = onnx_types.read(onnx_export.exported(plan.unconverted()), opset=onnx_export.least_opset(plan))
+    kept = [str(node.name) for node in model.graph if plan.recipe.keeps_in_fp32(*onnx_graph.layer_names(node))]
     if plan.model.stored_at != plan.precision:  # otherwise its fp32 nodes are those of an earlier repair
-        onnx_cast.cast(model, plan.target.dtype, plan.keep)
-    onnx_cast.widen_nodes(model, plan.keep)
+        onnx_cast.cast(model, plan.target.dtype, kept)
+    onnx_cast.widen_nodes(model, kept)
     onnx_graph.write(model, path)

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveUnusedN
 from workbench.backends.onnx_conversion import onnx_export, onnx_fusion, onnx_graph, onnx_types
 from workbench.backends.onnx_conversion.onnx_graph import weight
 from workbench.recipes.plan import Plan
-from workbench.recipes.weight_formats import Format, format_for, is_inside
+from workbench.recipes.weight_formats import Format, Role, WeightLayer, format_for
 
 _DOMAIN = "com.microsoft"
 _FORMATS = {"INT8": "int8", "INT4": "int4", "FLOAT4": "int4", "FLOAT8": "fp8"}  # by the start of a type's name
@@ -27,8 +27,8 @@ def products(plan: Plan) -> tuple[ir.Model, dict[ir.Node, Format]]:
     }
     last, chosen = next(reversed(matrices), None), {}
     for node, matrix in matrices.items():
-        kept = node.name in plan.keep or is_inside(str(onnx_graph.owner(node)), plan.keep)
-        if found := format_for(plan.target, *matrix.shape, head=node is last and matrix.shape[1] in tables, kept=kept):
+        role = Role.HEAD if node is last and matrix.shape[1] in tables else Role.LINEAR
+        if found := format_for(plan.recipe, WeightLayer(onnx_graph.layer_names(node), role, *matrix.shape[::-1])):
             chosen[_as_matmul(node, matrix)] = found
     return RemoveUnusedNodesPass()(model).model, chosen
 

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from workbench.backends.engines.profiling import plumbing
 from workbench.backends.onnx_conversion import onnx_export, onnx_graph
 from workbench.backends.torch_conversion.export import module_path
+from workbench.core.recipe import ROOT
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 
 _PRODUCTS = {"Conv": "Conv", "MatMul": "MatMul|Gemm|FullyConnected", "Gemm": "MatMul|Gemm|FullyConnected"}
 

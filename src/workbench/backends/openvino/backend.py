@@ -265,7 +265,7 @@ class OpenVino(Backend):
             return OpenVinoEngine(plan, OpenVinoModel(folder / "model.xml"))
         if not plan.target.half:
             return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
-        if plan.keep:
+        if plan.recipe.layers:
             raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
         return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # OpenVINO converts the weights.
 

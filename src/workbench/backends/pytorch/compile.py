@@ -21,11 +21,12 @@ from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import Unavailable, Unsupported
+from workbench.core.recipe import ROOT
 from workbench.core.signature import Inputs, Signature
 from workbench.core.torch_compat import EXPORT_IMPORTS
 from workbench.loaders.exported import EXPORTED
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
 # Past its limit of recompilations, Dynamo would quietly run the model in eager.

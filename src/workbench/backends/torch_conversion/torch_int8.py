@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.core.recipe import ROOT
 from workbench.recipes import calibration
 from workbench.recipes.plan import Plan
 
@@ -56,7 +57,7 @@ def quantise(module: nn.Module, plan: Plan) -> None:
 
     ranges = calibration.ranges_for(plan, TABLE, measure) if plan.target.calibrated else None
     for path, layer in linear_layers(module).items():
-        if any(f"{path}.".startswith(f"{kept}.") for kept in plan.keep):
+        if plan.recipe.keeps_in_fp32(path or ROOT):
             continue
         config: Any = ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
         if ranges is not None:

@@ -9,8 +9,9 @@ from torch import nn
 from workbench.backends.torch_conversion import torch_int8, torch_weights
 from workbench.backends.torch_conversion.transformers_layers import fit_to_a_fixed_cache
 from workbench.core import trees
+from workbench.core.recipe import FP32_WITH_OUTPUTS, ROOT, Recipe
 from workbench.core.torch_compat import map_weights
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 
 
 def prepare(plan: Plan) -> nn.Module:
@@ -19,7 +20,7 @@ def prepare(plan: Plan) -> nn.Module:
         fit_to_a_fixed_cache(module)
     if not plan.target.converts:
         return module  # a saved engine keeps the precision that it was saved at
-    if plan.target.half and plan.keep:
+    if plan.target.half and plan.recipe.layers:
         _cast_except(module, plan)
     else:
         cast(module, plan.dtype)
@@ -45,9 +46,10 @@ def cast(module: Any, dtype: torch.dtype) -> None:
 def _cast_except(module: nn.Module, plan: Plan) -> None:
     """Cast all but the kept layers, which convert their inputs up and their outputs back down."""
     half = plan.target.dtype
-    kept = {path: module.get_submodule(path) for path in plan.keep if path != ROOT}
+    kept, root_is_kept = _kept_modules(module, plan.recipe), plan.recipe.keeps_in_fp32(ROOT)
+    with_outputs = [path for path in (ROOT, *kept) if plan.recipe.choice_for(path) == FP32_WITH_OUTPUTS]
     inside = {part for layer in kept.values() for part in layer.modules()}
-    unchanged = [*inside, module] if ROOT in plan.keep else [*inside]
+    unchanged = [*inside, module] if root_is_kept else [*inside]
     originals = [
         (part, name, tensor.detach())
         for part in unchanged
@@ -59,20 +61,32 @@ def _cast_except(module: nn.Module, plan: Plan) -> None:
         setattr(part, name, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
     for path, layer in kept.items():
         layer.register_forward_pre_hook(lambda _, *call: trees.cast(call, torch.float32), with_kwargs=True)
-        if path not in plan.fp32_output_layers:
+        if path not in with_outputs:
             layer.register_forward_hook(lambda _, args, output: trees.cast(output, half))
-    called = _called_by(module) if ROOT in plan.keep else []
-    if plan.fp32_output_layers or called:
-        for part in itertools.islice(module.modules(), 1 if ROOT in plan.keep else 0, None):
+    called = _called_by(module) if root_is_kept else []
+    if with_outputs or called:
+        for part in itertools.islice(module.modules(), 1 if root_is_kept else 0, None):
             computes = part in called or list(part.parameters(recurse=False)) or not list(part.children())
             if computes and part not in inside:
                 part.register_forward_pre_hook(lambda _, *call: trees.cast(call, half), with_kwargs=True)
-    if ROOT in plan.keep:
+    if root_is_kept:
         for part in called:
             part.register_forward_hook(lambda _, args, output: trees.cast(output, torch.float32))
         module.register_forward_pre_hook(lambda _, *call: trees.cast(call, torch.float32), with_kwargs=True)
-        if ROOT not in plan.fp32_output_layers:
+        if ROOT not in with_outputs:
             module.register_forward_hook(lambda _, args, output: trees.cast(output, half))
+
+
+def _kept_modules(module: nn.Module, recipe: Recipe, prefix: str = "") -> dict[str, nn.Module]:
+    """Return the outermost submodules that stay in fp32 with all that is inside them."""
+    kept = {}
+    for name, child in module.named_children():
+        path, is_container = prefix + name, isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if not is_container and all(recipe.keeps_in_fp32(inner) for inner, _ in child.named_modules(prefix=path)):
+            kept[path] = child
+        else:
+            kept |= _kept_modules(child, recipe, f"{path}.")
+    return kept
 
 
 def _called_by(module: nn.Module) -> list[nn.Module]:

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from workbench.backends.torch_conversion.torch_int8 import linear_layers
+from workbench.core.recipe import ROOT
 from workbench.recipes.plan import Plan
-from workbench.recipes.weight_formats import Format, format_for, is_inside
+from workbench.recipes.weight_formats import Format, Role, WeightLayer, format_for
 
 _ROWS_AT_ONCE = 16  # the 4-bit kernels take the outputs in blocks
 
@@ -44,8 +45,8 @@ def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]
     heads = [x.get_output_embeddings() for x in parts if hasattr(x, "get_output_embeddings")]
     found = {}
     for path, layer in linear_layers(module).items():
-        sizes, kept = (layer.in_features, layer.out_features), is_inside(path, plan.keep)
-        if chosen := format_for(plan.target, *sizes, head=layer in heads, kept=kept):
+        role = Role.HEAD if layer in heads else Role.LINEAR
+        if chosen := format_for(plan.recipe, WeightLayer((path or ROOT,), role, layer.out_features, layer.in_features)):
             found[path] = layer, chosen
     return found
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from workbench.backends.graph import Step
 from workbench.backends.onnxruntime.backend import failing_node
 from workbench.core import trees
+from workbench.core.recipe import ROOT
 from workbench.core.torch_compat import jit_trace
 from workbench.diagnosis.causes import NoDropout
 from workbench.diagnosis.experiments import Failure
@@ -23,7 +24,6 @@ from workbench.diagnosis.steps import users_line
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
-from workbench.recipes.plan import ROOT
 
 _FROZEN = "frozen by tracing"
 _MOST_BRANCHES, _MOST_SIZES = 16, 12

@@ -13,6 +13,7 @@ from workbench.backends.graph import Activations, Graph, Step
 from workbench.core import trees
 from workbench.core.errors import one_line
 from workbench.core.precisions import precision_of
+from workbench.core.recipe import ROOT
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.match_reference import recording
 from workbench.diagnosis.match_reference.matching import Matcher
@@ -20,7 +21,6 @@ from workbench.diagnosis.steps import Piece
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation, worst
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT
 from workbench.reports.explanation import Layer
 from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.reference import reference_engine

@@ -12,6 +12,7 @@ from torch import nn
 from workbench.backends import registry
 from workbench.backends.graph import Activations, Graph, Step
 from workbench.core import trees
+from workbench.core.recipe import ROOT
 from workbench.core.torch_compat import TorchDispatchMode
 from workbench.diagnosis.modules import hooks
 from workbench.diagnosis.search import graph_level
@@ -19,7 +20,6 @@ from workbench.diagnosis.steps import running_line
 from workbench.inputs.arguments import Sample
 from workbench.judging.numeric import Deviation
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT
 from workbench.workloads.tensors.calls import seed
 
 

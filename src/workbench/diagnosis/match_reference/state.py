@@ -12,11 +12,12 @@ from workbench.backends.building import build_engine
 from workbench.backends.graph import Step
 from workbench.core import trees
 from workbench.core.fingerprint import known_fingerprint
+from workbench.core.recipe import ROOT
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
 from workbench.inputs.arguments import Sample
 from workbench.loaders.model import Model
-from workbench.recipes.plan import ROOT, Plan
+from workbench.recipes.plan import Plan
 from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.reference import reference_engine
 

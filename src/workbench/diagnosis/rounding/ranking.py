@@ -41,7 +41,7 @@ def _remedy(case: JudgedTrial, ranking: simulation.Ranking) -> str:
     """Build the model with its worst layer kept, if the simulation says that this may be enough."""
     trial, worst = case.trial, ranking.layers[0].layer
     if ranking.kl_without_worst <= (case.result.metrics["kl"].max_drop or 0) and trial.asked in trial.backend.mixed:
-        [kept] = case.comparison.run([replace(trial, keep=(worst,))])
+        [kept] = case.comparison.run([replace(trial, recipe=trial.recipe.raising([worst]))])
         if kept.status == "agrees":
             return f"Keep {worst} {trial.target.kept_as}: it then agrees. wb.repair builds such a model."
     return f"No single layer mends it. wb.repair looks for the fewest to keep {trial.target.kept_as}."

@@ -28,7 +28,9 @@ def repair_by_simulation(case: JudgedTrial, time_limit: float) -> Repair:
         if result.status != "differs" or count == len(order):
             break
         count = next((n for n in range(count + 1, len(order)) if left[n] <= share), len(order))
-        repaired = replace(trial, keep=tuple(order[:count]), timing=comparison.settings.timing)
+        repaired = replace(
+            trial, recipe=trial.recipe.raising(order[:count]), is_repair=True, timing=comparison.settings.timing
+        )
         [result] = comparison.run([repaired])
         share = left[count] * _MARGIN * _allowed_share(result)
     raised = f"{count} of {len(order)} layers {trial.target.kept_as}"

@@ -19,6 +19,7 @@ from workbench.backends.decoding.generator import Generator
 from workbench.backends.torch_conversion import torch_weights
 from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core import progress
+from workbench.core.recipe import Recipe
 from workbench.judging.divergence import kl
 from workbench.loaders.model import Model
 from workbench.recipes.weight_formats import Format
@@ -53,16 +54,14 @@ def _rounded(x: torch.Tensor, to: Format) -> torch.Tensor:
 class RoundingSimulation:
     def __init__(self, model: Model, workload: PromptWorkload, trial: Trial) -> None:
         self._workload, self._target = workload, trial.target
-        self._engine = workload.build(model, Trial(registry.native(model), "fp32", trial.device))
+        self._engine = workload.build(model, Trial(registry.native(model), Recipe("fp32"), trial.device))
         assert isinstance(self._engine, Generator) and isinstance(self._engine.decoder, ModuleDecoder)
         self.decoder = self._engine.decoder
         module = torch_weights.with_plain_linears(self.decoder.step_module.get_submodule("model"))
         self.layers = linear_layers(module)
         self._formats: list[dict[str, Any]] = [{}, {}]  # as asked, and when kept
         if self._target.quantised:
-            plans = (
-                replace(self._engine.plan, precision=trial.precision, keep=keep) for keep in ((), tuple(self.layers))
-            )
+            plans = (replace(self._engine.plan, recipe=trial.recipe.raising(raised)) for raised in ((), self.layers))
             self._formats = [{path: x[1] for path, x in torch_weights.formats(module, plan).items()} for plan in plans]
             self.layers = {path: x for path, x in self.layers.items() if path in self._formats[0]}
         self.raisable = [

@@ -16,6 +16,7 @@ from workbench.comparison.saving import on_this_machine
 from workbench.core import files, privacy, progress
 from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import known_fingerprint
+from workbench.core.recipe import Recipe
 from workbench.loaders.model import Model
 from workbench.reports.result import Result
 from workbench.reports.sharing import shareable
@@ -34,17 +35,17 @@ def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **sett
     if engine.built_for is None:
         if inputs is None:
             raise InputError("A loaded engine has no test inputs: pass inputs=, and its original as reference=.")
-        precision, asked = "as_is", {"device": engine.device, "threads": plan.threads}
+        recipe, asked = Recipe("as_is"), {"device": engine.device, "threads": plan.threads}
     elif known_fingerprint(plan.model) not in (None, plan.identity):
         raise WorkbenchError("The model has changed since this engine was built, so it cannot be checked. Build again.")
     else:
-        precision, own, asked = engine.built_for
+        recipe, own, asked = engine.built_for
         if inputs is not None:
             raise InputError("This engine is checked on the inputs that it was built for, so leave inputs= out.")
         inputs = own
     with progress.bar():
         comparison = Comparison.of(plan.model, inputs, Settings.of(asked | settings | {"timing": False}))
-        [result] = comparison.run([comparison.trial(registry.find(engine.backend), precision)])
+        [result] = comparison.run([comparison.trial(registry.find(engine.backend), recipe)])
         return save(comparison, result, folder)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from workbench.comparison.choices import backend_list, precision_list
+from workbench.comparison.choices import backend_list, recipe_list
 from workbench.core import progress
 from workbench.core.devices import thread_count
 from workbench.core.errors import WorkbenchError
+from workbench.core.recipe import Recipe
 from workbench.reports.tuning import Tuning
 from workbench.shipping.tuning.batches import comparisons_by_size
 from workbench.shipping.tuning.search import TuningSearch
@@ -28,7 +29,7 @@ def tune(
     inputs: Any = None,
     *,
     backends: Sequence[str] | str | None = None,
-    precisions: Sequence[str | torch.dtype] | str | torch.dtype | None = None,
+    precisions: Sequence[str | torch.dtype | Recipe] | str | torch.dtype | Recipe | None = None,
     threads: Sequence[int] | int | None = None,
     batch_sizes: Sequence[int] | int | None = None,
     p99_ms: float | None = None,
@@ -44,7 +45,7 @@ def tune(
     if p99_ms is not None and not (isinstance(p99_ms, numbers.Real) and 0 < p99_ms < math.inf):
         raise WorkbenchError(f"p99_ms is a positive number of milliseconds, not {p99_ms!r}.")
     checked = Settings.of(settings | {"timing": True})
-    chosen, named = backend_list(backends), precision_list(precisions)
+    chosen, named = backend_list(backends), recipe_list(precisions)
     counts, sizes = _counts(threads, "threads"), _counts(batch_sizes, "batch_sizes")
     for count in counts:
         thread_count(count)

@@ -10,6 +10,7 @@ from workbench.backends.base import Backend
 from workbench.comparison.compare import Comparison
 from workbench.comparison.trial import time_briefly
 from workbench.core import progress
+from workbench.core.recipe import Recipe
 from workbench.judging.verdict import Evidence, verdict_of
 from workbench.reports.result import Result
 from workbench.reports.tuning import Setting, Tuning, not_tried
@@ -41,7 +42,7 @@ class TuningSearch:
         self,
         comparisons: dict[int, Comparison],
         backends: list[Backend],
-        precisions: list[str],
+        recipes: list[Recipe],
         threads: list[int],
         budget: float | None,
         notes: list[str],
@@ -49,10 +50,14 @@ class TuningSearch:
         first, self._budget, most = next(iter(comparisons.values())), budget, torch.get_num_threads()
         usual = sorted({most, *(2**power for power in range(most.bit_length()) if first.device == "cpu")})
         self._entries = [
-            _Entry(Setting(x.backend.name, x.asked, count, size), replace(x, threads=count, briefly=True), comparison)
+            _Entry(
+                Setting(x.backend.name, x.built_with.name, count, size),
+                replace(x, threads=count, briefly=True),
+                comparison,
+            )
             for size, comparison in comparisons.items()
             for count in reversed(threads or usual)
-            for x in comparison.trials(backends, precisions)
+            for x in comparison.trials(backends, recipes)
         ]
         tried = {x.setting.backend for x in self._entries}
         notes = notes + first.notes

@@ -9,7 +9,6 @@ from workbench.backends.engines.engine import Engine
 from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
 from workbench.core.errors import WorkbenchError
-from workbench.core.precisions import precision_of
 from workbench.core.tasks import DataNeeds
 from workbench.inputs.arguments import Sample
 from workbench.inputs.datasets.base import Dataset
@@ -118,7 +117,7 @@ class DatasetWorkload(TensorWorkload):
 
     def set_aside(self, trial: Trial) -> list[int]:
         """Return the batches that this trial calibrates on, and so is not judged on."""
-        needs_batches = self.streams and self.calibration is None and precision_of(trial.asked).calibrated
+        needs_batches = self.streams and self.calibration is None and trial.built_with.needs_calibration
         return self.recording.calibration_batches if needs_batches else []
 
     def judged(self, trial: Trial) -> list[int]:

@@ -12,6 +12,7 @@ from workbench.core import progress
 from workbench.core.arithmetic import arithmetic
 from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
+from workbench.core.recipe import Recipe
 from workbench.inputs.prompting import Prompts
 from workbench.judging.cache_check import EARLY_STEPS
 from workbench.loaders.model import Model
@@ -37,7 +38,7 @@ def run_reference(
     model: Model, build: Callable[[Model, Trial], Engine], prompts: Prompts, device: str, precision: str
 ) -> Continuations:
     backend, device, options, _ = registry.reference_for(model, device)
-    engine = build(model, Trial(backend, precision, device, options))
+    engine = build(model, Trial(backend, Recipe.preset(precision), device, options))
     seed(0)
     found = _continue_prompts(engine, prompts)
     if found.unusable or not isinstance(model, TorchModel):  # A saved engine has no `generate` but ours.

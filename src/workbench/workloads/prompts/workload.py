@@ -98,10 +98,7 @@ class PromptWorkload(Workload):
             self.notes.append(Note("Padding was not checked: that takes a batch_size above 1.", Code.PROMPTS))
 
     def plan(self, model: Model, trial: Trial) -> Plan:
-        layers = {"keep": trial.keep, "fp32_output_layers": trial.fp32_output_layers}
-        return decoding_plan(
-            model, trial.asked, trial.device, options={**trial.options}, identity=self.identity, **layers
-        )
+        return decoding_plan(model, trial.built_with, trial.device, options={**trial.options}, identity=self.identity)
 
     def engine(self, backend: Backend, plan: Plan) -> Generator:
         return build_generator(backend, plan, self.prompts.reader, self.prompts.batch_size)

@@ -17,6 +17,7 @@ from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from workbench.core.precisions import precision_of
+from workbench.core.recipe import Recipe
 from workbench.core.torch_compat import writes_to
 from workbench.inputs.arguments import Sample, described
 from workbench.judging import masks, numeric
@@ -99,7 +100,9 @@ def reference_engine(
 ) -> Engine:
     backend, device, options, _ = registry.reference_for(model, device)
     inputs = [sample.inputs for sample in samples]
-    return build_engine(backend, Plan(model, inputs, precision, device, options=options, identity=identity))
+    return build_engine(
+        backend, Plan(model, inputs, Recipe.preset(precision), device, options=options, identity=identity)
+    )
 
 
 def run_reference(

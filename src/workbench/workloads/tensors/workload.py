@@ -14,7 +14,6 @@ from workbench.core import trees
 from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
-from workbench.core.precisions import precision_of
 from workbench.inputs import held_out
 from workbench.inputs.arguments import Sample, as_list, described, in_either_layout, samples
 from workbench.inputs.datasets.recording import preparer_for
@@ -139,19 +138,18 @@ class TensorWorkload(Workload):
         return replace(self, limits=limits, expected=None, numeric=None, runs=None, given=[], notes=[])
 
     def calibration_for(self, trial: Trial) -> Any:
-        if self.calibration is None and self.holds_out and precision_of(trial.asked).calibrated:
+        if self.calibration is None and self.holds_out and trial.built_with.needs_calibration:
             return held_out.part_for_calibration([sample.inputs for sample in self.samples])
         return self.calibration
 
     def calibrated_on(self, trial: Trial) -> frozenset[int]:
         """Return the digests of the items that this trial's build sees, which cannot show that it agrees."""
-        calibration = self.calibration_for(trial) if precision_of(trial.asked).calibrated else None
+        calibration = self.calibration_for(trial) if trial.built_with.needs_calibration else None
         return frozenset() if calibration is None else items_of(calibration)
 
     def plan(self, model: Model, trial: Trial) -> Plan:
         inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)
-        layers = trial.keep, trial.fp32_output_layers
-        return Plan(model, inputs, trial.asked, trial.device, calibration, {**trial.options}, *layers, self.identity)
+        return Plan(model, inputs, trial.built_with, trial.device, calibration, {**trial.options}, self.identity)
 
     def engine(self, backend: Backend, plan: Plan) -> Engine:
         return build_engine(backend, plan)
