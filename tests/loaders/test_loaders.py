@@ -293,9 +293,11 @@ def test_corpus(entry):
 @needs_corpus
 def test_the_original_softmax_file():
     assert onnx.load(CORPUS / "demo/softmax.onnx").opset_import[0].version == 9
-    for precision in ("fp32", "fp16", "int8", "int8_calib"):
+    agrees, nothing_to_quantise = ("agrees", ""), ("unsupported", "precision_not_run")
+    verdicts = {"fp32": agrees, "fp16": agrees, "int8": nothing_to_quantise, "int8_calib": nothing_to_quantise}
+    for precision, verdict in verdicts.items():
         result = one(CORPUS / "demo/softmax.onnx", torch.zeros(1, 3, 224, 224), precision=precision)
-        assert result.status == "agrees" and (result.outputs - 1 / 3).abs().max() < 1e-3
+        assert (result.status, result.code) == verdict and (result.outputs - 1 / 3).abs().max() < 1e-3, result
 
 
 def test_random_inputs_for_a_model_with_a_text_and_a_picture_tower():
