@@ -1,5 +1,7 @@
 """The manual's examples run as a reader would run them, and its links lead somewhere."""
 
+import contextlib
+import io
 import re
 import shlex
 import subprocess
@@ -35,14 +37,16 @@ def file_name(text):
     return match and match[1]
 
 
-def run_commands(text, capsys):
+def run_commands(text):
     expected_exit = 1 if "differs" in text else 0
+    output = io.StringIO()  # capsys would close its streams, which logging handlers made during the test still hold
     for program, *arguments in commands(text):
         if program == "workbench":
-            assert cli.main(arguments) == expected_exit
+            with contextlib.redirect_stdout(output):
+                assert cli.main(arguments) == expected_exit
         else:
             subprocess.run([sys.executable, "-m", program, *arguments], check=True)
-    printed = " ".join(capsys.readouterr().out.split())
+    printed = " ".join(output.getvalue().split())
     for shown in STABLE_OUTPUT.findall(text):
         assert " ".join(shown.split()) in printed
 
@@ -60,11 +64,11 @@ def readers_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_examples_run(page, readers_folder, capsys):
+def test_the_examples_run(page, readers_folder):
     names = {"__name__": "example"}
     for language, text in examples(page):
         if language != "python":
-            run_commands(text, capsys)
+            run_commands(text)
         elif name := file_name(text):
             (readers_folder / name).write_text(text)
         else:
