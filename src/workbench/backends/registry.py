@@ -88,7 +88,7 @@ def require(backend: Backend, model: Model, precision: str, device: str, decodin
         able = ", ".join(name for name, other in BACKENDS.items() if other.decodes)
         raise Unsupported(f"{backend.name} does not decode with a cache; {able} do")
     if decoding and precision_of(precision).calibrated:
-        raise Unsupported("prompts give no calibration: try int8_weights, or int8")
+        raise Unsupported("decoding has no fixed ranges of activations: try int8_weights, or int8")
     if decoding and not model.is_python and precision_of(conversion(backend, model, precision)).converts:
         raise Unsupported(f"this engine decodes as it was saved, at {model.stored_at}")
     backend.check(model, as_declared(backend, conversion(backend, model, precision)), device)

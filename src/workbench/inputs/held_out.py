@@ -52,11 +52,11 @@ def part_for_calibration(calls: list[Inputs]) -> PartOfTheInputs:
     A batch keeps its shape, which a file may have fixed: each item that is left out gives way to its neighbour.
     """
     singles = [inputs for inputs in calls if batch_size(inputs) == 1]
-    held_out = {id(singles[index]) for index in _held_out_positions(len(singles))}
+    held_out = {id(singles[index]) for index in held_out_positions(len(singles))}
     return PartOfTheInputs(_without_held_out_rows(inputs) for inputs in calls if id(inputs) not in held_out)
 
 
-def _held_out_positions(count: int) -> range:
+def held_out_positions(count: int) -> range:
     """Count back from the last, and never take the first, so that one item always remains."""
     return range(count - 1, 0, -_HOLD_OUT_EVERY)
 
@@ -66,5 +66,5 @@ def _without_held_out_rows(inputs: Inputs) -> Inputs:
     if count == 1:
         return inputs
     rows = torch.arange(count)
-    rows[list(_held_out_positions(count))] -= 1
+    rows[list(held_out_positions(count))] -= 1
     return trees.map_tensors(lambda tensor: tensor[rows.to(tensor.device)] if tensor.ndim else tensor, inputs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench.core import files
 from workbench.core.codes import Code, Note
-from workbench.core.errors import InputError, WorkbenchError, one_line, unknown
+from workbench.core.errors import InputError, Unsupported, WorkbenchError, one_line, unknown
 from workbench.core.signature import Inputs
 from workbench.core.tasks import DataNeeds
 from workbench.inputs import held_out
@@ -87,6 +87,16 @@ def _holds_data(path: Path) -> bool:
     if path.suffix.lower() == ".json" and path.is_file():
         return bool(re.match(rb'[^"]*"(info|images|licenses|categories|annotations)"', files.first_bytes(path)))
     return path.is_dir() or path.suffix.lower() in (*tables.SUFFIXES, ".txt")
+
+
+def batches_for(plan: Plan) -> list[Inputs]:
+    """Return the batches that the plan's weights are fitted to."""
+    if isinstance(plan.calibration, Calibration):
+        raise Unsupported(
+            f"A saved calibration holds only ranges, and {plan.recipe.method} needs the data itself. "
+            "Pass the batches, the dataset or the texts as calibration."
+        )
+    return plan.calibration or plan.inputs
 
 
 def ranges_for(plan: Plan, table: str, measure: Callable[[Plan, str], Ranges]) -> Ranges:

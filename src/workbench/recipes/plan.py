@@ -14,10 +14,11 @@ from workbench.core.environment import versions
 from workbench.core.fingerprint import fingerprint, own_source
 from workbench.core.patches import library_patches
 from workbench.core.precisions import AS_IS, BF16, FP32, Precision, precision_of
-from workbench.core.recipe import Recipe
+from workbench.core.recipe import ROOT, Recipe
 from workbench.core.signature import Inputs, Signature, Spec, same_constant
 from workbench.loaders.model import Model
 
+WRAPPED = "model"  # the submodule under which a decoding step holds the user's model
 _LOG = "build.log"
 
 
@@ -47,10 +48,22 @@ class Plan:
     decoding: bool = False  # whether the engine is to generate text with a key-value cache
     threads: int | None = None  # the number of CPU threads; None follows torch's setting
     log: BuildLog = field(default_factory=BuildLog, compare=False, repr=False)
+    part_of: "Plan | None" = field(default=None, repr=False)  # the plan of the model that a decoding step wraps
 
     def __post_init__(self) -> None:
         if not self.identity:
             object.__setattr__(self, "identity", fingerprint(self.model))
+
+    @property
+    def whole(self) -> "Plan":
+        """The plan for the user's own model, with its layers' names and its identity."""
+        return self.part_of or self
+
+    def original_name(self, layer: str) -> str:
+        """Return the name that a layer of this plan's model has in the user's own."""
+        if self.part_of is None:
+            return layer
+        return ROOT if layer == WRAPPED else layer.removeprefix(f"{WRAPPED}.")
 
     @property
     def precision(self) -> str:
@@ -77,7 +90,8 @@ class Plan:
 
     def at(self, precision: str, **changes: Any) -> "Plan":
         """Return a plan for an intermediate step, which shares this one's log."""
-        return replace(self, recipe=Recipe.preset(precision), calibration=None, **changes)
+        whole = self.part_of and self.part_of.at(precision)
+        return replace(self, recipe=Recipe.preset(precision), calibration=None, part_of=whole, **changes)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """Return a contiguous copy at the plan's precision, on its device."""

@@ -12,7 +12,7 @@ from workbench.backends.torch_conversion.transformers_layers import fit_to_a_fix
 from workbench.core.errors import Unsupported, one_line
 from workbench.core.signature import Inputs
 from workbench.loaders.python import TorchModel
-from workbench.recipes.plan import Plan
+from workbench.recipes.plan import WRAPPED, Plan
 
 Tensors = list[torch.Tensor]
 
@@ -154,6 +154,5 @@ def step_plans(plan: Plan) -> list[Plan]:
 def _plan_for(plan: Plan, wrapper: _Wrapper, inputs: list[Inputs]) -> Plan:
     model, name = _Wrapped(wrapper, plan.model.name), type(wrapper).__name__
     model.from_transformers = True
-    return replace(
-        plan, model=model, inputs=inputs, recipe=plan.recipe.inside("model"), identity=f"{plan.identity} {name}"
-    )
+    recipe, identity = plan.recipe.inside(WRAPPED), f"{plan.identity} {name}"
+    return replace(plan, model=model, inputs=inputs, recipe=recipe, identity=identity, part_of=plan)

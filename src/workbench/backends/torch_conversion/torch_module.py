@@ -20,6 +20,9 @@ def prepare(plan: Plan) -> nn.Module:
         fit_to_a_fixed_cache(module)
     if not plan.target.converts:
         return module  # a saved engine keeps the precision that it was saved at
+    if plan.recipe.layers and plan.model.is_python and not plan.target.by_layer:
+        names = [plan.original_name(path) for path, _ in module.named_modules(remove_duplicate=False) if path]
+        plan.whole.recipe.require_layers([ROOT, *names], plan.model.name)
     if plan.target.half and plan.recipe.layers:
         _cast_except(module, plan)
     else:

@@ -48,7 +48,7 @@ class PromptReader:
         elif torch.is_tensor(content) and content.is_floating_point():
             encoded = content.float().cpu()
         else:
-            encoded = self._ids(content, place)
+            encoded = self.token_ids(content, place)
         generation, length = self.generation, 0 if encoded.is_floating_point() else len(encoded)
         if generation.has_encoder and length > (generation.encoder_context or length):
             context = generation.encoder_context
@@ -82,7 +82,7 @@ class PromptReader:
                         "Keep short and long prompts apart, or use batch_size=1."
                     )
 
-    def _ids(self, content: Any, place: str) -> torch.Tensor:
+    def token_ids(self, content: Any, place: str) -> torch.Tensor:
         if self.feature_extractor is not None:
             raise InputError(f"{place} is no sound file. This model takes WAV or FLAC files.")
         if self.is_templated(content) or isinstance(content, str):

@@ -1,5 +1,6 @@
 """Judge decoding: its quality against the reference, and its cache against the same build's uncached pass."""
 
+import itertools
 import math
 import os
 from dataclasses import dataclass, replace
@@ -23,6 +24,11 @@ from workbench.workloads.tensors.judge import checkpoint_note
 from workbench.workloads.trial import Trial
 
 _NO_WORDS = Note("the reference gets no words right, so any backend would meet the budget", Code.NO_EVIDENCE)
+_FITTED_TO_ALL = Note(
+    "it was fitted to every prompt that it was judged on, which proves nothing about others. "
+    "Pass more prompts, or other texts as calibration",
+    Code.NOT_HELD_OUT,
+)
 
 
 @dataclass(frozen=True)
@@ -39,17 +45,28 @@ class PromptJudge:
         return cls(settings.max_kl, settings.max_drop, settings.reference_precision, words_decide)
 
     def evidence(
-        self, prompts: Prompts, wanted: Continuations, trial: Trial, found: Decoded, as_published: AsPublished | None
+        self,
+        prompts: Prompts,
+        wanted: Continuations,
+        trial: Trial,
+        found: Decoded,
+        as_published: AsPublished | None,
+        unseen: list[bool],
     ) -> Evidence:
+        """`unseen` says for each prompt that the build was not fitted to it. The others can only show a fault."""
         decoding = Decoding(min(prompts.batch_size, len(prompts)), found.first_token_ms)
         if wanted.unusable:
             return Evidence(doubts=present(wanted.unusable), figures=Figures(decoding=decoding))
         decoding.continuations = _continuations(prompts, wanted, found)
         whole = Divergence.joined(found.divergences)
         limit, notes = self._limit(trial, whole, as_published)
-        figures = Figures(decoding=decoding, metrics={x.name: x for x in divergence.metrics(whole, limit)})
-        by_kl = divergence.fault(whole, limit, by_default=self.max_kl is None)
-        evidence = Evidence(faults=present(by_kl), notes=notes, figures=figures)
+        judged = Divergence.joined(list(itertools.compress(found.divergences, unseen)) or found.divergences)
+        figures = Figures(decoding=decoding, metrics={x.name: x for x in divergence.metrics(judged, limit)})
+        by_default = self.max_kl is None
+        by_kl = divergence.fault(judged, limit, by_default=by_default)
+        by_kl = by_kl or divergence.fault(whole, limit, by_default=by_default)
+        doubts = present(None if any(unseen) else _FITTED_TO_ALL)
+        evidence = Evidence(faults=present(by_kl), doubts=doubts, notes=notes + _held_out(unseen), figures=figures)
         if prompts.reader.takes_sound:
             is_exact = trial.equals_reference or not divergence.fault(whole, FP32.max_kl, by_default=True)
             evidence = self._with_words(evidence, prompts, trial, is_exact=is_exact)
@@ -100,6 +117,13 @@ class PromptJudge:
             notes += tuple(Note(f"It meets the metric, but {fault}.", Code.NUMERIC_FAULT) for fault in by_kl.faults)
         too_few = None if wer.has_evidence else Note(too_few_items(wer), Code.TOO_FEW_ITEMS)
         return replace(by_kl, faults=(), doubts=present(None if words else _NO_WORDS, too_few), notes=notes)
+
+
+def _held_out(unseen: list[bool]) -> tuple[str, ...]:
+    if all(unseen) or not any(unseen):
+        return ()
+    text = f"It was fitted to {unseen.count(False):,} of the prompts, and judged on the other {unseen.count(True):,}."
+    return (Note(text, Code.CALIBRATION),)
 
 
 def _continuations(prompts: Prompts, wanted: Continuations, found: Decoded) -> list[Continuation]:

@@ -1,6 +1,7 @@
 """Prompts, with the reference's continuations of them."""
 
 import copy
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +12,16 @@ from workbench.backends.building import build_generator, decoding_plan
 from workbench.backends.decoding.generator import Generator
 from workbench.backends.engines.engine import Engine
 from workbench.core.codes import Code, Note
-from workbench.core.errors import InputError, WorkbenchError
-from workbench.inputs.prompting import Prompts
+from workbench.core.errors import InputError, Unsupported, WorkbenchError
+from workbench.core.fingerprint import fingerprint
+from workbench.core.recipe import NEAREST
+from workbench.core.signature import Inputs
+from workbench.inputs.prompting import Prompts, calibration
 from workbench.judging.tasks.transcription import Transcription
 from workbench.judging.verdict import Evidence
 from workbench.loaders.language import generation_settings_of
 from workbench.loaders.model import Model
+from workbench.recipes.calibration import Calibration
 from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
 from workbench.workloads.base import AsPublished, Checks, Description, Workload
@@ -32,7 +37,6 @@ from workbench.workloads.trial import Trial
 
 _FOR_A_FORWARD_PASS = (
     "more_inputs",
-    "calibration",
     "expected",
     "tolerance",
     "atol",
@@ -40,6 +44,7 @@ _FOR_A_FORWARD_PASS = (
     "accept",
     "outputs",
 )
+_NO_FIT_WITH_AN_ENCODER = "A model that decodes after an encoder cannot be fitted to data: use method='nearest'."
 _IMPORTS = ("transformers.cache_utils", "transformers.masking_utils", "transformers.generation.utils")
 
 
@@ -59,7 +64,9 @@ class PromptWorkload(Workload):
                     f"{side.name} has another vocabulary than the model that the prompts were made for."
                 )
         judge = PromptJudge.of(prompts, settings)
-        return cls(prompts, judge, notes=list(prompts.notes), streams=True, decodes=True, imports=_IMPORTS)
+        workload = cls(prompts, judge, notes=list(prompts.notes), streams=True, decodes=True, imports=_IMPORTS)
+        workload.calibration = _calibration(settings.calibration, prompts)
+        return workload
 
     @property
     def batch_size(self) -> int:
@@ -68,9 +75,10 @@ class PromptWorkload(Workload):
     def describe(self) -> Description:
         prompts, task = self.prompts, Transcription.name if self.prompt_judge.words_decide else None
         words = f"{len(prompts):,} in batches of {prompts.batch_size}, each with up to {prompts.new_tokens} new tokens"
-        return Description(
-            {"inputs": {"prompts": words}}, {"data": prompts.fingerprint}, prompts.items_fingerprint, task
-        )
+        fingerprints: dict[str, str | None] = {"data": prompts.fingerprint}
+        if self.calibration is not None:
+            fingerprints["calibration"] = fingerprint(self.calibration)
+        return Description({"inputs": {"prompts": words}}, fingerprints, prompts.items_fingerprint, task)
 
     def preparer(self, setup: Setup) -> Model:
         model, reader = copy.copy(setup.model), self.prompts.reader
@@ -97,8 +105,17 @@ class PromptWorkload(Workload):
         if self.prompts.batch_size == 1 and not self.prompts.reader.takes_sound:
             self.notes.append(Note("Padding was not checked: that takes a batch_size above 1.", Code.PROMPTS))
 
+    def calibration_for(self, trial: Trial) -> list[Inputs] | None:
+        """Return the batches that this trial's build is fitted to, if it is fitted."""
+        if trial.built_with.method == NEAREST:
+            return None
+        if self.prompts.reader.generation.has_encoder:
+            raise Unsupported(_NO_FIT_WITH_AN_ENCODER)
+        return self.calibration or calibration.part_of(self.prompts)
+
     def plan(self, model: Model, trial: Trial) -> Plan:
-        return decoding_plan(model, trial.built_with, trial.device, options={**trial.options}, identity=self.identity)
+        settings = {"options": {**trial.options}, "identity": self.identity, "calibration": self.calibration_for(trial)}
+        return decoding_plan(model, trial.built_with, trial.device, **settings)
 
     def engine(self, backend: Backend, plan: Plan) -> Generator:
         return build_generator(backend, plan, self.prompts.reader, self.prompts.batch_size)
@@ -124,11 +141,22 @@ class PromptWorkload(Workload):
         return replace(self._follow_reference(simulation), first_token_ms=real.first_token_ms)
 
     def judge(self, trial: Trial, observed: Decoded, as_published: AsPublished | None = None) -> Evidence:
-        return self.prompt_judge.evidence(self.prompts, self.wanted, trial, observed, as_published)
+        unseen = calibration.unseen_prompts(self.prompts, self.calibration_for(trial) or [])
+        return self.prompt_judge.evidence(self.prompts, self.wanted, trial, observed, as_published, unseen)
 
     def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
         engine = self.engine(trial.backend, self.plan(model, trial))
         return checks.save(engine, self.prompts, self.wanted.expected, trial, result, path)
+
+
+def _calibration(given: Any, prompts: Prompts) -> list[Inputs] | None:
+    if given is None:
+        return None
+    if prompts.reader.generation.has_encoder:
+        raise WorkbenchError(f"calibration does not apply to these prompts. {_NO_FIT_WITH_AN_ENCODER}")
+    if isinstance(given, Calibration) or (isinstance(given, str | os.PathLike) and str(given).endswith(".json")):
+        raise WorkbenchError("A saved calibration holds only ranges. For prompts, calibration is texts or their file.")
+    return calibration.read_batches(given, prompts.reader)
 
 
 def _refuse_unused(settings: Settings, *, is_speech_model: bool) -> None:
