@@ -258,7 +258,8 @@ def test_decoding_with_quantised_weights(backend, precision, dtype):
 @pytest.mark.parametrize("fault", ["off by one", "stale"])
 def test_a_cache_fault_shows_among_4_bit_weights_and_bf16_activations(fault):
     model = language.with_fault(language.llama(), fault)
-    assert one(model, language.prompts(model), "eager", "int4_weights", device="cuda", max_kl=10).code == "cache_fault"
+    result = one(model, language.prompts(model), "eager", "int4_weights", device="cuda", max_kl=10)
+    assert result.code == "cache_fault", result.log
 
 
 @pytest.mark.parametrize("backend", ["eager", "onnxruntime", "compile"])

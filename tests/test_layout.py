@@ -1,12 +1,14 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
+import graphlib
 import pkgutil
 import re
 import subprocess
 import sys
 
 import pytest
+import source_rules
 from models import ROOT
 
 import workbench as wb
@@ -18,7 +20,6 @@ SOURCE = ROOT / "src/workbench"
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in sorted(SOURCE.rglob("*.py"))}
 ORDER = "core reports workers loaders inputs recipes backends judging workloads comparison shipping diagnosis"
 ORDER = [*ORDER.split(), "views", "scenarios", "doctor", "lab", "cli", "__main__", "__init__"]
-WHEN_USED = ("workbench.views", "workbench.shipping.bundle")
 
 
 def modules_named_by(node):
@@ -35,13 +36,13 @@ def upward_imports(part, tree):
     for node in ast.walk(tree):
         for name in (name for name in modules_named_by(node) if name.startswith("workbench.")):
             target = name.split(".")[1]
-            if ORDER.index(target) > ORDER.index(part) and (not name.startswith(WHEN_USED) or node in tree.body):
+            if ORDER.index(target) > ORDER.index(part):
                 yield name
 
 
 def test_each_part_imports_only_from_those_above_it():
     found = {str(file): list(upward_imports(file.parts[0].removesuffix(".py"), tree)) for file, tree in TREES.items()}
-    assert {file: names for file, names in found.items() if names} == {}
+    assert [file for file, names in found.items() if names] == ["core/late.py"]
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,29 @@ import workbench as wb
 wb.compare, wb.explain, wb.build"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_there_is_no_import_cycle():
+    assert list(graphlib.TopologicalSorter(source_rules.import_graph()).static_order())
+
+
+def test_only_one_function_decides_a_status():
+    """A tuning's setting starts as unchecked, until a verdict is copied to it."""
+    assert source_rules.breaches(source_rules.assigned_statuses, "judging/verdict.py", "reports/tuning.py") == []
+
+
+def test_nothing_reaches_into_the_private_members_of_another_object():
+    assert source_rules.breaches(source_rules.private_accesses, "core/torch_compat.py") == []
+
+
+def test_no_text_or_list_is_multiplied_by_a_condition():
+    assert source_rules.breaches(source_rules.products_with_conditions) == []
+
+
+def test_nothing_asks_which_kind_a_workload_is():
+    assert source_rules.breaches(source_rules.workload_type_tests, "inputs/") == []
+
+
+def test_no_public_class_name_is_used_twice():
+    names = [node.name for node in source_rules.CLASSES if not node.name.startswith("_")]
+    assert [name for name in names if names.count(name) > 1] == []

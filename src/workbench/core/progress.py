@@ -159,9 +159,8 @@ def captured(*, echo: bool = False) -> Iterator[io.StringIO]:
     with _turn:
         log = io.StringIO()
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-        handlers = {
-            x: x.stream for y in loggers for x in getattr(y, "handlers", ()) if type(x) is logging.StreamHandler
-        }
+        plain = [x for logger in loggers for x in getattr(logger, "handlers", ()) if type(x) is logging.StreamHandler]
+        handlers = {x: x.stream for x in plain if not getattr(x.stream, "closed", False)}
 
         def divert(stream: Any) -> Any:
             return _Diverted(stream, log, stderr if echo else None)
