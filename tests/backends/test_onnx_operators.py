@@ -44,6 +44,7 @@ def onnx_runtime_is_really_wrong(case, inputs, outputs):
 
 
 @pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.slow
 def test_no_crash_and_no_false_alarm(half):
     with warnings.catch_warnings(action="ignore"):
         cases = sorted(node.collect_testcases(None), key=lambda case: case.name)

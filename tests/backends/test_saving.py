@@ -97,6 +97,7 @@ for action in (
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_and_the_old_file_stays(tmp_path):
     (old := tmp_path / "model.pt2").write_text("mine")
     done = subprocess.run([sys.executable, "-c", FULL_DISK, old], capture_output=True, text=True)

@@ -132,6 +132,7 @@ def test_a_mask_constant_that_half_precision_refuses():
     assert (fix.kept_in_fp32, fix.result.status) == (["mask"], "agrees")
 
 
+@pytest.mark.slow
 def test_a_module_that_takes_another_path_when_exported():
     two_faced = Apply(lambda x: (x.tanh() if torch.compiler.is_exporting() else x.sin()).exp() + 1)
     why = explain(chain(a=nn.Linear(8, 8), odd=two_faced, b=nn.Linear(8, 3)), torch.randn(4, 8), "onnxruntime")

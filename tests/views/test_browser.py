@@ -68,6 +68,7 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         screenshot(page, "cancelled")
 
 
+@pytest.mark.slow
 def test_reports_and_the_gallery_draw_their_figures_offline(tmp_path):
     report = wb.compare(
         mlp(), torch.randn(4, 16), backends=["eager"], precisions=["fp32", "bf16"], tolerance=1e-4, device="cpu"

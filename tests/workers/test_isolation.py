@@ -82,6 +82,7 @@ def test_a_reference_that_crashes_fails_every_result():
     assert result.status == "failed" and "reference" in result.reason and "SIGABRT" in result.reason
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""
@@ -260,6 +261,7 @@ def test_an_executor_runs_one_trial_at_a_time_on_a_device(tmp_path):
     assert pids == sorted(pids, key=pids.index)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     import dask
