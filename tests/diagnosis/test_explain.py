@@ -72,6 +72,7 @@ def test_each_case_nested_three_levels_deep(name):
 
 @pytest.mark.latest
 @pytest.mark.parametrize("name", ["fp16_norm_overflow", "log_epsilon_dropped", "trace_baked_branch"])
+@pytest.mark.slow
 def test_a_reproducer_shows_the_fault_without_the_workbench(name, tmp_path):
     model, inputs, more, expect = case(name)
     why = explain(model, inputs, expect["backend"], expect["precision"], more_inputs=more)

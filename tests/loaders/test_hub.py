@@ -95,6 +95,7 @@ def test_resnet18s_logits_probabilities_and_feature_maps_raise_no_alarm():
     assert [result.status for result in report] == ["agrees", "agrees"], report
 
 
+@pytest.mark.slow
 def test_minilm_is_what_sentence_transformers_makes_of_it_at_every_float_precision():
     from sentence_transformers import SentenceTransformer
 
@@ -107,6 +108,7 @@ def test_minilm_is_what_sentence_transformers_makes_of_it_at_every_float_precisi
 
 
 @needs_corpus
+@pytest.mark.slow
 def test_a_damaged_class_of_resnet18_is_named():
     model, table = hub("timm/resnet18.a1_in1k"), pd.read_csv(CORPUS / "tasks/animals.csv")[:40]
     x, y = wb.inputs.pictures([CORPUS / "tasks" / name for name in table.picture], model), torch.tensor(table.label)
