@@ -120,9 +120,9 @@ def test_an_unknown_operator_or_type_is_unsupported(tmp_path):
     path = onnx_file(tmp_path / "f.onnx", [helper.make_node("Frobnicate", ["x"], ["y"])], {"x": [1]}, {"y": [1]})
     for backend in ("onnxruntime", "openvino"):
         assert (result := one(path, None, backend)).status == "unsupported" and "Frobnicate" in result.reason
-    text = {name: ([1], TensorProto.STRING) for name in "xy"}
-    onnx_file(path, [helper.make_node("Identity", ["x"], ["y"])], {"x": text["x"]}, {"y": text["y"]})
-    assert (result := one(path, np.array(["a"], object))).status == "unsupported" and "string" in result.reason
+    nibbles = [2], TensorProto.INT4
+    onnx_file(path, [helper.make_node("Identity", ["x"], ["y"])], {"x": nibbles}, {"y": nibbles})
+    assert (result := one(path, None)).status == "unsupported" and "int4" in result.reason
     result = one(lambda x: torch.special.bessel_j0(x), torch.ones(2))
     assert result.status == "unsupported" and "bessel_j0" in result.reason
 

@@ -12,6 +12,7 @@ import torch
 from workbench.core import trees
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.precisions import dtype_name
+from workbench.core.strings import Strings
 
 Inputs = dict[str, Any]  # the arguments of one call, by name
 METADATA_KEY = "workbench_signature"  # where a saved engine keeps its signature
@@ -26,17 +27,22 @@ class Spec(trees.Leaf):
     dtype: torch.dtype | None = None
     shape: tuple[int | str, ...] | None = None
     number: bool = False  # a Python number that travels through the runtime as a tensor
+    text: bool = False  # an array of strings, which has no dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Spec":
+    def of(cls, tensor: torch.Tensor | Strings) -> "Spec":
+        if isinstance(tensor, Strings):
+            return cls(shape=tensor.shape, text=True)
         return cls(tensor.dtype, tuple(size if isinstance(size, int) else str(size) for size in tensor.shape))
 
     def __str__(self) -> str:
         shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        if self.text:
+            return f"string {shape}"
         return f"{dtype_name(self.dtype) if self.dtype else 'a tensor'} {shape}"
 
-    def fits(self, tensor: torch.Tensor) -> bool:
-        if self.dtype not in (None, tensor.dtype):
+    def fits(self, tensor: torch.Tensor | Strings) -> bool:
+        if self.text != isinstance(tensor, Strings) or self.dtype not in (None, getattr(tensor, "dtype", None)):
             return False
         if self.shape is None or self.shape == tensor.shape:
             return True
@@ -63,6 +69,7 @@ class Signature:
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)  # of dynamic sizes
     generic_classes: bool = False  # the model's own output classes were replaced by generic ones
     required: list[str] = field(default_factory=list)  # constants that mean something else when they are left out
+    optional: dict[str, Spec] = field(default_factory=dict)  # a file's inputs that a call may leave out
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -72,8 +79,12 @@ class Signature:
         return ", ".join(f"{path}: {spec}" for path, spec in self.specs.items()) or "no inputs"
 
     def flatten(self, inputs: Inputs) -> dict[str, Any]:
-        """Return the values for `specs`, in order. Their shapes are left to `check`."""
+        """Return the values for `specs`, in order. Their shapes are left to `check`.
+
+        If any optional input is given, they all follow, with None for the others.
+        """
         given = trees.leaves(inputs)
+        optional = {path: given.pop(path, None) for path in self.optional}
         extra = [path for path, leaf in given.items() if path not in self.inputs and leaf is not None]
         missing = [path for path in self.specs if given.get(path) is None]
         if extra or missing:
@@ -85,13 +96,16 @@ class Signature:
             value = given.get(path, constant)
             if not isinstance(constant, Spec) and not same_constant(value, constant):
                 raise InputError(f"Input {path!r} is {value!r}, but {constant!r} was built in: only tensors can vary.")
-        return {path: given[path] for path in self.specs}
+        required = {path: given[path] for path in self.specs}
+        return required | optional if any(value is not None for value in optional.values()) else required
 
     def check(self, given: Mapping[str, Any]) -> None:
         sizes: dict[str, tuple[int, str]] = {}
         for path, tensor in given.items():
-            spec = self.inputs[path]
-            if not isinstance(tensor, torch.Tensor):
+            if tensor is None and path in self.optional:
+                continue
+            spec = self.optional.get(path) or self.inputs[path]
+            if not isinstance(tensor, torch.Tensor | Strings):
                 raise InputError(f"Input {path!r} is a {type(tensor).__name__}, but the model expects {spec}.")
             if not spec.fits(tensor):
                 raise InputError(f"Input {path!r} is {Spec.of(tensor)}, but the model expects {spec}.")
@@ -153,6 +167,8 @@ def _plain(constant: Any) -> Any:
 
 
 def _encode(tree: Any) -> dict[str, Any]:
+    if isinstance(tree, Spec) and tree.text:
+        return {"strings": tree.shape}
     if isinstance(tree, Spec):
         return {"tensor": [tree.dtype and dtype_name(tree.dtype), tree.shape, tree.number]}
     own_class = {} if type(tree) in (dict, list, tuple) else {"class": type(tree).__name__}
@@ -174,6 +190,8 @@ def _decode(node: dict[str, Any]) -> Any:
     kind, content = next(iter(node.items()))
     if kind == "value":
         return content
+    if kind == "strings":
+        return Spec(shape=None if content is None else tuple(content), text=True)
     if kind == "tensor":
         dtype, shape, number = content
         return Spec(dtype and getattr(torch, dtype), None if shape is None else tuple(shape), number)

@@ -19,6 +19,7 @@ import torch
 
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import dtype_name
+from workbench.core.strings import Strings, holds_strings
 from workbench.core.torch_compat import pytree
 
 
@@ -26,7 +27,14 @@ class Leaf:
     """The base class of objects that the functions here must not open."""
 
 
+def is_table(value: object) -> bool:
+    """Say whether this is a pandas DataFrame, without importing pandas."""
+    return hasattr(type(value), "iloc") and hasattr(type(value), "columns")
+
+
 def is_record(value: object) -> bool:
+    if isinstance(value, Strings) or hasattr(type(value), "iloc"):
+        return False
     if isinstance(value, Leaf | torch.Tensor | np.ndarray | enum.Enum | torch.SymInt | torch.SymFloat | torch.SymBool):
         return False
     return not callable(value) and (dataclasses.is_dataclass(value) or bool(fields(value)))
@@ -82,6 +90,15 @@ def tensors(tree: Any, prefix: str = "") -> dict[str, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(tree, prefix).items() if isinstance(leaf, torch.Tensor)}
 
 
+def arrays(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the tensors and the arrays of strings."""
+    return {path: leaf for path, leaf in leaves(tree, prefix).items() if isinstance(leaf, torch.Tensor | Strings)}
+
+
+def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
+    return map_leaves(lambda _, leaf: function(leaf) if isinstance(leaf, torch.Tensor | Strings) else leaf, tree)
+
+
 def with_tensors(tree: Any, replacements: Iterable[Any]) -> Any:
     """Return the same nesting, with its tensors replaced in order."""
     supply = iter(replacements)
@@ -127,4 +144,9 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def from_numpy(tree: Any) -> Any:
-    return map_leaves(lambda _, leaf: as_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf, tree)
+    def convert(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | np.generic):
+            return leaf
+        return Strings(leaf) if holds_strings(leaf) else as_tensor(leaf)
+
+    return map_leaves(convert, tree)

@@ -18,9 +18,12 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError
 from workbench.core.precisions import dtype_name
 from workbench.core.signature import Inputs, Spec, bind
-from workbench.inputs.edge import EdgeCase
+from workbench.core.strings import Strings, holds_strings
+from workbench.inputs import frames
+from workbench.inputs.edge import EdgeCase, with_missing_values
 from workbench.inputs.reading import from_file, text
 from workbench.inputs.seeded import random
+from workbench.loaders.estimator import Table
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
 
@@ -36,6 +39,7 @@ class Sample:
     notes: list[str] = field(default_factory=list)
     optional: bool = False  # an edge case, skipped if the model itself rejects it
     nested: tuple[Any, ...] = ()  # the positional arguments, if they were flattened for a file's sake
+    table: Any = None  # the user's own DataFrame or array, which an estimator takes in place of `inputs`
 
 
 def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tuple[list[Sample], list[str]]:
@@ -52,8 +56,16 @@ def samples(model: Model, inputs: Any, more_inputs: Sequence[Any] | None) -> tup
     return found, list(dict.fromkeys([note for item in found for note in item.notes] + notes))
 
 
+def missing_values_case(model: Model, found: list[Sample]) -> list[Sample]:
+    """Return one more edge case if the samples have some, but none with NaN. `edge_cases` does not know the model."""
+    tensors = [x for given in found if given.optional for x in trees.tensors(given.inputs).values()]
+    if not tensors or any(x.isnan().any() for x in tensors) or not (case := with_missing_values(found[0].inputs)):
+        return []
+    return [sample(model, case, f"more_inputs ({case.label})")]
+
+
 def as_list(given: Any, name: str) -> list[Any]:
-    if isinstance(given, torch.Tensor | np.ndarray | Mapping | str | os.PathLike):
+    if isinstance(given, torch.Tensor | np.ndarray | Mapping | str | os.PathLike) or trees.is_table(given):
         raise InputError(f"{name} is a list with one entry for each call: wrap this {type(given).__name__} in [...].")
     calls = [] if given is None else list(itertools.islice(given, _MOST_CALLS + 1))
     if len(calls) > _MOST_CALLS:
@@ -73,6 +85,11 @@ def sample(model: Model, given: Any, label: str) -> Sample:
         given = from_file(given, model)
     if model.tokenizer and isinstance(given, list) and given and all(isinstance(item, str) for item in given):
         given = text(given, model)
+    lone = given[0] if isinstance(given, tuple) and len(given) == 1 else given
+    if model.columns is not None and (trees.is_table(lone) or isinstance(lone, np.ndarray)):
+        result.table = lone
+    if trees.is_table(lone):
+        given = frames.inputs_of(lone, model, result.notes)
     inputs = _named(model, given)
     sizes = [
         x.nbytes
@@ -82,10 +99,17 @@ def sample(model: Model, given: Any, label: str) -> Sample:
     memory.require(sum(sizes), "These inputs")  # an expanded view costs nothing until a backend copies it
     if isinstance(given, tuple) and len(given) != len(inputs):
         result.nested = given
-    declared = model.signature.specs if model.signature else {}
+    declared = model.signature.specs | model.signature.optional if model.signature else {}
+    for name in inputs.keys() & declared.keys():
+        if declared[name].text and isinstance(inputs[name], list | str):
+            inputs[name] = Strings(inputs[name])
 
     def convert(path: str, leaf: Any) -> Any:
         spec = declared.get(path)
+        if hasattr(leaf, "iloc"):  # a column, or a table for one input
+            leaf = leaf.to_numpy()
+        if spec and spec.text and isinstance(leaf, np.ndarray | np.generic) and holds_strings(leaf):
+            return Strings(leaf)
         if spec and isinstance(leaf, bool | int | float):
             return torch.tensor(leaf, dtype=spec.dtype if type(leaf) is int or spec.dtype in FLOAT_FORMATS else None)
         if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
@@ -136,7 +160,8 @@ def _named(model: Model, given: Any) -> Inputs:
         order = [name for name in model.names if name in given]
         return {name: given[name] for name in order} | dict(given)
     args = tuple(given) if isinstance(given, tuple) and not hasattr(given, "_fields") else (given,)
-    if model.signature and model.names == list(model.signature.specs):  # a flat file, given its source's nested inputs
+    is_flat = model.signature and model.names == list(model.signature.specs)
+    if is_flat and not model.has_strings:  # a flat file, given its source's nested inputs
         flat = [leaf for leaf in trees.leaves(args).values() if leaf is not None]
         args = tuple(flat) if len(flat) == len(model.names) else args
     try:
@@ -163,7 +188,9 @@ def for_other_model(other: Model, given: Sample) -> Inputs:
     """Name the same inputs for a second model. Inputs that share a name pair by it, and the rest pair in order."""
     # The inputs of a half-precision file are widened for its fp32 original.
     inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
-    if other.signature and trees.tensors(inputs).keys() == other.signature.specs.keys():
+    if other.is_estimator:
+        return {other.names[0]: Table(other.table_for(inputs, given.table))}
+    if other.signature and trees.arrays(inputs).keys() == other.signature.specs.keys():
         flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}
         return sample(other, flat, "").inputs
     if given.nested and not inputs.keys() <= set(other.names):
@@ -192,13 +219,13 @@ def _keywords(model: Model) -> list[str]:
         with contextlib.suppress(ValueError):  # written in C
             parameters = inspect.signature(getattr(model.source, "forward", model.source)).parameters
             return [name for name, x in parameters.items() if x.kind == x.KEYWORD_ONLY]
-    return list(model.signature.inputs) if model.signature else []
+    return [*model.signature.inputs, *model.signature.optional] if model.signature else []
 
 
 def described(inputs: Inputs) -> dict[str, str]:
     """Return each tensor's type and shape, by its path. An argument that holds no tensor gives its class."""
     parts: dict[str, str] = {}
     for name, value in inputs.items():
-        tensors = {path: str(Spec.of(tensor)) for path, tensor in trees.tensors(value, name).items()}
+        tensors = {path: str(Spec.of(tensor)) for path, tensor in trees.arrays(value, name).items()}
         parts |= tensors or {name: type(value).__name__}
     return parts

@@ -9,6 +9,7 @@ import torch
 
 from workbench.core import memory, trees
 from workbench.core.errors import InputError
+from workbench.inputs import table_edges
 from workbench.inputs.reading import from_file
 
 
@@ -31,9 +32,12 @@ def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[A
 
     `sizes` maps a dimension to the sizes to try, as in `{"batch": [1, 7]}`. A dimension is "batch" (axis 0),
     "sequence" (1), "height" (-2), "width" (-1), an axis number, or `(input name, axis)`.
+    A DataFrame also gets missing values and unseen categories.
     """
     if isinstance(inputs, str | os.PathLike):
         inputs = from_file(inputs)
+    if trees.is_table(inputs):
+        return _of_table(inputs, sizes or {})
     inputs = trees.from_numpy(inputs if isinstance(inputs, Mapping | tuple) else (inputs,))
     original = trees.tensors(inputs)
     flags = [path for path, tensor in original.items() if _is_flag(path, tensor)]
@@ -59,10 +63,39 @@ def edge_cases(inputs: Any, *, sizes: Mapping[Any, Any] | None = None) -> list[A
     for label, paths, change in changes():
         if paths:
             tree = trees.with_tensors(inputs, [change(x) if path in paths else x for path, x in original.items()])
-            case = (_Named if isinstance(tree, Mapping) else _Positional)(trees.map_tensors(trees.clone, tree))
-            case.label = label
-            cases.append(case)
+            cases.append(_labelled(trees.map_tensors(trees.clone, tree), label))
     return cases
+
+
+def _labelled(inputs: Any, label: str) -> EdgeCase:
+    case = (_Named if isinstance(inputs, Mapping) else _Positional)(inputs)
+    case.label = label
+    return case
+
+
+def _of_table(frame: Any, sizes: Mapping[Any, Any]) -> list[Any]:
+    cases = [_labelled((changed,), label) for label, changed in table_edges.variations(frame)]
+    for dimension, wanted in sizes.items():
+        if dimension not in ("batch", 0):
+            raise InputError(f"A table has no dimension {dimension!r}. Use 'batch' for its rows.")
+        for size in wanted if isinstance(wanted, Sequence) else [wanted]:
+            rows = _resized(torch.arange(len(frame)), 0, size).numpy()
+            cases.append(_labelled((frame.iloc[rows],), f"size {size} along {dimension}"))
+    return cases
+
+
+def with_missing_values(inputs: Mapping[str, Any]) -> EdgeCase | None:
+    """Return the inputs with NaN in every float column, for a model that is made to take that."""
+
+    def with_gaps(x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point() or x.ndim not in (1, 2) or not x.numel():
+            return x
+        gaps = torch.from_numpy(table_edges.gaps(len(x), x.numel() // len(x)))
+        return x.masked_fill(gaps.view(x.shape).to(x.device), torch.nan)
+
+    changed = trees.map_tensors(with_gaps, dict(inputs))
+    has_gaps = any(x.isnan().any() for x in trees.tensors(changed).values())
+    return _labelled(changed, "missing values") if has_gaps else None
 
 
 def _is_flag(path: str, tensor: torch.Tensor) -> bool:

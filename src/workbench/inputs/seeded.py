@@ -19,6 +19,8 @@ def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None
     model, sizes = load(model), dict(sizes or {})
     declared = model.signature.inputs if model.signature else model.hints or _guess(model, sizes)
     specs = {name: spec for name, spec in declared.items() if isinstance(spec, Spec) or not model.signature}
+    if texts := [name for name, spec in specs.items() if spec and spec.text]:
+        raise InputError(f"{model.name} takes strings as {texts[0]!r}, which cannot be drawn. Pass inputs.")
     symbols = {size for spec in specs.values() if spec for size in spec.shape or () if isinstance(size, str)}
     if unknown := sizes.keys() - symbols - specs.keys():
         raise InputError(f"sizes names {min(unknown)!r}, but the choices are: {', '.join([*specs, *sorted(symbols)])}.")

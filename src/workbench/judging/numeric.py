@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.core import trees
+from workbench.core import strings, trees
 from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
@@ -174,6 +174,8 @@ def _kind(leaf: Any) -> tuple[bool, bool, bool]:
 
 
 def _judge_leaf(got: Any, want: Any, precision: str, limits: Limits, noise: float, focus: Focus) -> Deviation:
+    if isinstance(got, strings.Strings) and isinstance(want, strings.Strings):
+        return Deviation(reason, math.inf) if (reason := strings.difference(got, want)) else Deviation()
     ours, theirs = as_numbers(got), as_numbers(want)
     if ours is None or theirs is None:
         if ours is None and theirs is None and (got == want) is True:

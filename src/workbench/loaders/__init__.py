@@ -10,6 +10,7 @@ from workbench.core import files
 from workbench.core.errors import WorkbenchError
 from workbench.core.progress import captured
 from workbench.loaders import hub
+from workbench.loaders.estimator import EstimatorModel, is_estimator
 from workbench.loaders.exported import ExportedModel
 from workbench.loaders.identify import identify
 from workbench.loaders.model import Model
@@ -40,6 +41,8 @@ def load(source: Any, *, weights: Any = None) -> Model:
         return ExportedModel.of(source)
     if isinstance(source, type):
         raise WorkbenchError(f"{source.__name__} is a class. Pass an instance of it: {source.__name__}(...).")
+    if is_estimator(source):
+        return EstimatorModel(source)
     if callable(source):
         return TorchModel(source)
     if hasattr(source, "opset_import"):

@@ -27,6 +27,11 @@ class Model:
     has_editable_graph = False  # Its nodes can be cut out or widened to fp32 in the file itself, with no export.
     is_scripted = False  # It runs in TorchScript's interpreter, and is saved with its nested inputs.
     is_converted = False  # It is a graph in another library's operators, which an exporter has made.
+    is_estimator = False  # It is a fitted scikit-learn object, which takes a table and serves only as a reference.
+    has_strings = False  # Some of its inputs or outputs are strings.
+    takes_missing_values = False  # It has a rule of its own for NaN, as trees and imputers do.
+    missing_text = ""  # what stands for a missing value among strings
+    columns: list[str] | None = None  # those that its estimator was fitted on, if its reference is an estimator
     shows_layers = True  # The values between its layers can be read.
     converts_float64 = True  # A float64 tensor is converted to the type that it declares, and not refused.
     stateless = False  # Its format rules out any state between calls.
@@ -127,6 +132,14 @@ class Model:
 
     def notes(self) -> list[str]:
         return [Note(self.origin, Code.ORIGIN)] if self.origin else []
+
+    def beside(self, model: "Model") -> tuple["Model", "Model"]:
+        """Return a model and this reference of it, each told what it needs to know of the other."""
+        return model, self
+
+    def table_for(self, inputs: Inputs, as_given: Any) -> Any:
+        """Return what an estimator takes for another model's inputs."""
+        raise NotImplementedError
 
     def reseeded(self) -> "Model":
         """Return the same model, with any random seed that is built into it changed."""

@@ -1,4 +1,4 @@
-"""What another tool has put into an ONNX file: lower precisions, layers in train mode, and maps as outputs."""
+"""What another tool has put into an ONNX file: lower precisions, layers in train mode, and classical models' parts."""
 
 import re
 from collections.abc import Iterator
@@ -110,6 +110,33 @@ def small_whole_numbers(proto: onnx.ModelProto) -> list[int]:
     )
     arrays = sorted((numpy_helper.to_array(x) for x in inline if np.prod(x.dims) <= 6), key=np.size)
     return list(dict.fromkeys(int(x) for array in arrays for x in array.flat if 0 < x <= 4096 and x == int(x)))
+
+
+def class_names(proto: onnx.ModelProto) -> list[str]:
+    """Return the classes of a classical model, in the order of its scores. A ZipMap's table is sorted."""
+    labelled = [
+        (node.op_type == "ZipMap", [*x.ints, *x.strings])
+        for node in proto.graph.node
+        for x in node.attribute
+        if x.name.startswith("classlabels_") and (x.ints or x.strings)
+    ]
+    maps = [sorted(labels) for is_map, labels in labelled if is_map]
+    found = maps or [labels for _, labels in labelled]
+    if len(found) != 1:  # An ensemble's members may each have their own.
+        return []
+    return [label.decode(errors="replace") if isinstance(label, bytes) else str(label) for label in found[0]]
+
+
+def takes_missing_values(proto: onnx.ModelProto) -> bool:
+    """Say whether the file has trees or an imputer, which are made to be given NaN."""
+    return any(node.op_type.startswith(("TreeEnsemble", "Imputer")) for node in _nodes(proto))
+
+
+def missing_text(proto: onnx.ModelProto) -> str:
+    """Return the string that stands for a missing value. A converter writes such a category as Python prints it."""
+    encoders = [node for node in _nodes(proto) if node.op_type in ("OneHotEncoder", "LabelEncoder", "CategoryMapper")]
+    known = {text for node in encoders for attribute in node.attribute for text in attribute.strings}
+    return next((text for text in ("nan", "<NA>", "None") if text.encode() in known), "")
 
 
 def maps_to_tables(proto: onnx.ModelProto) -> list[str]:

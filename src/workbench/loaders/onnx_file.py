@@ -62,10 +62,17 @@ class OnnxModel(FileModel):
         self.dropouts, self.map_outputs = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
-        inputs = {value.name: self._spec(value) for value in graph.input if value.name not in weights}
+        ports = [value for value in graph.input if value.name not in weights]
+        optional = {
+            value.name: self._spec(_unwrapped(value)) for value in ports if value.type.HasField("optional_type")
+        }
+        inputs = {value.name: self._spec(value) for value in ports if value.name not in optional}
+        if proto.ir_version >= 4:  # From then on, a weight that is also an input is that input's default.
+            optional |= {value.name: spec_of(value) for value in graph.input if value.name in weights}
         outputs = {value.name: self._spec(value) for value in graph.output}
         self.input_names, self.output_names = list(inputs), list(outputs)
-        self.signature = Signature(list(inputs), dict(inputs), outputs if len(outputs) > 1 else [*outputs.values()][0])
+        names = [value.name for value in ports]
+        self.signature = Signature(names, dict(inputs), outputs if len(outputs) > 1 else [*outputs.values()][0])
         for entry in proto.metadata_props:
             if entry.key == METADATA_KEY:
                 saved = Signature.from_json(entry.value)
@@ -73,7 +80,10 @@ class OnnxModel(FileModel):
                 if inputs.keys() <= saved.specs.keys() and len(slots) == len(outputs):  # The ends are unedited.
                     saved.inputs |= inputs
                     self.signature = saved
-        self.names = self.signature.names
+        self.names, self.signature.optional = self.signature.names, optional
+        self.has_strings = any(spec.text for spec in (*inputs.values(), *optional.values(), *outputs.values()))
+        self.class_names, self.missing_text = onnx_contents.class_names(proto), onnx_contents.missing_text(proto)
+        self.takes_missing_values = onnx_contents.takes_missing_values(proto)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> "OnnxModel":
@@ -89,7 +99,7 @@ class OnnxModel(FileModel):
         if not self.obstacle or not (names := onnx_contents.maps_to_tables(proto := self._proto())):
             return self
         model = OnnxModel.of(proto)
-        model.name, model.map_outputs = self.name, names
+        model.name, model.map_outputs, model.class_names = self.name, names, self.class_names
         return model
 
     def without_dropout(self) -> "OnnxModel":
@@ -137,10 +147,14 @@ class OnnxModel(FileModel):
             self.obstacle = (
                 f"{value.name!r} is of ONNX's {str(kind).removesuffix('_type')} type; only tensors are compared"
             )
-        elif tensor.elem_type and tensor.elem_type not in TORCH_TYPES:
+        elif tensor.elem_type not in (*TORCH_TYPES, onnx.TensorProto.STRING, onnx.TensorProto.UNDEFINED):
             name = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
             self.obstacle = f"{value.name!r} has {name} elements, which torch does not have"
         return spec_of(value)
+
+
+def _unwrapped(optional: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    return onnx.helper.make_value_info(optional.name, optional.type.optional_type.elem_type)
 
 
 def _seeds(proto: onnx.ModelProto) -> list[onnx.AttributeProto]:
@@ -157,7 +171,8 @@ def spec_of(value: onnx.ValueInfoProto) -> Spec:
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or ANY_SIZE
         for d in tensor.shape.dim
     )
-    return Spec(TORCH_TYPES.get(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+    shape = tuple(sizes) if tensor.HasField("shape") else None
+    return Spec(TORCH_TYPES.get(tensor.elem_type), shape, text=tensor.elem_type == onnx.TensorProto.STRING)
 
 
 def _sidecars(proto: onnx.ModelProto, path: Path, fetch: Callable[[str], object] | None) -> list[str]:

@@ -36,6 +36,9 @@ CAUSES = {
     "postprocessing": "only one side has a last step such as a softmax or pooling",
     "different weights": "its weights are not those of the reference",
     "different operator": "it computes something else than the reference does there",
+    "missing values": "the file treats NaN otherwise than its reference does",
+    "categories": "the file has other names or another order for the categories of a column",
+    "rounded inputs": "the file takes float32, and its estimator depends on the digits that this loses",
     "cannot run": "the backend cannot build or run this layer",
     "unknown": "no experiment settled it",
 }

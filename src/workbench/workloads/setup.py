@@ -47,6 +47,13 @@ class Setup:
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings, self.model = settings, load(model)
         self.other = None if settings.reference is None else load(settings.reference)
+        if self.model.is_estimator:
+            raise WorkbenchError(
+                f"{self.model.name} is {self.model.description}, which no backend runs. Convert it to ONNX, "
+                "such as with skl2onnx, and check that file with the estimator as reference=."
+            )
+        if self.other:
+            self.model, self.other = self.other.beside(self.model)
         self.device = device_for(self.model, settings.device)
         self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
         self.notes = self.model.notes()

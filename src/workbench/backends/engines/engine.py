@@ -19,6 +19,7 @@ from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.file_formats import FileFormat
 from workbench.core.recipe import Recipe
 from workbench.core.signature import Inputs, Spec, bind
+from workbench.core.strings import Strings
 from workbench.loaders.torchscript import TORCHSCRIPT
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
@@ -214,6 +215,9 @@ def _form(value: Any, found: list[torch.Tensor]) -> Any:
     if kind is torch.Tensor and value.layout is torch.strided and not value.is_nested:
         found.append(value)
         return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if kind is Strings:
+        found.append(value)
+        return kind, value.shape
     if kind in (tuple, list):
         return [_form(item, found) for item in value]
     if kind is dict:

@@ -9,7 +9,7 @@ import torch
 from workbench.backends.engines.engine import Engine, form_of
 from workbench.core import trees
 from workbench.core.arithmetic import FLOAT_FORMATS
-from workbench.core.errors import WorkbenchError, one_line
+from workbench.core.errors import Unsupported, WorkbenchError, one_line
 from workbench.core.signature import Signature, Spec, bind
 from workbench.recipes.plan import Plan
 
@@ -19,6 +19,7 @@ class FlatEngine(Engine):
 
     is_wrapped = True
     _strided = False  # the runtime reads any layout
+    _takes_optional = False  # `_run` may get the optional inputs too, after the others
 
     def __init__(self, plan: Plan, signature: Signature) -> None:
         super().__init__(plan)
@@ -41,7 +42,7 @@ class FlatEngine(Engine):
         return self.signature.unflatten(outputs)
 
     def _float_type(self, path: str) -> torch.dtype | None:
-        dtype = self._specs.get(path, Spec()).dtype
+        dtype = (self._specs.get(path) or self.signature.optional.get(path, Spec())).dtype
         return dtype if dtype in FLOAT_FORMATS else None
 
     def _raise_clearer(self, error: Exception, tensors: list[torch.Tensor]) -> None:
@@ -55,6 +56,9 @@ class FlatEngine(Engine):
         if form == known:  # a call can be shorter than the checks below, so they are not repeated
             return [found[index] if as_is else self._converted(path, found[index]) for path, index, as_is in route]
         given = self.signature.flatten(bind(self.signature.names, args, kwargs))
+        if len(given) > len(self._specs) and not self._takes_optional:
+            name = next(path for path in self.signature.optional if given[path] is not None)
+            raise Unsupported(f"{self.backend} builds the default of {name!r} in, so that input cannot be given")
         ready = {path: self._converted(path, value) for path, value in given.items()}
         self.signature.check(ready)
         places = {id(tensor): index for index, tensor in enumerate(found)}
@@ -63,7 +67,10 @@ class FlatEngine(Engine):
         return list(ready.values())
 
     def _converted(self, path: str, value: Any) -> Any:
-        dtype = self._specs[path].dtype
+        spec = self._specs.get(path) or self.signature.optional[path]
+        dtype = spec.dtype
+        if spec.text:
+            return trees.from_numpy(value)
         if isinstance(value, np.ndarray | np.generic):
             value = trees.as_tensor(value)
             convertible = value.dtype in (torch.float32, torch.float64) and dtype in FLOAT_FORMATS

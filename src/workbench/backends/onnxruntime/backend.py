@@ -38,7 +38,8 @@ def load(path, settings):
     session = onnxruntime.InferenceSession(path, options, [(provider, settings["provider_options"])])
     if session.get_providers()[0] != provider:
         sys.exit(f"FAILED: {provider} did not start")
-    return lambda arrays: session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays)})
+    names = settings.get("inputs") or [port.name for port in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays)))
 """
 
 
@@ -56,6 +57,9 @@ class OrtEngine(SessionEngine):
 
     def serving(self) -> Serving:
         settings = {"provider": self._provider, "provider_options": self._settings, "optimise": self._optimises}
+        if self.signature.optional and self.plan.inputs:
+            given = [name for name in self.signature.optional if self.plan.inputs[0].get(name) is not None]
+            settings["inputs"] = [*self.file.input_names, *given]
         package = "onnxruntime" if self._provider == CPU else "onnxruntime-gpu[cuda,cudnn]"
         return Serving([package], settings | {"threads": self.threads}, _SERVING)
 

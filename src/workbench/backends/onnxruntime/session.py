@@ -24,6 +24,7 @@ from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.precisions import precision_of
 from workbench.core.signature import Inputs
+from workbench.core.strings import Strings
 from workbench.loaders.onnx_file import TORCH_TYPES, OnnxModel
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
@@ -35,6 +36,7 @@ class SessionEngine(FlatEngine):
     """This engine runs, observes and profiles an ONNX file."""
 
     on_torch_threads = False
+    _takes_optional = True
     _behind: tuple[tuple[str, dict[str, Any]], ...] = ()  # providers for the nodes that the first cannot take
 
     def __init__(self, plan: Plan, file: OnnxModel, provider: str, settings: dict[str, Any]) -> None:
@@ -87,6 +89,8 @@ class SessionEngine(FlatEngine):
         """Bind fixed buffers for a CUDA graph, or say why not."""
         import onnxruntime as ort
 
+        if self.file.has_strings or any(self.signature.optional.keys() & x.keys() for x in self.plan.inputs):
+            return "it has strings or optional inputs"
         inputs = cuda_graph.static_inputs(self.signature, self.device)
         if inputs is None:
             return "its shapes are dynamic"
@@ -118,16 +122,27 @@ class SessionEngine(FlatEngine):
 
     def bind_inputs(self, session: Any, tensors: list[torch.Tensor]) -> Any:
         binding = session.io_binding()
-        for name, index in self._feeds.items():
-            binding.bind_input(name, *pointer(tensors[index]))
+        for name, tensor in self._named(tensors).items():
+            binding.bind_input(name, *pointer(tensor))
         return binding
 
+    def _named(self, tensors: list[torch.Tensor]) -> dict[str, Any]:
+        named = {name: tensors[index] for name, index in self._feeds.items()}
+        if len(tensors) > len(self._specs):
+            optional = zip(self.signature.optional, tensors[len(self._specs) :], strict=True)
+            named |= {name: tensor for name, tensor in optional if tensor is not None}
+        return named
+
     def _run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._graph and len(tensors) > len(self._specs):
+            raise Unsupported("this engine's CUDA graph was captured without its optional inputs")
         return self._graph(tensors) if self._graph else self._run_on(self.session, tensors)
 
     def _run_on(self, session: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self.file.has_strings:
+            return self._run_with_strings(session, tensors)
         if self._numpy:
-            feeds = {name: tensors[index].numpy() for name, index in self._feeds.items()}
+            feeds = {name: tensor.numpy() for name, tensor in self._named(tensors).items()}
             return [torch.from_numpy(array.view(array.dtype.str)) for array in session.run(None, feeds)]
         binding = self.bind_inputs(session, tensors)
         for name in self.file.output_names:
@@ -136,6 +151,14 @@ class SessionEngine(FlatEngine):
             torch.cuda.current_stream(self._place).synchronize()  # ONNX Runtime has a stream of its own
         session.run_with_iobinding(binding)
         return [self._tensor(value) for value in binding.get_outputs()]
+
+    def _run_with_strings(self, session: Any, tensors: list[torch.Tensor]) -> list[Any]:
+        """Strings cannot be bound to a buffer, so everything goes through NumPy, on any device."""
+        feeds = {name: (x if isinstance(x, Strings) else x.cpu()).numpy() for name, x in self._named(tensors).items()}
+        return [
+            Strings.wrapping(x) if x.dtype == object else torch.from_numpy(x.view(x.dtype.str)).to(self._place)
+            for x in session.run(None, feeds)
+        ]
 
     def _tensor(self, value: Any) -> torch.Tensor:
         dtype, shape = _dtype(value.data_type()), torch.Size(value.shape())

@@ -249,6 +249,8 @@ class OpenVino(Backend):
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
+        if model.has_strings:
+            raise Unsupported("OpenVINO has none of ONNX's operators on strings")
         if precision in WEIGHTS_ONLY:
             require_extra("nncf", "nncf")
 

@@ -102,7 +102,8 @@ class Eager(TorchBackend):
     name = "eager"
     quick = True
     file_format = EXPORTED
-    references = {"torch": "eager fp32", "exported": "the exported program in eager fp32"}
+    formats = (*TorchBackend.formats, "estimator")
+    references = {"torch": "eager fp32", "exported": "the exported program in eager fp32", "estimator": "scikit-learn"}
 
     def build(self, plan: Plan) -> Engine:
         if plan.model.is_scripted:

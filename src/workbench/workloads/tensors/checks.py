@@ -12,6 +12,7 @@ from workbench.core import trees
 from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import Precision
 from workbench.core.signature import Spec
+from workbench.core.strings import Strings
 from workbench.inputs.arguments import Sample
 from workbench.judging.focus import Focus
 from workbench.judging.numeric import Limits, as_numbers
@@ -41,6 +42,10 @@ def faults(tests):
             want, allowed = tests[f"call{call}_expected{index}"], tests[f"call{call}_allowed{index}"]
             if got.shape != want.shape:
                 yield f"call {call}: {name} has the shape {got.shape}, and not {want.shape}"
+                continue
+            if want.dtype.kind == "U":
+                if (wrong := got.astype(str) != want).any():
+                    yield f"call {call}: {wrong.sum()} of the {wrong.size} strings of {name} have changed"
                 continue
             with np.errstate(invalid="ignore"):
                 right = (got == want) | (got != got) & (want != want) | (np.abs(got.astype(float) - want) < allowed)
@@ -91,7 +96,11 @@ def _save_engine(engine: Engine, samples: list[Sample], path: Path) -> tuple[Che
     calls = [trees.to_host(engine.prepared_inputs(sample.inputs)) for sample in samples[:_MOST_CALLS]]
     signature = getattr(engine, "signature", None) or (saved.signature if saved.flat else None)
     flat = [signature.flatten(inputs) if signature else trees.tensors(inputs) for inputs in calls]
+    flat = [{name: x for name, x in tensors.items() if x is not None} for tensors in flat]
+    if signature and any(tensors.keys() != flat[0].keys() for tensors in flat):
+        raise WorkbenchError("The bundle was not written, since its calls do not all give the same optional inputs.")
     specs = signature.specs if signature else {name: Spec.of(x) for name, x in flat[0].items()}
+    specs = {name: specs.get(name) or Spec.of(x) for name, x in flat[0].items()}
     contents.settings["inputs"] = [{"name": name, "type": str(spec)} for name, spec in specs.items()]
     if signature:
         outputs = trees.leaves(signature.outputs, "output")
@@ -102,12 +111,16 @@ def _save_engine(engine: Engine, samples: list[Sample], path: Path) -> tuple[Che
     return contents, [list(tensors.values()) for tensors in flat]
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
+def _array(tensor: torch.Tensor | Strings) -> np.ndarray:
+    if isinstance(tensor, Strings):
+        return tensor.numpy().astype(str)  # An array of objects could only be saved as a pickle.
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()
 
 
 def _vectors(name: str, got: Any, want: Any, limits: Limits, target: Precision, focus: Focus) -> dict[str, Any]:
     """What check.py needs of one output. Another shape or integer that a metric forgave is the verified one."""
+    if isinstance(got, Strings):
+        return {"expected": _array(got), "allowed": 0}
     ours, theirs = as_numbers(got), as_numbers(want)
     assert ours is not None and theirs is not None
     if ours.shape != theirs.shape or not ours.is_floating_point():

@@ -18,6 +18,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from workbench.core.precisions import precision_of
 from workbench.core.recipe import Recipe
+from workbench.core.strings import Strings
 from workbench.core.torch_compat import writes_to
 from workbench.inputs.arguments import Sample, described
 from workbench.judging import masks, numeric
@@ -66,7 +67,7 @@ class Reference:
             numbers = floats + [x for x in numbers if not (empty or x.is_floating_point()) and x.min() != x.max()]
         advice = "so any backend would agree with it. Pass real inputs, on which the model finds something"
         if not numbers:
-            self.unusable = Note("the reference has no tensors or numbers to compare", Code.NO_EVIDENCE)
+            self._weigh_strings([leaf for call in calls for leaf in call.values() if isinstance(leaf, Strings)])
         elif any(x.numel() for x in numbers) and all(x.isnan().all() for x in numbers):
             useless = "every output of the reference is NaN, which says nothing about a backend. Pass real inputs"
             self.unusable = Note(useless, Code.NO_EVIDENCE)
@@ -75,6 +76,10 @@ class Reference:
         elif silent := _silent_outputs(calls):
             partly = f"The reference's {silent} is empty or all zero, so little was checked there."
             self.notes.append(Note(partly, Code.NO_EVIDENCE))
+
+    def _weigh_strings(self, outputs: list[Strings]) -> None:
+        if not any(text for strings in outputs for text in strings.numpy().flat):
+            self.unusable = Note("the reference has no tensors or numbers to compare", Code.NO_EVIDENCE)
 
 
 def _silent_outputs(calls: list[dict[str, Any]]) -> str:

@@ -15,7 +15,7 @@ from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
 from workbench.inputs import held_out
-from workbench.inputs.arguments import Sample, as_list, described, in_either_layout, samples
+from workbench.inputs.arguments import Sample, as_list, described, in_either_layout, missing_values_case, samples
 from workbench.inputs.datasets.recording import preparer_for
 from workbench.judging.focus import Focus
 from workbench.judging.numeric import Limits
@@ -85,6 +85,8 @@ class TensorWorkload(Workload):
                 raise
             self.samples, notes = samples(relaxed, inputs, more_inputs)
             self.needs_other_layout = True
+        if model.takes_missing_values and setup.settings.expected is None:
+            self.samples += missing_values_case(model, self.samples)
         self.given, self.notes = self.samples, self.notes + notes
 
     def _take_expected(self, given: Any) -> None:

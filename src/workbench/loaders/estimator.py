@@ -1,0 +1,133 @@
+"""A fitted scikit-learn estimator or pipeline, as the reference for the file that it was converted to."""
+
+import copy
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from workbench.core import trees
+from workbench.core.errors import WorkbenchError
+from workbench.core.signature import Inputs, Spec
+from workbench.loaders.model import Model
+
+
+def is_estimator(source: object) -> bool:
+    base = sys.modules.get("sklearn.base")  # Whoever has an estimator has imported this.
+    return base is not None and isinstance(source, base.BaseEstimator)
+
+
+class Table(trees.Leaf):
+    """A DataFrame or an array that reaches the estimator as it is, and is never cast or made a tensor."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+class EstimatorModel(Model):
+    """It takes one table or array, and answers with the outputs that its file has."""
+
+    kind = "estimator"
+    description = "a scikit-learn estimator"
+    is_estimator = stateless = True
+
+    def __init__(self, source: Any) -> None:
+        from sklearn.exceptions import NotFittedError
+        from sklearn.utils.validation import check_is_fitted
+
+        super().__init__(type(source).__name__)
+        try:
+            check_is_fitted(source)
+        except NotFittedError:
+            raise WorkbenchError(f"This {self.name} is not fitted. Call its fit method first.") from None
+        self.source, self.names = source, ["table"]
+        self.class_names = [str(name) for name in getattr(source, "classes_", ()) if np.ndim(name) == 0]
+        self.columns = [str(name) for name in getattr(source, "feature_names_in_", ())]
+        self._outputs: Any = Spec()
+
+    def __content__(self) -> Any:
+        return self.source, str(self._outputs)
+
+    def beside(self, model: Model) -> tuple[Model, Model]:
+        """The model learns the names and the order of the columns, and the estimator which outputs to give."""
+        model, estimator = copy.copy(model), copy.copy(self)
+        model.columns = self.columns
+        estimator._outputs = model.signature.outputs if model.signature else Spec()
+        return model, estimator
+
+    def module(self, device: str = "cpu") -> nn.Module:
+        return _Answers(self.source, self._outputs)
+
+    def table_for(self, inputs: Inputs, as_given: Any) -> Any:
+        """Return the data as the estimator was fitted on it.
+
+        The user's own table goes before the file's inputs, whose rounding to float32 may be the very fault.
+        """
+        table = _joined(inputs) if as_given is None else as_given
+        if self.columns:
+            if not trees.is_table(table) or as_given is None and not set(table.columns) & set(self.columns):
+                return _with_names(np.asarray(table), self.columns)
+            return table[[name for name in self.columns if name in table.columns]]
+        array = np.asarray(table)
+        takes_documents = not hasattr(self.source, "n_features_in_") and array.shape[1:] == (1,)
+        return array[:, 0] if takes_documents and array.dtype.kind in "OU" else array
+
+
+def _joined(inputs: Inputs) -> Any:
+    """Put the file's inputs side by side. An input of one column gives that column its name."""
+    import pandas as pd
+
+    columns = {}
+    for path, leaf in trees.arrays(inputs).items():
+        values = leaf.numpy().reshape(len(leaf), -1)
+        for index, column in enumerate(values.T):
+            columns[path if values.shape[1] == 1 else f"{path} {index}"] = column
+    return pd.DataFrame(columns)
+
+
+def _with_names(array: np.ndarray, names: list[str]) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(array, columns=names).infer_objects() if array.shape[1:] == (len(names),) else array
+
+
+class _Answers(nn.Module):
+    def __init__(self, estimator: Any, outputs: Any) -> None:
+        super().__init__()
+        self.estimator, self.outputs = estimator, outputs
+
+    def forward(self, table: Table) -> Any:
+        return trees.map_leaves(lambda name, spec: self._output(table.content, name, spec), self.outputs)
+
+    def _output(self, table: Any, name: str, spec: Spec) -> Any:
+        is_label = spec.text or (spec.dtype is not None and not spec.dtype.is_floating_point)
+        method = self._method(name, is_label)
+        values = getattr(self.estimator, method)(table.copy())  # A step with copy=False writes into its input.
+        values = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+        if values.ndim == 1 and spec.shape and len(spec.shape) == 2:
+            scores_both_classes = method == "decision_function" and spec.shape[1] == 2
+            values = np.stack([-values, values], 1) if scores_both_classes else values[:, None]
+        elif values.ndim == 1 and spec.shape is None and not is_label:  # Converters give scores as a column.
+            values = values[:, None]
+        answer = trees.from_numpy(values)
+        if not isinstance(answer, torch.Tensor):
+            return answer
+        if is_label:
+            return answer.to(spec.dtype or answer.dtype)
+        return answer.double() if spec.dtype == torch.float64 else answer.float()
+
+    def _method(self, name: str, is_label: bool) -> str:
+        if is_label:
+            methods = ["predict", "transform"]
+        elif name == "score_samples":
+            methods = [name]
+        elif getattr(self.estimator.__sklearn_tags__(), "estimator_type", "") == "regressor":
+            methods = ["predict"]
+        else:
+            methods = ["predict_proba", "decision_function", "transform", "predict"]
+        for method in methods:
+            if hasattr(self.estimator, method):
+                return method
+        raise WorkbenchError(f"it has no {' or '.join(methods)} to give the output {name or 'of the file'}")
