@@ -22,10 +22,8 @@ def variations(frame: Any) -> Iterator[tuple[str, Any]]:
     if len(floats) > 1:
         yield "missing values", _with(frame, floats, frame[floats].mask(gaps(len(frame), len(floats))))
     for name in texts:
-        yield (
-            f"{_UNSEEN} in {name}",
-            _with(frame, [name], frame[[name]].astype(object).mask(gaps(len(frame), 1), _UNSEEN)),
-        )
+        unseen = frame[[name]].astype(object).mask(gaps(len(frame), 1), _UNSEEN)
+        yield f"{_UNSEEN} in {name}", _with(frame, [name], unseen)
 
 
 def gaps(rows: int, columns: int) -> np.ndarray:

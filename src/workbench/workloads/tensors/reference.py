@@ -72,7 +72,8 @@ class Reference:
             useless = "every output of the reference is NaN, which says nothing about a backend. Pass real inputs"
             self.unusable = Note(useless, Code.NO_EVIDENCE)
         elif not any(map(_holds_a_value, numbers)):
-            self.blank = Note(f"the reference is {'empty or ' * empty}all zero, {advice}", Code.NO_EVIDENCE)
+            state = "empty or all zero" if empty else "all zero"
+            self.blank = Note(f"the reference is {state}, {advice}", Code.NO_EVIDENCE)
         elif silent := _silent_outputs(calls):
             partly = f"The reference's {silent} is empty or all zero, so little was checked there."
             self.notes.append(Note(partly, Code.NO_EVIDENCE))

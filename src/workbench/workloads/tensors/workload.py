@@ -1,7 +1,7 @@
 """A few calls on tensors. The build sees them all, their outputs are kept, and the first is timed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -60,7 +60,7 @@ class TensorWorkload(Workload):
         workload._take_inputs(setup, inputs)
         workload.calibration = resolve(setup.settings.calibration, setup.model, setup.other)
         if setup.settings.expected is not None:
-            workload._take_expected(setup.settings.expected)
+            workload._take_expected(setup.model, setup.settings.expected)
         return workload
 
     @classmethod
@@ -89,13 +89,21 @@ class TensorWorkload(Workload):
             self.samples += missing_values_case(model, self.samples)
         self.given, self.notes = self.samples, self.notes + notes
 
-    def _take_expected(self, given: Any) -> None:
-        expected = self.expected = trees.to_host(as_list(given, "expected"))
+    def _take_expected(self, model: Model, given: Any) -> None:
+        expected = self.expected = [self._named(model, x) for x in trees.to_host(as_list(given, "expected"))]
         if len(expected) != len(self.samples):
             raise InputError(
                 f"expected needs one entry for each of the {len(self.samples)} calls (inputs, then more_inputs), "
                 f"and has {len(expected)}. Several outputs of one call go together: expected=[(a, b)]."
             )
+
+    def _named(self, model: Model, expected: Any) -> Any:
+        """Give expected outputs that have no names those of the file's outputs that `outputs=` chooses by name."""
+        declared, chosen = model.signature.outputs if model.signature else None, self.focus.outputs
+        if not chosen or not isinstance(declared, dict) or set(chosen) - set(declared) or isinstance(expected, Mapping):
+            return expected
+        values = list(trees.leaves(expected).values())
+        return next((dict(zip(x, values, strict=True)) for x in (declared, chosen) if len(x) == len(values)), expected)
 
     @property
     def batch_size(self) -> int:
