@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import workbench as wb
 from workbench.cli.request import request
 from workbench.core import sources
 
-_FILES_READ = ("model", "inputs", "prompts", "weights", "more_inputs", "reference", "calibration")
+_FILES_READ = ("model", "inputs", "prompts", "weights", "more_inputs", "reference", "calibration", "precision")
 
 
 def _start_fork_server() -> None:
@@ -30,11 +31,11 @@ def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str
 
 
 def _exit_code(problems: list[str]) -> int:
+    """Print the problems, which come last and are given nowhere else."""
     from workbench.views.outlines import printable
 
-    sys.stdout.flush()  # so that the failures come last in a log that holds both streams
     for problem in problems:
-        print(printable(f"FAILED: {problem}"), file=sys.stderr)
+        print(printable(f"FAILED: {problem}"))
     return 1 if problems else 0
 
 
@@ -51,7 +52,7 @@ def compare(arguments: argparse.Namespace) -> int:
     _start_fork_server()
     from workbench.reports import diff as diffs
     from workbench.reports.report import SUFFIXES
-    from workbench.views import documents, outlines, tables
+    from workbench.views import documents, outlines
 
     _check_outputs(arguments, "report", SUFFIXES)
     baseline, backends, precisions = None, arguments.backend, arguments.precision
@@ -59,13 +60,13 @@ def compare(arguments: argparse.Namespace) -> int:
         baseline = diffs.as_report(arguments.baseline)
         diffs.check_max_slowdown(arguments.max_slowdown or 0)
         backends = backends or baseline.named_backends or None
-        precisions = precisions or baseline.named_precisions or None
+        precisions = precisions or baseline.named_recipes or None
     elif arguments.max_slowdown is not None:
         raise wb.WorkbenchError("--max-slowdown needs a report to compare with: give --baseline.")
     model, inputs, settings = request(arguments)
     report = wb.compare(model, inputs, backends=backends, precisions=precisions, **settings)
     change = None if baseline is None else wb.diff(baseline, report, **_slowdown(arguments))
-    parts = documents.gate_outlines(change) if change else [tables.summary_outline(report)]
+    parts, problems = documents.log_outlines(report, change)
     print("\n\n".join(map(outlines.as_text, parts)))
     for path in arguments.out:
         if change and Path(path).suffix.lower() in diffs.SUFFIXES:
@@ -74,15 +75,17 @@ def compare(arguments: argparse.Namespace) -> int:
             print(f"{path} was left as it is, since the next run would pass against this one.", file=sys.stderr)
         else:
             report.save(path)
-    return _exit_code(report.problems() + (change.regressions if change else []))
+    return _exit_code(problems)
 
 
 def diff(arguments: argparse.Namespace) -> int:
     """Say what got worse between two saved reports."""
     from workbench.reports.diff import SUFFIXES
+    from workbench.views import documents, outlines
 
     _check_outputs(arguments, "diff", SUFFIXES)
-    print(change := wb.diff(arguments.before, arguments.after, **_slowdown(arguments)))
+    change = wb.diff(arguments.before, arguments.after, **_slowdown(arguments))
+    print(outlines.as_text(documents.without_regressions(change)))
     for path in arguments.out:
         change.save(path)
     return _exit_code(change.regressions)
@@ -92,12 +95,14 @@ def tune(arguments: argparse.Namespace) -> int:
     """Search for the most items a second within a p99 budget."""
     _start_fork_server()
     from workbench.reports.outline import MEASUREMENT_SUFFIXES
+    from workbench.views.outlines import as_text
 
     _check_outputs(arguments, "tuning", MEASUREMENT_SUFFIXES)
     sizes, arguments.batch_size = arguments.batch_sizes or arguments.batch_size, None
     model, inputs, settings = request(arguments)
     search = {"backends": arguments.backend, "precisions": arguments.precision, "p99_ms": arguments.p99_ms}
-    print(tuning := wb.tune(model, inputs, batch_sizes=sizes, **search, **settings))
+    tuning = wb.tune(model, inputs, batch_sizes=sizes, **search, **settings)
+    print(tuning if tuning.best() else as_text(replace(tuning.outline(), advice="")))
     for path in arguments.out:
         tuning.save(path)
     return _exit_code([] if tuning.best() else [tuning.recommendation])

@@ -8,6 +8,7 @@ import torch
 
 from workbench.backends import registry
 from workbench.comparison.choices import backend_list
+from workbench.comparison.compare import compare
 from workbench.comparison.merged_models import MergedModels, in_halves
 from workbench.comparison.results import result_of
 from workbench.comparison.trial import Run, run_trial
@@ -15,8 +16,8 @@ from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import device_name
 from workbench.core.errors import InputError, Unavailable, Unsupported, WorkbenchError
-from workbench.core.precisions import precision_name, precision_of
-from workbench.core.recipe import Recipe
+from workbench.core.precisions import precision_of
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.inputs.arguments import Sample, samples
 from workbench.judging.numeric import Limits
 from workbench.loaders import load
@@ -41,15 +42,18 @@ def compare_suite(
     checks: Sequence[Check],
     *,
     backends: Sequence[str] | str = ("onnxruntime",),
-    precision: str | torch.dtype = "fp32",
+    precision: str | torch.dtype | Recipe = "fp32",
     device: str | torch.device | None = None,
     timeout: float = 600,
 ) -> SuiteReport:
     """Judge each check on each backend. One that cannot be built, or crashes, costs only its own result."""
-    chosen, precision, device = backend_list(backends), precision_name(precision), device_name(device)
+    chosen, recipe, device = backend_list(backends), as_recipe(precision), device_name(device)
     named = {check.name: check for check in checks}
     if len(named) != len(checks) or not checks:
         raise WorkbenchError("A suite needs at least one check, and a different name for each.")
+    if not recipe.is_preset:
+        return _one_by_one(named, [backend.name for backend in chosen], recipe, device, timeout)
+    precision = recipe.precision
     cases = [
         _Case(check.name, model := load(check.model), samples(model, check.inputs, check.more_inputs)[0])
         for check in checks
@@ -78,7 +82,7 @@ def compare_suite(
             case.samples = [sample for sample in case.samples if sample.label not in reference.rejected]
             workloads[case.name] = TensorWorkload(case.samples, numeric=Judge(case.samples, reference, limits))
         for backend in chosen:
-            trial, imports = Trial(backend, Recipe(precision), device), backend.imports(cases[0].model, precision)
+            trial, imports = Trial(backend, recipe, device), backend.imports(cases[0].model, precision)
             obstacles = [(case, registry.obstacle(backend, case.model, precision, device)) for case in cases]
             refused = [(case, Outcome.of(error)) for case, error in obstacles if error]
             possible = [case for case, error in obstacles if not error]
@@ -87,6 +91,23 @@ def compare_suite(
                 result.is_reference = trial.is_reference(case.model)
                 results[case.name, backend.name] = result
     return SuiteReport(named, [backend.name for backend in chosen], precision, device, results)
+
+
+def _one_by_one(
+    checks: dict[str, Check], backends: list[str], recipe: Recipe, device: str, timeout: float
+) -> SuiteReport:
+    """A recipe names one model's layers, or is fitted to one model's inputs, so its checks cannot share a build."""
+    shared: dict[str, Any] = {"backends": backends, "precisions": recipe, "device": device, "timeout": timeout}
+    results = {}
+    with progress.bar():
+        for number, (name, check) in enumerate(checks.items()):
+            limits: dict[str, Any] = {} if recipe.target.reduced else {"tolerance": check.tolerance, "atol": check.atol}
+            with progress.part(name, number, len(checks)):
+                report = compare(
+                    check.model, check.inputs, more_inputs=check.more_inputs, timing=False, **shared, **limits
+                )
+            results |= {(name, result.backend): result for result in report}
+    return SuiteReport(checks, backends, recipe.name, device, results)
 
 
 def _references(cases: list[_Case], device: str) -> list[Reference]:

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.core import files, late, sources
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
-from workbench.core.recipe import as_recipe
+from workbench.core.recipe import Recipe, as_recipe
 from workbench.reports import latency, profile, ranking, report_file, tuning
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
@@ -51,6 +51,12 @@ class Report(Outlined):
     @property
     def named_precisions(self) -> list[str]:
         return self.request.precisions
+
+    @property
+    def named_recipes(self) -> list[Recipe]:
+        """The precisions that were asked for by name, as recipes that build them again."""
+        built = {result.recipe.name: result.recipe for result in self}
+        return [built.get(name) or Recipe(name) for name in self.named_precisions]
 
     @property
     def limits(self) -> dict[str, Any]:

@@ -1,21 +1,22 @@
 """What `tune` found: each setting's verdict, throughput and p99."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import astuple, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from workbench.core import files, late
+from workbench.core.recipe import Recipe
 from workbench.reports.outline import Outline, Outlined, save_measurement
 from workbench.reports.wording import counted, figure, qualified
 
-FORMAT, _VERSION = "inference-workbench tuning", 1
+FORMAT, _VERSION = "inference-workbench tuning", 2
 
 
 @dataclass
 class Setting:
     backend: str
-    precision: str
+    precision: str  # the name of its recipe
     threads: int
     batch_size: int
     status: str = "unchecked"  # copied from its result
@@ -27,6 +28,10 @@ class Setting:
     reason: str = ""  # why it has its status, or why it was dropped
     caveat: str = ""
     hardware: str = ""
+    recipe: Recipe | None = None  # what to pass to `build`; by default, the preset of its precision
+
+    def __post_init__(self) -> None:
+        self.recipe = self.recipe or Recipe.preset(self.precision)
 
     @property
     def name(self) -> str:
@@ -70,7 +75,7 @@ class Tuning(Outlined):
     def to_frame(self) -> Any:
         import pandas as pd
 
-        return pd.DataFrame(map(astuple, self), columns=[x.name for x in fields(Setting)])
+        return pd.DataFrame(map(vars, self), columns=[x.name for x in fields(Setting) if x.name != "recipe"])
 
     def plot(self) -> Any:
         """Draw throughput against p99."""
@@ -127,6 +132,8 @@ def not_tried(device: str, tried: Collection[str], *, decoding: bool) -> str:
 
 
 def read(path: files.PathLike) -> Tuning:
-    _, data = files.read_json(path, FORMAT, _VERSION)
+    version, data = files.read_json(path, FORMAT, _VERSION)
+    if version > 1:  # Version 1 had only presets.
+        data["settings"] = [x | {"recipe": Recipe(**x["recipe"])} for x in data["settings"]]
     data["settings"] = [Setting(**x) for x in data["settings"]]
     return Tuning(**data)

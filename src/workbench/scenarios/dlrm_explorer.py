@@ -54,7 +54,7 @@ class ThroughputExplorer(Explorer):
 
     def _refresh(self) -> None:
         super()._refresh()
-        current = [x for x in self.report or () if x.precision == self.precision.value]
+        current = [x for x in self.report or () if x.recipe == self.precision.recipe]
         curves = [(result, curve) for result, curve in self._curves if any(result is x for x in current)]
         if (drawn := [id(curve) for _, curve in curves]) != self._charted:
             self._charted, table = drawn, pd.DataFrame({_name(result): curve for result, curve in curves})

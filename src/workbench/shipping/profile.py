@@ -71,7 +71,7 @@ def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:
     ]
     if not rows:
         raise Unsupported(f"The profiler saw no operator of {trial.label}.")
-    where = model.name, trial.backend.name, trial.asked, hardware(trial.device), torch.get_num_threads()
+    where = model.name, trial.backend.name, trial.built_with.name, hardware(trial.device), torch.get_num_threads()
     found = Profile(*where, statistics.median(latencies), rows, list(dict.fromkeys(map(str, watched.notes))))
     return _with_overhead(found, plain.ran_as.caveat)
 

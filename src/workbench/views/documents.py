@@ -38,3 +38,24 @@ def gate_outlines(diff: Diff) -> list[Outline]:
     if not diff.regressions:
         return [change, report]
     return [replace(change, failure=""), replace(report, advice="", failure=change.failure)]
+
+
+def log_outlines(report: Report, diff: Diff | None) -> tuple[list[Outline], list[str]]:
+    """Return what a command prints and the problems that it ends with, so that its log gives each reason once."""
+    regressed = {pair.name: " ".join(pair.regressions) for pair in diff.pairs} if diff else {}
+    restated = {f"{x.name} {x.label}: {x.reason}" for x in report if x.reason and x.reason in regressed.get(x.name, "")}
+    problems = [problem for problem in report.problems() if problem not in restated]
+    problems += diff.regressions if diff else []
+    told = " ".join(problems)
+    results = [replace(x, reason="") if x.reason in told else x for x in report]
+    outline = tables.report_outline(replace(report, results=results))
+    if diff and diff.regressions:
+        outline = replace(outline, advice="")
+    elif problems:
+        outline = replace(outline, advice="", remarks=[*outline.remarks, outline.advice])
+    return [without_regressions(diff), outline] if diff else [outline], problems
+
+
+def without_regressions(diff: Diff) -> Outline:
+    outline = diff.outline()
+    return replace(outline, remarks=[x for x in outline.remarks if x not in diff.regressions], failure="")

@@ -1,7 +1,6 @@
 """The Explorer: pick a backend, a precision and a device, and see whether the model is right and how fast."""
 
 import functools
-import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from workbench.comparison.compare import Comparison
 from workbench.comparison.saving import save_engine, write_engine
 from workbench.core import files
 from workbench.core.errors import Unavailable, WorkbenchError
-from workbench.core.precisions import OFFERED, precision_name
+from workbench.core.precisions import OFFERED
 from workbench.core.recipe import Recipe
 from workbench.diagnosis.explain import can_explain
 from workbench.diagnosis.repair import can_repair
@@ -31,7 +30,8 @@ from workbench.reports.result import Result
 from workbench.shipping import bundle
 from workbench.views import panel
 from workbench.views.explorer_view import ExplorerView
-from workbench.views.save_row import SaveRow
+from workbench.views.recipe_picker import RecipePicker
+from workbench.views.save_row import SaveRows
 from workbench.views.session import Key, Session
 from workbench.views.shipping_row import ShippingRow
 from workbench.views.source_picker import SourcePicker
@@ -40,7 +40,7 @@ from workbench.views.source_picker import SourcePicker
 class Explorer(panel.Panel):
     """A widget that takes `compare`'s arguments. `backends` and `precisions` say what Run all runs.
 
-    backend, precision, device: where the pickers start.
+    backend, precision, device: where the pickers start. Recipes are offered beside the presets.
     figure: `result -> Plotly figure`, drawn above the standard figures.
     report: results to show at once, from `compare` with the same model and inputs. Its settings are taken over.
     choose: add boxes in which to name or upload another model, its data and its original.
@@ -53,10 +53,10 @@ class Explorer(panel.Panel):
         inputs: Any = None,
         *,
         backend: str = "onnxruntime",
-        precision: str | torch.dtype | None = None,
+        precision: str | torch.dtype | Recipe | None = None,
         device: str | torch.device | None = None,
         backends: Sequence[str] | None = None,
-        precisions: Sequence[str | torch.dtype] | None = None,
+        precisions: Sequence[str | torch.dtype | Recipe] | None = None,
         figure: Callable[[Result], go.Figure] | None = None,
         report: Report | None = None,
         choose: bool = False,
@@ -70,7 +70,8 @@ class Explorer(panel.Panel):
             self._guarded(lambda: session.adopt(report))
         device = device_for(session.model, device or (report and report.device) or None)
         self.backend = panel.picker("Backend", list(registry.BACKENDS), registry.find(backend).name.lower())
-        self.precision = panel.picker("Precision", OFFERED, precision_name(precision or session.model.first_precision))
+        recipes = [*self._all[1], *(x.recipe for x in session.reports.get(device, ()) if not x.is_repair)]
+        self.precision = RecipePicker(OFFERED, precision or session.model.first_precision, recipes)
         self.device = panel.picker("Device", list(dict.fromkeys(["cpu", "cuda", device])), device, "150px")
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.run_all_button = panel.button(
@@ -79,11 +80,7 @@ class Explorer(panel.Panel):
         self.explain_button = panel.button("Explain", self.explain, tooltip="Find the layer at fault, and the cause")
         self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in a wider format")
         self.time_limit = widgets.FloatText(time_limit, description="Time limit, s", layout={"width": "170px"})
-        self._saves = [
-            SaveRow("report", self._save_report, self._start),
-            SaveRow("engine", self._save_engine, self._start),
-            SaveRow("bundle", lambda folder: f"Saved the bundle in {self.save_bundle(folder)}", self._start),
-        ]
+        self._saves = SaveRows.of(self.save, self._save_engine, self.save_bundle, self._start)
         self.shipping = ShippingRow(self.tune, self.profile, self.diff)
         self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
         self._loaded, self._view = self.sources.state, ExplorerView(figure)
@@ -111,11 +108,11 @@ class Explorer(panel.Panel):
     @property
     def result(self) -> Result | None:
         """The result for the pickers' choice, if it has been run."""
-        return next((x for x in self.report or () if (x.backend.lower(), x.variant) == self._key[:2]), None)
+        return self._session.result(self._key)
 
     @property
     def _key(self) -> Key:
-        return self.backend.value, self.precision.value, self.device.value
+        return self.backend.value, self.precision.recipe, self.device.value
 
     def load(self) -> None:
         """Load the model and data that the boxes name."""
@@ -171,21 +168,13 @@ class Explorer(panel.Panel):
         return self._with_engine(bundle.save, folder)
 
     def _with_engine(self, action: Callable[..., Any], path: files.PathLike) -> Any:
-        result, session = self._engine_result(), self._session
+        result, session = self._session.engine_result(self._key), self._session
         return self._if_current(lambda: result and action(session.comparison(self.device.value), result, path))
 
-    def _save_report(self, path: Path) -> str:
-        return f"Saved {self.save(path)}"
-
     def _save_engine(self, path: Path) -> str:
-        result, warning = self._engine_result(), self._with_engine(write_engine, path)
+        result, warning = self._session.engine_result(self._key), self._with_engine(write_engine, path)
         saved = f"Saved {result and result.name}, which {result and result.label}, as {path}"
         return f"{saved}. {warning}" if warning else saved
-
-    def _engine_result(self) -> Result | None:
-        repaired = (x for x in self.report or () if x.repaired_layers and x.status == "agrees")
-        result = next((x for x in repaired if (x.backend.lower(), x.precision) == self._key[:2]), self.result)
-        return result if result and result.ran_as else None
 
     def _if_current(self, action: Callable[..., Any], *arguments: Any) -> Any:
         self._drop_stale()
@@ -226,7 +215,7 @@ class Explorer(panel.Panel):
         key = self._key
         comparison = self._session.comparison(key[2])
         self._redraw()
-        for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [Recipe(key[1])])):
+        for result in self._session.check(comparison, *chosen or ([registry.find(key[0])], [key[1]])):
             self._measure(comparison, result)
             self._redraw()
 
@@ -253,8 +242,8 @@ class Explorer(panel.Panel):
                 self._guarded(self._drop_stale)
             self._redraw()
 
-    def _obstacle(self, *key: str) -> WorkbenchError | None:
-        backend, precision, device = key
+    def _obstacle(self, backend: str, recipe_name: str, device: str) -> WorkbenchError | None:
+        precision = self.precision.recipes[recipe_name].precision
         error = registry.obstacle(registry.find(backend), self._session.model, precision, device, self._session.decodes)
         return None if self._session.settings.get("executor") and isinstance(error, Unavailable) else error
 
@@ -265,31 +254,19 @@ class Explorer(panel.Panel):
         finally:
             self._relabelling = False
         model, settings, result, idle = self._session.model, self._session.settings, self.result, self._idle.is_set()
-        obstacle = self._obstacle(*self._key)
+        obstacle = self._obstacle(self.backend.value, self.precision.value, self.device.value)
         external = any(settings.get(name) is not None for name in ("reference", "expected"))
         tried = None if obstacle else result
         panel.offer(self.explain_button, tried and can_explain(model, tried, has_reference=external))
         for control in (self.repair_button, self.time_limit):
             panel.offer(control, tried and can_repair(model, tried))
-        self._offer_saves()
+        self._saves.offer(model, self.report, self._session.engine_result(self._key))
         buttons = self.run_all_button, self.explain_button, self.repair_button, self.sources.load_button
         for button in (*buttons, *self.shipping.buttons, *(row.button for row in self._saves)):
             button.disabled = not idle
         self.run_button.disabled = bool(obstacle) or not idle
         self._view.draw(self._session, self._key, result, obstacle, idle=idle)
         self.shipping.draw(self._session, self._key)
-
-    def _offer_saves(self) -> None:
-        model, result = self._session.model, self._engine_result()
-        stem = re.sub(r"\W+", "_", Path(model.name.partition(":")[0]).stem).strip("_") or "model"
-        suffix = result and registry.find(result.backend).suffix(model)
-        panel.offer(self._saves[0], self.report)
-        panel.offer(self._saves[1], suffix)
-        panel.offer(self._saves[2], suffix and result and result.status == "agrees")
-        self._saves[2].suggest(f"{stem}_bundle")
-        self._saves[0].suggest(f"{stem}_report.html")
-        if result and suffix:
-            self._saves[1].suggest(f"{stem}_{result.name.replace(' ', '_')}{suffix}")
 
     def _summary(self) -> str:
         return self._view.summary(self._session, self._key[2])

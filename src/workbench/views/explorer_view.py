@@ -30,7 +30,7 @@ class ExplorerView:
         self, session: Session, key: Key, result: Result | None, obstacle: WorkbenchError | None, *, idle: bool
     ) -> None:
         report, why, fix = session.reports.get(key[2]), session.explanations.get(key), session.repairs.get(key)
-        self.answer.value, choice = _answer(session, report), "{} at {} on {}".format(*key)
+        self.answer.value, choice = _answer(session, report), f"{key[0]} at {key[1].name} on {key[2]}"
         table = (
             tables.results_html(report.results, notes=report.notes, chosen=[result] if result else []) if report else ""
         )

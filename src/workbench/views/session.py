@@ -31,7 +31,7 @@ from workbench.shipping.profile import profile
 from workbench.shipping.tuning import tune
 from workbench.workloads.settings import Settings
 
-Key = tuple[str, str, str]  # backend, precision, device
+Key = tuple[str, Recipe, str]  # backend, recipe, device
 # A saved report holds these settings whole.
 _PLAIN = ("tolerance", "atol", "min_sqnr_db", "max_drop", "max_kl", "options", "outputs")
 _DECIDING = (*_PLAIN, "more_inputs", "calibration", "reference", "expected", "accept", "task", "reference_precision")
@@ -66,6 +66,22 @@ class Session:
     @property
     def has_results(self) -> bool:
         return bool(self.reports or self.tunings or self.profiles)
+
+    def result(self, key: Key) -> Result | None:
+        return next((x for x in self._on_backend(key) if x.variant == key[1].name), None)
+
+    def engine_result(self, key: Key) -> Result | None:
+        """Return the result whose engine is saved for this choice. A repair that agrees takes the choice's place."""
+        repaired = [x for x in self._on_backend(key) if x.repaired_layers and x.status == "agrees"]
+        if key[1].is_preset:  # The repair may have come with a report.
+            repaired = [x for x in repaired if x.precision == key[1].precision]
+        else:
+            repaired = [x for x in repaired if key in self.repairs and x is self.repairs[key].result]
+        result = repaired[0] if repaired else self.result(key)
+        return result if result and result.ran_as else None
+
+    def _on_backend(self, key: Key) -> list[Result]:
+        return [x for x in self.reports.get(key[2], ()) if x.backend.lower() == key[0]]
 
     def adopt(self, report: Report) -> None:
         """Start from a report of this very model and data, with the settings that it was given."""
@@ -131,7 +147,7 @@ class Session:
             self.reports[device] = comparison.report([*earlier, result])
             if earlier and self._content[0] is None:
                 self.reports[device].notes.append(_UNSEEN)
-            self.explanations.pop((result.backend.lower(), result.precision, device), None)
+            self.explanations.pop((result.backend.lower(), result.recipe, device), None)
             yield result
         comparison.retime_leaders(self.reports[device])
         self.reports[device] = replace(self.reports[device])

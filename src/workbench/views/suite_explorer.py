@@ -12,11 +12,13 @@ from workbench.comparison.suite import compare_suite
 from workbench.core.devices import device_name
 from workbench.core.errors import WorkbenchError
 from workbench.core.fingerprint import fingerprint, known_fingerprint
-from workbench.core.precisions import PRECISIONS, precision_name
+from workbench.core.precisions import PRECISIONS
+from workbench.core.recipe import Recipe
 from workbench.inputs import ir_values
 from workbench.loaders.torchscript import IrModel
 from workbench.reports.suite import Check, SuiteReport
 from workbench.views import panel, style, suite_figures
+from workbench.views.recipe_picker import RecipePicker
 
 _OWN = "your IR"
 _WORST_FIRST = ["differs", "failed", "unchecked", "unsupported", "agrees", "unavailable"]
@@ -33,7 +35,7 @@ class SuiteExplorer(panel.Panel):
         checks: Sequence[Check],
         *,
         backends: Sequence[str] = ("onnxruntime",),
-        precision: str | torch.dtype = "fp32",
+        precision: str | torch.dtype | Recipe = "fp32",
         device: str | torch.device | None = None,
         report: SuiteReport | None = None,
     ) -> None:
@@ -47,7 +49,7 @@ class SuiteExplorer(panel.Panel):
             name: widgets.Checkbox(name in chosen, description=name, indent=False, layout={"width": "110px"})
             for name in registry.BACKENDS
         }
-        self.precision = panel.picker("Precision", PRECISIONS, precision_name(precision))
+        self.precision = RecipePicker(PRECISIONS, precision, [x.recipe for x in report or ()])
         box = {"rows": 5, "layout": {"flex": "1 1 300px"}}
         self.ir = widgets.Textarea(_EXAMPLE, **box)
         self.values = widgets.Textarea(placeholder="Check IR draws the inputs' values here, for you to edit.", **box)
@@ -125,7 +127,7 @@ class SuiteExplorer(panel.Panel):
         edited = [check.name for check, old, new in zip(self._checks, before, self._content, strict=True) if old != new]
         self._drop(edited.__contains__)
         self._redraw()
-        new = compare_suite(checks, backends=self._ticked(), precision=self.precision.value, device=self._device)
+        new = compare_suite(checks, backends=self._ticked(), precision=self.precision.recipe, device=self._device)
         if old := self._reports.get(new.precision):
             columns = list(dict.fromkeys(old.backends + new.backends))
             rows = new.checks | {name: check for name, check in old.checks.items() if name not in new.checks}

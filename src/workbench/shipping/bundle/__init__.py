@@ -65,6 +65,7 @@ def save(comparison: Comparison, result: Result, folder: files.PathLike) -> Path
         settings |= {"backend": result.backend, "precision": result.variant}
         settings |= {"verdict": shareable(repr(result), "reason"), "verified_on": result.hardware}
         settings |= contents.settings | {"runtime": contents.serving.settings} | _preprocessing(comparison, draft)
+        result.recipe.save(draft / "recipe.json")
         requirements = _requirements(["numpy", *contents.serving.packages])
         seal(draft, settings, {"check.py": script.source(contents), "requirements.txt": requirements})
         names = [file.name for file in draft.iterdir()]

@@ -51,7 +51,7 @@ class TuningSearch:
         usual = sorted({most, *(2**power for power in range(most.bit_length()) if first.device == "cpu")})
         self._entries = [
             _Entry(
-                Setting(x.backend.name, x.built_with.name, count, size),
+                Setting(x.backend.name, x.built_with.name, count, size, recipe=x.built_with),
                 replace(x, threads=count, briefly=True),
                 comparison,
             )
