@@ -4,6 +4,7 @@ import subprocess
 import sys
 import sysconfig
 
+import numpy as np
 import pytest
 from models import ROOT, onnx_chain
 
@@ -42,6 +43,40 @@ def test_exit_codes(arguments, code, capsys):
     assert main(["compare", "--no-timing", *arguments]) == code
     printed = capsys.readouterr()
     assert code != 2 or (printed.out == "" and printed.err.count("\n") == 1)
+
+
+def test_a_failure_gives_its_reason_once(capsys):
+    check = ["--reference", "intact.onnx", "--no-timing", *FP32]
+    assert main(["compare", "intact.onnx", *check, "--out", "good.json"]) == 0
+    for command in (
+        ["compare", "changed.onnx", *check, "--out", "bad.json"],
+        ["compare", "changed.onnx", *check, "--baseline", "good.json"],
+        ["diff", "good.json", "bad.json"],
+    ):
+        capsys.readouterr()
+        assert main(command) == 1
+        printed, reason = "".join(capsys.readouterr()), wb.load_report("bad.json").results[0].reason
+        assert printed.count(reason) == printed.count("FAILED") == 1 and reason in printed.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_recipes_file_is_a_precision_for_every_command(tmp_path, capsys):
+    (tmp_path / "net.py").write_text("from models import mlp\nnet = mlp()\n")
+    recipe = wb.Recipe("bf16", {"2": "fp32"})
+    model = ["net.py:net", "--inputs", "x.npy", "--device", "cpu"]
+    np.save("x.npy", np.random.default_rng(0).standard_normal((4, 16), np.float32))
+    chosen = [*model, "--backend", "eager", "--precision", str(recipe.save("recipe.json"))]
+    for command in (
+        ["compare", *chosen, "--no-timing", "--out", "run.json"],
+        ["compare", *model, "--no-timing", "--baseline", "run.json"],
+        ["explain", *chosen],
+        ["profile", *chosen],
+        ["bundle", *chosen, "--out", "bundle"],
+        ["tune", *chosen, "--threads", "1", "--batch-sizes", "4", "--out", "tuning.json"],
+    ):
+        assert main(command) == 0 and recipe.name in capsys.readouterr().out, command
+    assert wb.load_report("tuning.json").best().recipe == wb.load_recipe("bundle/recipe.json") == recipe
+    assert main(["compare", *chosen, "--out", "recipe.json"]) == 2 and wb.load_recipe("recipe.json") == recipe
 
 
 def test_explain(capsys):

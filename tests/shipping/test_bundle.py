@@ -124,6 +124,7 @@ def test_nested_inputs_several_calls_and_a_torchscript_file_as_it_is(tmp_path):
     assert sorted(x.name for x in tmp_path.iterdir()) == [
         "check.py",
         "model.pt",
+        "recipe.json",
         "requirements.txt",
         "settings.json",
         "tests.npz",

@@ -60,6 +60,25 @@ def test_pickers_say_why_a_choice_is_not_available():
     assert (explorer.backend.value, explorer.precision.value) == ("tensorrt", "fp32")
 
 
+@pytest.mark.slow
+def test_a_recipe_is_picked_run_explained_and_bundled_apart_from_its_preset(tmp_path):
+    model, x, _, _ = case("fp16_norm_overflow")
+    [norm] = [name for name, layer in model.named_modules() if "norm" in type(layer).__name__.lower()]
+    safe, unsafe = wb.Recipe("fp16", {norm: "fp32"}), wb.Recipe("fp16", {norm: "fp16"})
+    shared = {"backends": ["eager"], "device": "cpu", "timing": False}
+    report = wb.compare(model, x, precisions=["fp16", safe], **shared)
+    explorer = wb.Explorer(model, x, backend="eager", precision=unsafe, report=report, **shared)
+    assert finished(explorer, explorer.run).result.recipe == unsafe
+    assert "Culprit" in shown(finished(explorer, explorer.explain))
+    assert "stays in fp32" in shown(finished(explorer, explorer.repair))
+    assert wb.load_recipe(explorer.save_bundle(tmp_path / "repaired") / "recipe.json").keeps_in_fp32(norm)
+    explorer.precision.value = safe.name
+    assert explorer.result.status == "agrees" and "Culprit" not in shown(explorer)
+    assert wb.load_recipe(explorer.save_bundle(tmp_path / "safe") / "recipe.json") == safe
+    assert safe.name in explorer.save(tmp_path / "run.xml").read_text()
+    assert safe.name in explorer.save(tmp_path / "run.html").read_text()
+
+
 def test_an_error_is_shown_in_the_widget_as_text():
     def model(x):
         raise ValueError("<b>no</b>")

@@ -75,3 +75,12 @@ def test_bad_ir_gets_its_line(text, line, words):
     with pytest.raises(wb.WorkbenchError, match=f"^Bad IR at line {line}:") as caught:
         wb.load(text)
     assert words in str(caught.value)
+
+
+def test_a_suite_takes_a_recipe():
+    recipe, net = wb.Recipe("fp16", {"0": "fp32"}), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    explorer = wb.SuiteExplorer([wb.Check("net", net.eval(), torch.ones(2, 4))], backends="eager", precision=recipe)
+    explorer.run()
+    assert explorer.wait(200) and explorer.message.value == ""
+    result = explorer.report["net", "eager"]
+    assert (result.status, result.recipe, explorer.report.precision) == ("agrees", recipe, recipe.name)

@@ -25,13 +25,17 @@ def _parser() -> argparse.ArgumentParser:
         return made
 
     model = model_arguments()
+    precision = "a name, or a recipe's .json file"
     several, one, gate = (argparse.ArgumentParser(add_help=False) for _ in range(3))
     several.add_argument("--backend", metavar="B", action="append", help="repeatable (default: the quick ones)")
     several.add_argument(
-        "--precision", metavar="P", action="append", help="a name or a recipe's .json; repeatable (default: those that suit the device)"
+        "--precision",
+        metavar="P",
+        action="append",
+        help=f"{precision}; repeatable (default: those that suit the device)",
     )
     one.add_argument("--backend", metavar="B", default="onnxruntime", help="(default: onnxruntime)")
-    one.add_argument("--precision", metavar="P", help="a name or a recipe's .json (default: fp32, or as_is for a quantised file)")
+    one.add_argument("--precision", metavar="P", help=f"{precision} (default: fp32, or as_is for a quantised file)")
     for part in (threaded := argparse.ArgumentParser(add_help=False), one):
         part.add_argument("--threads", metavar="N", type=int, help="on the CPU (default: as many as torch takes)")
     gate.add_argument("--max-slowdown", metavar="S", type=float, help="0.1, the default, allows 10%% more time")

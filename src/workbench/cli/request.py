@@ -34,7 +34,9 @@ def model_arguments() -> argparse.ArgumentParser:
         "--more-inputs", metavar="FILE", action="append", default=[], help="a further call to check; repeatable"
     )
     model.add_argument("--reference", metavar="MODEL", help="another model to judge against")
-    model.add_argument("--calibration", metavar="FILE", help="a saved calibration or data, for int8_calib and fitted recipes")
+    model.add_argument(
+        "--calibration", metavar="FILE", help="a saved calibration or data, for int8_calib and fitted recipes"
+    )
     model.add_argument("--device", metavar="D", help="cpu or cuda (default: cuda if there is one)")
     model.add_argument(
         "--tolerance", metavar="T", type=float, help="the largest error allowed, over the output's scale"

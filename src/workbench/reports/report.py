@@ -205,7 +205,8 @@ class Report(Outlined):
             for result in self
         ]
         table = pd.DataFrame(rows, columns=[*_COLUMNS, *ran, "notes", "kept_in_fp32", "raised_to_8_bits", *later])
-        return table.join(pd.DataFrame(metrics), rsuffix="_metric")
+        clashing = {name: f"{name}_metric" for name in table.columns}
+        return table.join(pd.DataFrame(metrics).rename(columns=clashing))
 
     def outline(self) -> Outline:
         return late.report_outline(self)
