@@ -1,4 +1,4 @@
-"""Tokens a second, and a large model's check: python benchmarks/decoding.py [cpu|1b|1b_int4|8b|8b_int4|check]"""
+"""Tokens a second, and large models' builds: python benchmarks/decoding.py [cpu|1b|1b_int4|8b|8b_int4|check|gptq]"""
 
 import copy
 import functools
@@ -128,6 +128,19 @@ def check() -> None:
     line("host memory, with the user's copy / the weights", peak + weights, weights, "MB", "at most 2.5x")
 
 
+def gptq() -> None:
+    """The whole build is timed. Its tokens are new on every run, so no earlier fit is in the cache."""
+    model, generator = llama("1B"), torch.Generator().manual_seed(time.time_ns())
+    tokens = torch.randint(model.config.vocab_size, (32, 1000), generator=generator)
+    prompts, recipe = wb.inputs.prompts([PROMPT], model), wb.Recipe("int4_weights", method="gptq")
+    torch.cuda.reset_peak_memory_stats()
+    begin = time.perf_counter()
+    engine = wb.build(model, prompts, "eager", recipe, device=model.device, calibration=tokens)
+    seconds, peak = time.perf_counter() - begin, torch.cuda.max_memory_allocated() / 1e9
+    print(f"GPTQ on the 1B shape with 32,000 tokens: {seconds:.0f} s  (target 180 s), {peak:.1f} GB on the GPU")
+    print(f"its weights are {engine.ran_as.weights}")
+
+
 if __name__ == "__main__":
     start("cuda" if torch.cuda.is_available() else "cpu")
     run(
@@ -138,5 +151,6 @@ if __name__ == "__main__":
             "8b": lambda: gpu("8B", "bf16", "5.5x"),
             "8b_int4": lambda: gpu("8B", "int4_weights", "10x"),
             "check": check,
+            "gptq": gptq,
         }
     )

@@ -26,7 +26,7 @@ def test_any_model_with_linear_layers_takes_4_bits_where_a_group_fits(backend, t
 @pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
 def test_the_share_counts_weights_and_not_layers(backend):
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8)).eval()
-    result = one(model, torch.randn(2, 8, 6, 6), backend, "int8_weights")
+    result = one(model, torch.randn(2, 8, 6, 6), backend, wb.Recipe("int8_weights", {"0": "fp32"}))
     assert result.ran_as.quantised_share == pytest.approx(0.1) and result.label == "agrees (only 10% in int8)"
 
 

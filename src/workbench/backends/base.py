@@ -17,7 +17,7 @@ from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core.devices import require_device
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.file_formats import FileFormat
-from workbench.core.precisions import PRECISIONS, precision_of
+from workbench.core.precisions import AUTOCAST, PRECISIONS, precision_of
 from workbench.core.torch_compat import DISPATCH_IMPORTS
 from workbench.inputs.arguments import Sample
 from workbench.loaders import load
@@ -137,17 +137,20 @@ class Backend:
 
 
 class TorchBackend(Backend):
-    """A backend whose int8 comes from torchao."""
+    """A backend that runs a torch module. Its int8 activations and fp8 come from torchao."""
 
-    precisions: tuple[str, ...] = (*Backend.precisions, *WEIGHTS_ONLY, "fp8", "as_is")
+    precisions: tuple[str, ...] = (*Backend.precisions, *AUTOCAST, *WEIGHTS_ONLY, "fp8", "as_is")
     mixed = (*Backend.mixed, *WEIGHTS_ONLY, "fp8")
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
-        if precision_of(precision).quantised:
+        target = precision_of(precision)
+        if target.activations:
             require("torchao")
-            if not model.is_python:
-                raise Unsupported(f"torchao quantises the nn.Linear layers of a Python model, not {model.description}")
+        if target.quantised and not model.is_python:
+            raise Unsupported(f"{self.name} quantises the layers of a Python model, not {model.description}")
+        if target.autocast and not model.is_python:
+            raise Unsupported(f"autocast is for a Python model, and {model.description} has its types built in")
 
 
 def require(module: str) -> None:

@@ -1,7 +1,7 @@
 """The precisions. Other code asks what a precision is like, and never tests its name."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.errors import unknown
@@ -25,6 +25,7 @@ class Precision:
     max_kl: float = 1e-5  # a language model's mean divergence from its reference, in nats
     by_layer: bool = False  # each linear layer's weights are packed for a kernel of their own
     wider: str | None = None  # the format that a repair raises weights to, if it is not fp32
+    autocast: bool = False  # the weights stay in fp32, and torch.autocast chooses the operators that run in 16 bits
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -66,7 +67,7 @@ class Precision:
     @property
     def reduced(self) -> bool:
         """Say whether this precision has fewer digits than fp32."""
-        return self.repairable or self.tf32
+        return self.repairable or self.tf32 or self.autocast
 
     @property
     def converts(self) -> bool:
@@ -78,14 +79,21 @@ def _quantised(name: str, weights: str, rounding: float, min_sqnr_db: float, **m
     return Precision(name, weights, "float32", None, 0.7, rounding, min_sqnr_db, weights, max_kl=0.05, **more)
 
 
+def _autocast(half: Precision) -> Precision:
+    return replace(half, name=f"autocast_{half.name}", float_type="float32", autocast=True)
+
+
 FP32 = Precision("fp32", "fp32", "float32", 1e-4, 0.01, 2**-22)
+FP16 = Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10, max_kl=0.001)
 BF16 = Precision("bf16", "bf16", "bfloat16", 5e-2, 0.5, 2**-8, max_kl=0.01)
 INT8_WEIGHTS = _quantised("int8_weights", "int8", 2**-8, 25.0, by_layer=True)
 _CHOICES = (
     FP32,
     Precision("tf32", "tf32", "float32", 1e-2, 0.1, 2**-10, max_kl=0.001),
-    Precision("fp16", "fp16", "float16", 1e-2, 0.1, 2**-10, max_kl=0.001),
+    FP16,
     BF16,
+    _autocast(FP16),
+    _autocast(BF16),
     _quantised("int8", "int8", 2**-8, 25.0, activations="int8"),
     _quantised("int8_calib", "int8", 2**-8, 25.0, activations="int8", calibrated=True),
     INT8_WEIGHTS,
@@ -98,6 +106,7 @@ FP64 = Precision("fp64", "fp64", "float64", 1e-4, 0.01, 2**-22)  # only to measu
 PRECISIONS = tuple(x.name for x in _CHOICES)  # those that a model can be converted to
 OFFERED = (*PRECISIONS, AS_IS.name)
 REPAIRABLE = tuple(x.name for x in _CHOICES if x.repairable)
+AUTOCAST = tuple(x.name for x in _CHOICES if x.autocast)
 _BY_NAME = {x.name: x for x in (*_CHOICES, AS_IS, FP64)}
 _ALIASES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 

@@ -34,10 +34,11 @@ def grid(matrix: torch.Tensor, to: Format) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the scale and the zero point of each group, as floats. Zero itself is always on the grid."""
     groups, levels = matrix.float().unflatten(1, (-1, to.group or matrix.shape[1])), 2**to.bits - 1
     low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    # The divisors are tensors. CUDA multiplies by a plain number's reciprocal, which breaks ties unlike a CPU.
     if not to.group:
-        scales = _with_few_bits(torch.maximum(-low, high) / (levels // 2), to.bits, up=True)
+        scales = _with_few_bits(torch.maximum(-low, high) / high.new_tensor(levels // 2), to.bits, up=True)
         return scales, torch.full_like(scales, levels // 2 + 1)
-    scales = _with_few_bits((high - low) / levels, to.bits, up=False)
+    scales = _with_few_bits((high - low) / high.new_tensor(levels), to.bits, up=False)
     return scales, (levels / 2 - (high + low) / (2 * scales)).round().clamp(0, levels)
 
 

@@ -25,10 +25,13 @@ class _SeenAll(BaseException):
 
 
 class TorchSource(WeightSource):
-    """`module` keeps its unrounded weights for as long as this is used. `call` runs it on named inputs."""
+    """`module` keeps its unrounded weights for as long as this is used. `call` runs it on named inputs.
 
-    def __init__(self, module: nn.Module, call: Call) -> None:
-        self._module, self._call = module, call
+    The weights are rounded on `device`, which changes only how long that takes.
+    """
+
+    def __init__(self, module: nn.Module, call: Call, device: str = "cpu") -> None:
+        self._module, self._call, self._device = module, call, device
         parts: list[Any] = list(module.modules())
         heads = [x.get_output_embeddings() for x in parts if hasattr(x, "get_output_embeddings")]
         tied: dict[int, list[tuple[str, nn.Module, str]]] = {}
@@ -45,7 +48,7 @@ class TorchSource(WeightSource):
         self._calls: list[Counter[nn.Module]] = []  # how often each batch calls each layer, once that is known
 
     def matrix(self, layer: WeightLayer) -> torch.Tensor:
-        return as_matrix(*self.owners[layer][0])
+        return as_matrix(*self.owners[layer][0]).to(self._device)
 
     def watch_inputs(
         self, layers: Sequence[WeightLayer], batches: Sequence[Inputs], device: str, report: Report
@@ -88,14 +91,18 @@ class TorchSource(WeightSource):
 def _weights_of(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     """Yield each weight's layer name, module and attribute. A pruned weight is no parameter, and is left out."""
     for path, part in module.named_modules(remove_duplicate=False):
-        attribute = "in_proj_weight" if isinstance(part, nn.MultiheadAttention) else "weight"
+        attribute = weight_attribute(part)
         known = isinstance(part, nn.Linear | _CONVOLUTIONS | nn.Embedding | nn.EmbeddingBag | nn.MultiheadAttention)
         if known or is_transposed(part):
             weight = dict(part.named_parameters(recurse=False)).get(attribute)
             if weight is None or not weight.is_floating_point() or getattr(part, "max_norm", None):
                 continue
-            if weight.numel() and weight.isfinite().all():
+            if weight.numel() and all(end.isfinite() for end in weight.detach().aminmax()):
                 yield path or ROOT, part, attribute
+
+
+def weight_attribute(part: nn.Module) -> str:
+    return "in_proj_weight" if isinstance(part, nn.MultiheadAttention) else "weight"
 
 
 def is_transposed(part: nn.Module) -> bool:

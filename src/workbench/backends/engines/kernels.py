@@ -40,7 +40,7 @@ class Kernels:
         ran = as_asked > 0 if asked.quantised else dtype == asked.arithmetic or self._uses(asked.arithmetic)
         if asked.quantised and as_asked < 0.5:
             caveat = f"only {as_asked:.0%} in {asked.arithmetic}" if as_asked else f"nothing ran in {asked.arithmetic}"
-        elif asked.half and self.fused and light and ran:
+        elif (asked.half or asked.autocast) and self.fused and light and ran:
             caveat = "fp32 inside fused kernels"
         elif not asked.quantised and dtype != asked.arithmetic and (counts or asked.reduced):
             caveat = f"ran in {dtype}" if counts else f"nothing ran in {precision}"

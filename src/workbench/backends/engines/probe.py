@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from workbench.backends.engines.kernels import Kernels
 from workbench.backends.engines.weights import count_weights
 from workbench.backends.torch_conversion.torch_module import prepare
-from workbench.backends.torch_conversion.torch_weights import PackedLinear
+from workbench.backends.torch_conversion.torch_weights import Fp8Linear
 from workbench.core import trees
 from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.signature import Inputs
@@ -18,7 +18,8 @@ from workbench.core.torch_compat import TorchDispatchMode, pytree, writes_to
 from workbench.recipes.plan import Plan
 
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "matmul", "_int_mm")
-_HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer")
+_INT4_PRODUCT = "_weight_int4pack_mm"
+_HEAVY_FAMILIES = ("convolution", "attention", "rnn", "transformer", _INT4_PRODUCT)
 # Most CPUs take 50 times as long over these in half precision. Only the types matter to a probe, not the rounding.
 _SLOW_IN_HALF = [getattr(torch.ops.aten, name).default for name in ("convolution", "mm", "addmm", "bmm")]
 _COPIES = ("_to_copy", "clone", "copy_", "cat", "index", "embedding", "_unsafe_view", "scalar_tensor")
@@ -36,6 +37,8 @@ class _Watch(TorchDispatchMode):
         name = operator.__name__.partition(".")[0]
         operands = [x.dtype for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
         floats = [FLOAT_FORMATS[dtype] for dtype in operands if dtype in FLOAT_FORMATS]
+        # Packed weights are stored in bytes, or go to a kernel of their own.
+        self.kernels.packed_layers_ran |= _INT4_PRODUCT in name or torch.int8 in operands or torch.uint8 in operands
         # Rotary position embeddings make their angles with an outer product, in fp32 at every precision.
         is_outer = name in ("bmm", "matmul") and args[0].shape[-1] == 1
         if getattr(operator, "namespace", "") == "quantized" and name.startswith(("linear", "conv", "matmul")):
@@ -56,7 +59,7 @@ def watch(run: Callable[[], Any]) -> tuple[Any, Kernels]:
     mode.kernels.packed_layers_ran = False
 
     def on_call(layer: torch.nn.Module, _: Any) -> None:
-        mode.kernels.packed_layers_ran |= isinstance(layer, PackedLinear)
+        mode.kernels.packed_layers_ran |= isinstance(layer, Fp8Linear)
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]), register_module_forward_pre_hook(on_call), mode:
         return run(), mode.kernels

@@ -46,7 +46,7 @@ def with_torch(plan: Plan, threads: int, opening: str, imports: str = "", contex
     """`opening` is an expression for the model at `path`. NumPy has no bf16, so such tensors travel as fp32."""
     runs_at = precision_of(plan.runs_at)
     packages = ["torch"]
-    if runs_at.quantised:
+    if runs_at.activations or (runs_at.quantised and plan.model.is_engine):  # A file may hold torchao's tensors.
         packages.append("torchao")
         imports += "\nimport torchao.quantization  # its tensors and operators\n"
     settings = {"device": plan.device, "threads": threads, "tf32": runs_at.tf32, "bf16": plan.dtype == BF16.dtype}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.backends.torch_conversion.packed_weights import PackedWeight
+
 
 def module_bytes(module: Any) -> int:
     held = [*module.parameters(), *module.buffers()]
@@ -19,10 +21,16 @@ def _bytes(tensor: Any) -> int:
 
 
 def count_weights(module: nn.Module) -> dict[str, int]:
-    """Count the weights of all matrices and kernels but embedding tables, by format; "" is any float."""
-    counts = Counter[str]()
-    for part in (x for x in module.modules() if not isinstance(x, nn.Embedding | nn.EmbeddingBag)):
-        for weight in (x for x in part.parameters(recurse=False) if x.ndim > 1):
-            packed = type(weight) not in (torch.Tensor, nn.Parameter)
-            counts[getattr(part, "weight_format", "") if packed else ""] += weight.numel()
+    """Count the weights of all matrices and kernels by format; "" is any float. A tied weight counts once.
+
+    Embedding tables count only in a model with packed weights, since no other precision is meant for them.
+    """
+    counts, others = Counter[str](), {}
+    for packed in (x for x in module.modules() if isinstance(x, PackedWeight)):
+        counts[packed.weight_format] += packed.rows * packed.columns
+    for part in (x for x in module.modules() if counts or not isinstance(x, nn.Embedding | nn.EmbeddingBag)):
+        others |= {id(weight): (part, weight) for weight in part.parameters(recurse=False) if weight.ndim > 1}
+    for part, weight in others.values():
+        is_torchaos = type(weight) not in (torch.Tensor, nn.Parameter)
+        counts[getattr(part, "weight_format", "") if is_torchaos else ""] += weight.numel()
     return dict(counts)

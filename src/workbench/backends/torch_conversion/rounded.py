@@ -16,7 +16,7 @@ def rounded_weights(plan: Plan) -> RoundedWeights:
     """
     plan = plan.whole
     is_fitted = plan.recipe.method == GPTQ
-    source = TorchSource(unrounded_module(plan, will_run=is_fitted), plan.model.call)
+    source = TorchSource(unrounded_module(plan, will_run=is_fitted), plan.model.call, plan.device)
     plan.recipe.require_layers((name for layer in source.layers for name in layer.names), plan.model.name)
     return RoundedWeights(source, plan.recipe, plan.identity, batches_for(plan) if is_fitted else ())
 

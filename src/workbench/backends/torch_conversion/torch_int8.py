@@ -27,11 +27,15 @@ class _Int8Linear(nn.Linear):
         return nn.functional.linear(rows, self.quantised, self.bias).reshape(shape)
 
 
-def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
-    # Attention and the encoder layer's fast path read their weights directly, so quantised ones would go unused.
+def read_directly(module: nn.Module) -> set[nn.Module]:
+    """Return the layers whose weights attention and the encoder layer's fast path read, without calling them."""
     direct = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-    inside = {id(part) for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
-    linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and id(x) not in inside}
+    return {part for parent in module.modules() if isinstance(parent, direct) for part in parent.modules()}
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    uncalled = read_directly(module)
+    linear = {path: x for path, x in module.named_modules() if type(x) is nn.Linear and x not in uncalled}
     # Pruning remakes the weight on each call, and torchao cannot scale rows of one element.
     return {path: x for path, x in linear.items() if isinstance(x.weight, nn.Parameter) and x.in_features > 1}
 

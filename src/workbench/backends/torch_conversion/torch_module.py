@@ -1,14 +1,16 @@
 """A fresh torch module at a plan's precision, on its device."""
 
+import functools
 import itertools
 from typing import Any
 
 import torch
 from torch import nn
 
-from workbench.backends.torch_conversion import torch_int8, torch_weights
+from workbench.backends.torch_conversion import packed_layers, torch_int8, torch_weights
 from workbench.backends.torch_conversion.transformers_layers import fit_to_a_fixed_cache
 from workbench.core import trees
+from workbench.core.precisions import precision_of
 from workbench.core.recipe import FP32_WITH_OUTPUTS, ROOT, Recipe
 from workbench.core.torch_compat import map_weights
 from workbench.recipes.plan import Plan
@@ -20,7 +22,7 @@ def prepare(plan: Plan) -> nn.Module:
         fit_to_a_fixed_cache(module)
     if not plan.target.converts:
         return module  # a saved engine keeps the precision that it was saved at
-    if plan.recipe.layers and plan.model.is_python and not plan.target.by_layer:
+    if plan.recipe.layers and plan.model.is_python and not plan.target.weights_only:
         names = [plan.original_name(path) for path, _ in module.named_modules(remove_duplicate=False) if path]
         plan.whole.recipe.require_layers([ROOT, *names], plan.model.name)
     if plan.target.half and plan.recipe.layers:
@@ -29,11 +31,28 @@ def prepare(plan: Plan) -> nn.Module:
         cast(module, plan.dtype)
     for parameter in module.parameters():
         parameter.requires_grad_(False)
-    if plan.target.by_layer:
+    if plan.target.weights_only:
+        packed_layers.quantise(module, plan)
+    elif plan.target.by_layer:
         torch_weights.quantise(module, plan)
     elif plan.target.quantised:
         torch_int8.quantise(module, plan)
+    elif plan.target.autocast:
+        dtype = precision_of(plan.target.arithmetic).dtype
+        module.__class__ = _under_autocast(type(module), plan.device.partition(":")[0], dtype)  # type: ignore[arg-type]
     return module
+
+
+@functools.cache
+def _under_autocast(kind: Any, device_type: str, dtype: torch.dtype) -> type:
+    """Return a subclass that enters autocast itself, so that an export records it and a saved file keeps it."""
+
+    @functools.wraps(kind.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, dtype):
+            return kind.forward(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
 
 
 def cast(module: Any, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""8-bit, 4-bit and fp8 weights for torch backends, with torchao."""
+"""fp8 weights and activations for torch backends, with torchao."""
 
 import inspect
 from typing import Any
@@ -9,30 +9,27 @@ from torch import nn
 from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core.recipe import ROOT
 from workbench.recipes.plan import Plan
+from workbench.recipes.torch_source import is_transposed
 from workbench.recipes.weight_formats import Format, Role, WeightLayer, format_for
 
-_ROWS_AT_ONCE = 16  # the 4-bit kernels take the outputs in blocks
 
-
-class PackedLinear(nn.Linear):
-    """The 4-bit and fp8 kernels compute in bf16, whatever the rest of the model does."""
+class Fp8Linear(nn.Linear):
+    """The kernel takes and returns bf16, whatever the rest of the model does."""
 
     quantised: nn.Parameter
     weight_format: str
-    computes_in: torch.dtype
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
         if isinstance(rows.shape[0], int) and rows.shape[0] == 0:
             return input.new_zeros(shape)
-        output = nn.functional.linear(rows.to(self.computes_in), self.quantised)[:, : self.out_features]
-        output = output.to(input.dtype).reshape(shape)
+        output = nn.functional.linear(rows.bfloat16(), self.quantised).to(input.dtype).reshape(shape)
         return output if self.bias is None else output + self.bias
 
 
 def with_plain_linears(module: nn.Module) -> nn.Module:
     """GPT-2's Conv1D is a linear layer with its weight transposed, which torchao would pass over."""
-    for layer in (x for x in module.modules() if type(x).__name__ == "Conv1D" and hasattr(x, "nf")):
+    for layer in filter(is_transposed, module.modules()):
         conv: Any = layer
         conv.__class__, conv.weight = nn.Linear, nn.Parameter(conv.weight.detach().T.contiguous(), False)
         conv.out_features, conv.in_features = conv.weight.shape
@@ -52,19 +49,19 @@ def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]
 
 
 def quantise(module: nn.Module, plan: Plan) -> None:
-    from torchao.quantization import quantize_
+    from torchao import quantization as ao
 
+    # Without a lower bound on the scale, a row of zeros becomes NaN.
+    config = ao.Float8DynamicActivationFloat8WeightConfig(
+        granularity=ao.PerRow(), activation_value_lb=1e-12, set_inductor_config=False
+    )
     read = _names_beside_weights(module) if getattr(plan.model, "from_transformers", False) else None
-    for path, (layer, chosen) in formats(module, plan).items():
+    for path, (layer, to) in formats(module, plan).items():
         original = layer.weight.detach()
-        weight = original.bfloat16() if chosen.group or plan.target.activations else original
-        if chosen.group:
-            weight = nn.functional.pad(weight, (0, 0, 0, -len(weight) % _ROWS_AT_ONCE))
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        quantize_(layer, _config(chosen, plan))
+        layer.weight = nn.Parameter(original.bfloat16(), requires_grad=False)
+        ao.quantize_(layer, config)
         packed: Any = layer
-        packed.__class__, packed.quantised = PackedLinear, layer.weight
-        packed.weight_format, packed.computes_in = chosen.name, weight.dtype
+        packed.__class__, packed.quantised, packed.weight_format = Fp8Linear, layer.weight, to.name
         del packed.weight
         # The original stays for code that reads it directly. A large language model cannot spare that memory.
         may_be_read = read is None or not read.isdisjoint(path.split(".")[-2:])
@@ -79,19 +76,3 @@ def _names_beside_weights(module: nn.Module) -> set[str]:
     methods = [x for kind in kinds for name, x in vars(kind).items() if inspect.isfunction(x) and "init" not in name]
     used = [inspect.unwrap(method).__code__.co_names for method in methods]
     return {name for names in used if "weight" in names for name in names}
-
-
-def _config(chosen: Format, plan: Plan) -> Any:
-    from torchao import quantization as ao
-
-    if plan.target.activations:  # without a lower bound on the scale, a row of zeros becomes NaN
-        return ao.Float8DynamicActivationFloat8WeightConfig(
-            granularity=ao.PerRow(), activation_value_lb=1e-12, set_inductor_config=False
-        )
-    if not chosen.group:
-        return ao.Int8WeightOnlyConfig(set_inductor_config=False)
-    if plan.device != "cpu":
-        return ao.Int4WeightOnlyConfig(chosen.group, False, int4_packing_format="tile_packed_to_4d")
-    from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
-
-    return PrototypeInt4WeightOnlyConfig(chosen.group, set_inductor_config=False)
