@@ -3,6 +3,7 @@
 import re
 
 import nbformat
+import pytest
 import torch
 from browser import choose, chromium, jupyterlab, run_all_cells, screenshot, write_notebook
 from models import onnx_chain
@@ -86,6 +87,7 @@ def test_from_a_red_row_to_a_saved_file_and_a_notebook_that_stays_readable(tmp_p
         screenshot(page, "reloaded_dark")
 
 
+@pytest.mark.slow
 def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
     cells = "import torch, workbench as wb\nnet = torch.nn.Linear(4, 4).eval()", "wb.Explorer(net, choose=True)"
     write_notebook(tmp_path / "own.ipynb", *cells, "net.bias.data += 1")
@@ -122,6 +124,7 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
         screenshot(page, "uploaded_light")
 
 
+@pytest.mark.slow
 def test_the_turntable_and_the_matrix(tmp_path):
     write_notebook(tmp_path / "others.ipynb", OTHERS, SUITE)
     with chromium(2700, 800) as page, jupyterlab(tmp_path, "Dark") as (_, address):
