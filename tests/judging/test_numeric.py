@@ -130,27 +130,18 @@ def test_accept_replaces_only_the_numeric_test():
     assert judge(T([1.0]), T([1.0]), "fp32", Limits(accept=lambda got, want: False)).reason
 
 
-def forgets_to_return(x):
-    torch.sin(x)
-
-
 @pytest.mark.parametrize(
     ("model", "words"),
     [
         (lambda x: x + (torch.rand(()) < 0.15), "random"),
         (lambda x: x + __import__("numpy").random.rand(), "random"),
-        (forgets_to_return, "no tensors"),
+        (lambda x: None, "no tensors"),
         (lambda x: x * NAN, "NaN"),
     ],
 )
 def test_an_unsound_reference_gives_unchecked(model, words):
     result = one(model, torch.ones(3), "eager", "bf16")
     assert result.status == "unchecked" and words in result.reason
-
-
-def test_a_model_that_computes_nothing_has_not_run_in_half_precision():
-    result = one(lambda x: None, torch.ones(3), "eager", "bf16")
-    assert (result.status, result.code) == ("unsupported", "precision_not_run"), result
 
 
 def test_tensors_inside_any_object_are_checked():

@@ -6,6 +6,9 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError
 from workbench.reports.result import Figures
 
+# No precision could be judged against such a reference, so that is said first.
+_ABOUT_THE_REFERENCE = (Code.NO_REFERENCE, Code.RANDOM_REFERENCE, Code.NO_EVIDENCE)
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -37,6 +40,8 @@ def verdict_of(evidence: Evidence) -> Verdict:
             return Verdict("failed", str(error), error.code)
         case Evidence(faults=(fault, *_)):
             return Verdict("differs", str(fault), fault.code)
+        case Evidence(doubts=(doubt, *_)) if doubt.code in _ABOUT_THE_REFERENCE:
+            return Verdict("unchecked", str(doubt), doubt.code)
         case Evidence(precision_not_run=reason) if reason:
             return Verdict("unsupported", reason, Code.PRECISION_NOT_RUN)
         case Evidence(doubts=(doubt, *_)):
