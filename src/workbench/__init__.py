@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from workbench.core.recipe import Recipe, load_recipe
     from workbench.diagnosis.explain import explain
     from workbench.diagnosis.repair import repair
+    from workbench.judging.tasks.own_metric import metric
     from workbench.loaders.model import Model
     from workbench.recipes.calibration import Calibration
     from workbench.reports.diff import diff
@@ -49,6 +50,7 @@ _HOMES = {
     "Calibration": "recipes.calibration",
     "calibrate": "backends.building",
     "compare": "comparison.compare",
+    "metric": "judging.tasks.own_metric",
     "load_report": "reports.report",
     "diff": "reports.diff",
     "tune": "shipping.tuning",
@@ -83,6 +85,7 @@ __all__ = [
     "load_engine",
     "load_recipe",
     "load_report",
+    "metric",
     "profile",
     "register_backend",
     "repair",

@@ -95,11 +95,13 @@ def test_a_table_from_pandas_may_quote_a_line_break_or_a_tab(text, name, tmp_pat
     assert [(item.source, item.label) for item in items] == [("w4", "0"), (text, "1"), ("w5", "0")]
 
 
-@pytest.mark.parametrize("row", [{"text": ["a", "b"], "label": 0}, {"text": "a b", "label": [0, 1]}])
+@pytest.mark.parametrize("row", [{"text": ["w3 w4", "w5"], "label": 0}, {"text": "w3", "label": [0, 1]}])
 def test_a_list_in_jsonl_never_becomes_the_text_of_a_list(row, tmp_path):
     (tmp_path / "data.jsonl").write_text(json.dumps(row))
-    with pytest.raises(wb.WorkbenchError, match="Row 1 of data.jsonl has a list in the column"):
-        wb.inputs.dataset(tmp_path / "data.jsonl")
+    model = wb.load(lambda input_ids: input_ids)
+    model.task, model.tokenizer = "classification", word_tokenizer(pad_token="<pad>")
+    with pytest.raises(wb.WorkbenchError, match="Row 1 of data.jsonl has .*a list where"):
+        list(wb.inputs.dataset(tmp_path / "data.jsonl", model))
 
 
 def test_jsonl_keeps_its_spaces_and_may_have_lists_in_other_columns(tmp_path):

@@ -28,8 +28,8 @@ class Direction(Criterion):
     def score(self, answer, reference, label, item):
         return answer == (label or reference)
 
-    def estimates(self, ours, theirs):
-        return [intervals.of_means("right_direction", ours, theirs)]
+    def estimates(self, ours, theirs, groups):
+        return [intervals.of_means("right_direction", ours, theirs, groups)]
 
     def changes(self, ours, theirs):
         return {n: {"trend": "reversed", "loss": 1} for n in range(len(ours)) if ours[n] != theirs[n]}

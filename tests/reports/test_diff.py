@@ -90,11 +90,13 @@ def test_another_precision_running_is_a_regression_and_the_right_one_returning_i
 
 @pytest.mark.parametrize(
     ("name", "was", "now", "lost"),
-    [("accuracy", 0.9, 0.85, True), ("accuracy", 0.9, 0.895, False), ("wer", 0.1, 0.2, True), ("wer", 0.2, 0.1, False)],
+    [("accuracy", 0.9, 0.85, True), ("accuracy", 0.9, 0.895, False), ("wer", 0.1, 0.2, True), ("wer", 0.2, 0.1, False)]
+    + [("rmse", 20, 20.3, True), ("rmse", 20, 20.1, False), ("rmse", 20, 10, False)],
 )
 def test_a_worse_model_that_agrees_with_itself_is_past_its_budget(pair, name, was, now, lost):
     for report, value in zip(pair, (was, now), strict=True):
-        report.results[0].metrics = {name: Metric(name, value, value, 0, (0, 0), 1000, max_drop=0.01)}
+        kind = {"is_share": name != "rmse", "lower_is_better": name != "accuracy"}
+        report.results[0].metrics = {name: Metric(name, value, value, 0, (0, 0), 1000, max_drop=0.01, **kind)}
     assert codes(*pair) == ["metric_drop"] * lost
     pair[1].request.fingerprints["data"] = "other data"
     assert codes(*pair) == ["not_comparable"]

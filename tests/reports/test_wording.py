@@ -32,10 +32,12 @@ def test_a_gain_has_a_plus_sign_and_the_frame_keeps_the_drop():
         ("accuracy", 0.4, 0.2, "accuracy 40.00% (reference 50.00%, change -20.00%)"),
         ("accuracy", 0.5, 0.0, "accuracy 50.00% (reference 50.00%, change 0.00%)"),
         ("wer", 0.6, 0.2, "wer 60.00% (reference 50.00%, change in 1 - wer -20.00%)"),
+        ("rmse", 0.6, 0.2, "rmse 0.6 (reference 0.5, gain -20.00%)"),
     ],
 )
 def test_a_loss_has_a_minus_sign(name, value, drop, text):
-    assert str(Metric(name, value, 0.5, drop, (drop, drop), 100)) == text
+    kind = {"is_share": name != "rmse", "lower_is_better": name != "accuracy"}
+    assert str(Metric(name, value, 0.5, drop, (drop, drop), 100, **kind)) == text
 
 
 def test_a_report_and_a_tuning_write_a_figure_alike():

@@ -13,6 +13,7 @@ HOMES = {
     "as_page": "workbench.views.outlines.as_page",
     "as_text": "workbench.views.outlines.as_text",
     "bundle_engine": "workbench.shipping.bundle.of_engine",
+    "changed_html": "workbench.views.changed_items.changed_html",
     "continuations_html": "workbench.views.continuations.continuations_html",
     "diff_document": "workbench.views.documents.diff_document",
     "explanation_figure": "workbench.views.layer_figures.explanation_figure",

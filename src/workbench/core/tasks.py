@@ -18,8 +18,13 @@ class DataNeeds:
     """How a dataset is prepared for a task."""
 
     # "numbers" are read as numbers or class names where all of them can be, and "classes" must be the model's.
-    # "texts" stay as they are written, for the task to read.
-    labels: Literal["numbers", "classes", "texts", "unused"] = "numbers"
+    # "values" must be numbers. "sets" are lists of classes, or a 0 or 1 for each class. "tags" are the names of one
+    # tag for each word. "texts" stay as they are written, for the task to read.
+    labels: Literal["numbers", "classes", "values", "sets", "tags", "texts", "unused"] = "numbers"
+    # A "whole" text is cut off at the model's length. "words" and "passages" are read in windows, which keep the
+    # places of a text's words, or of a passage's characters after its question.
+    texts: Literal["whole", "words", "passages"] = "whole"
+    queries: bool = False  # the items are the candidates of queries; without groups, a pair's first text is its query
     whole_pictures: bool = False  # the labels describe all of a picture, so it is not cropped
     small_batches: bool = False  # the pictures are large, and differ in size
     padding_token: bool = False  # a decoder finds the end of a text by it, and takes no batch without one

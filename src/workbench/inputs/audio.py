@@ -14,7 +14,10 @@ def is_audio(path: str | Path) -> bool:
 
 
 def features(path: Path, extractor: Any) -> torch.Tensor:
-    """Return the features of a sound, which is mixed down to one channel and resampled to the model's rate."""
+    """Return the features of a sound, which is mixed down to one channel and resampled to the model's rate.
+
+    A model without a feature extractor gets the samples as they were recorded.
+    """
     require_extra("soundfile", "audio")
     import soundfile
     from scipy.signal import resample_poly
@@ -26,5 +29,8 @@ def features(path: Path, extractor: Any) -> torch.Tensor:
     seconds, longest = len(sound) / rate, getattr(extractor, "chunk_length", float("inf"))
     if not 0 < seconds <= longest:
         raise InputError(f"{path.name} lasts {seconds:.1f} s, and the model hears up to {longest:g} s at a time.")
+    if extractor is None:
+        return torch.from_numpy(sound.mean(1))
     heard = resample_poly(sound.mean(1), extractor.sampling_rate, rate)
-    return extractor(heard, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"][0]
+    inputs = extractor(heard, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    return inputs["input_features" if "input_features" in inputs else "input_values"][0]

@@ -16,6 +16,11 @@ from workbench.core.signature import Inputs
 from workbench.loaders import load
 from workbench.loaders.tasks import transformers_config
 
+FILE_KINDS = (
+    "Use .npy, .npz, .safetensors, .pt, .txt or pictures for one call. A dataset is a table (.csv, .tsv, .jsonl, "
+    ".parquet or .xlsx), CoNLL (.conll, .iob or .bio), SQuAD or COCO .json, .txt, or a folder of pictures or sounds."
+)
+
 
 def from_file(path: files.PathLike, model: Any = None) -> Any:
     """Read .npy, .npz, .safetensors, .pt (tensors only), a picture, a folder of pictures, or .txt (a text a line)."""
@@ -55,7 +60,7 @@ def from_file(path: files.PathLike, model: Any = None) -> Any:
         # NumPy's own message advises allow_pickle, which would let the file run code.
         advice = "it is damaged or holds more than arrays of numbers, so save it again"
         raise InputError(f"Cannot read inputs from {path}: {advice}.") from None
-    raise InputError(f"Cannot read inputs from {path.name}. Use .npy, .npz, .safetensors, .pt, .txt or pictures.")
+    raise InputError(f"Cannot read inputs from {path.name}. {FILE_KINDS}")
 
 
 def text_of(path: Path) -> str:
@@ -172,13 +177,23 @@ def text(sentences: str | Sequence[Any], model: Any) -> Inputs:
     sentences = [sentences] if isinstance(sentences, str) else list(sentences)
     if not sentences:
         raise InputError("There is no text to tokenize.")
-    shapes = [spec.shape for spec in model.signature.specs.values() if spec.shape] if model.signature else []
-    fixed = next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None)
     texts = [model.prompt + x if isinstance(x, str) else tuple(x) for x in sentences]
-    rows = model.tokenizer(texts, truncation=True, **{"max_length": fixed} if fixed else {})
+    fixed = fixed_length(model)
+    return padded(model.tokenizer(texts, truncation=True, **{"max_length": fixed} if fixed else {}), model)
+
+
+def fixed_length(model: Any) -> int | None:
+    """Return the number of tokens, for a model file that takes only one."""
+    shapes = [spec.shape for spec in model.signature.specs.values() if spec.shape] if model.signature else []
+    return next((shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)), None)
+
+
+def padded(rows: Any, model: Any) -> Inputs:
+    """Make the model's inputs from what its tokenizer gave for some texts."""
+    fixed = fixed_length(model)
     with _with_padding_token(model):
-        padded = model.tokenizer.pad(rows, padding="max_length" if fixed else "longest", max_length=fixed)
-    batch = {name: torch.tensor(values, dtype=torch.int64) for name, values in padded.items()}
+        filled = model.tokenizer.pad(rows, padding="max_length" if fixed else "longest", max_length=fixed)
+    batch = {name: torch.tensor(values, dtype=torch.int64) for name, values in filled.items()}
     ids = batch["input_ids"]
     if "decoder_input_ids" in model.hints:
         batch["decoder_input_ids"] = ids

@@ -178,7 +178,7 @@ def _add_preprocessing(model: Model, repository: Repository, config: dict[str, A
         model.preprocess = lambda picture: processor(picture, return_tensors="pt")["pixel_values"][0]
         if "pixel_mask" in processor.model_input_names and "pixel_mask" in model.names:
             model.preprocess_together = lambda pictures: dict(processor(pictures, return_tensors="pt"))
-    elif "input_features" in specs and any(map(repository.file, _PROCESSORS)):
+    elif specs.keys() & {"input_features", "input_values"} and any(map(repository.file, _PROCESSORS)):
         from transformers import AutoFeatureExtractor
 
         model.feature_extractor = AutoFeatureExtractor.from_pretrained(repository.folder, trust_remote_code=False)

@@ -20,6 +20,7 @@ class Metric:
     has_evidence: bool = True  # False if it is within its budget, on too few items to rule out a far larger drop
     decides: bool = True  # False if the data gives the metric no power, so that the numeric test decided
     reference_on_all: float | None = None  # the reference's value on all the data, if some items were left out
+    lower_is_better: bool = False  # it is an error; if it is a share too, its drop is that of the share that is right
 
     def format(self, value: float) -> str:
         if self.is_share:
@@ -28,7 +29,9 @@ class Metric:
 
     def as_score(self, value: float) -> float:
         """Put a value on the scale that a drop is measured on, where higher is better."""
-        return max(0.0, 1 - value) if self.name == "wer" else value
+        if not self.lower_is_better:
+            return value
+        return max(0.0, 1 - value) if self.is_share else -value
 
     @property
     def is_settled(self) -> bool:
@@ -51,8 +54,10 @@ class Metric:
 
     @property
     def change_name(self) -> str:
-        """An error rate is judged by the share that is right, which moves the other way."""
-        return "change" if self.as_score(1) else f"change in 1 - {self.name}"
+        """An error moves against its change, so the name says what is meant."""
+        if not self.lower_is_better:
+            return "change"
+        return f"change in 1 - {self.name}" if self.is_share else "gain"
 
     @property
     def change_interval(self) -> tuple[float, float]:

@@ -77,6 +77,7 @@ def _decode(data: Data) -> Result:
 def _decode_metric(data: Data) -> Metric:
     data |= {name: float(data[name]) for name in ("value", "reference", "drop")}
     data["interval"] = tuple(map(float, data["interval"]))
+    data.setdefault("lower_is_better", data["name"] == "wer")  # the only such metric before the flag was saved
     return Metric(**data)
 
 

@@ -41,6 +41,7 @@ class Figures:
     metrics: dict[str, Metric] = field(default_factory=dict)  # the one that decided comes first
     class_losses: list[dict[str, Any]] = field(default_factory=list)  # worst first
     changed_items: list[dict[str, Any]] = field(default_factory=list)  # worst first
+    points: dict[str, list[float]] = field(default_factory=dict)  # some of a regression's answers, and their labels
     decoding: Decoding | None = None  # if it was given prompts
     all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
     references: list[Any] = _unsaved(default_factory=list)
@@ -171,17 +172,18 @@ class Result(Figures):
         """Return a frame of the items whose answer changed, worst first."""
         import pandas as pd
 
-        return pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
+        frame = pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
+        return frame.drop(columns="drawing", errors="ignore")
 
     def plot(self) -> Any:
-        """Draw the outputs beside the reference, and the errors. For prompts, draw the KL at each position."""
+        """Draw the outputs and their errors, a regression's answers against its labels, or each position's KL."""
         return late.result_figure(self)
 
     def side_by_side(self) -> Any:
-        """Show the reference's texts beside this engine's, with each token shaded by its divergence."""
+        """Show the answers that changed beside the reference's. For prompts, each token is shaded by its divergence."""
         from IPython.display import HTML
 
-        return HTML(late.continuations_html(self))
+        return HTML(late.continuations_html(self) if self.decoding else late.changed_html(self) or "No answer changed.")
 
     def set_timing(self, samples_ms: list[float], conditions: MachineLoad | None = None) -> None:
         self.samples_ms, self.conditions = latency.thinned(samples_ms), conditions

@@ -1,7 +1,8 @@
-"""The items whose answer changed, each shown as its sentence, its picture or its boxes."""
+"""The items whose answer changed, each shown as its text or picture, with what its task draws."""
 
 import base64
 import io
+import itertools
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,43 @@ from workbench.reports.result import Result
 from workbench.views import outlines, style
 
 _MOST_SHOWN, _SIDE = 12, 160
-_NOT_SHOWN = ("item", "input", "loss", "boxes", "reference_boxes")
+_SHADES = ("#bfdbfe", "#fde68a", "#bbf7d0", "#fbcfe8", "#ddd6fe", "#fed7aa")
+_NOT_SHOWN = ("item", "input", "loss", "boxes", "reference_boxes", "drawing")
 _ITEMS = outlines.templates.from_string("""
 <div class="tex2jax_ignore mathjax_ignore" style="line-height: 1.4; margin: 6px 0">
 <b>{{ title }}</b>
 <div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 4px">
-{% for picture, text, facts in cards %}
-<div style="border: 1px solid #8a94a3; padding: 6px; width: {{ 176 if picture else 330 }}px; overflow-wrap: anywhere">
+{% for picture, text, facts, drawing in cards %}
+{% set width = 176 if picture else 680 if drawing else 330 %}
+<div style="border: 1px solid #8a94a3; padding: 6px; width: {{ width }}px; overflow-wrap: anywhere">
 {% if picture %}<img alt="" src="data:image/png;base64,{{ picture }}" style="display: block">{% endif %}
 <div>{{ text }}</div>
 {% for name, value in facts %}<div style="font-size: 90%"><b>{{ name }}</b> {{ value }}</div>{% endfor %}
+{% for heading, pieces in drawing.get("marked", {}).items() %}
+<div style="margin-top: 4px"><b>{{ heading }}</b>
+{% for piece, mark in pieces %}
+{% if mark %}
+<mark style="background: {{ shades[mark] }}; color: black">{{ piece }} <small><b>{{ mark }}</b></small></mark>
+{% else %}
+{{ piece }}
+{% endif %}
+{% endfor %}
+</div>
+{% endfor %}
+{% if "lists" in drawing %}
+<div style="display: flex; gap: 8px; margin-top: 4px; font-size: 90%">
+{% for heading, texts in drawing["lists"].items() %}
+<div style="flex: 1"><b>{{ heading }}</b>
+<ol style="margin: 0; padding-left: 24px">
+{% for entry in texts %}
+{% set others = drawing["lists"].values() | map(attribute=loop.index0) | unique | list %}
+<li{% if others | length > 1 %} style="background: #fdebb3; color: black"{% endif %}>{{ entry }}</li>
+{% endfor %}
+</ol>
+</div>
+{% endfor %}
+</div>
+{% endif %}
 </div>
 {% endfor %}
 </div>
@@ -39,14 +67,19 @@ def changed_html(result: Result) -> str:
         title += f"; the worst {_MOST_SHOWN}"
     if "boxes" in rows[0]:
         title += ". The reference's boxes are orange, and this result's blue"
-    return _ITEMS.render(title=title, cards=map(_card, rows[:_MOST_SHOWN]))
+    shown = rows[:_MOST_SHOWN]
+    texts = (pieces for row in shown for pieces in row.get("drawing", {}).get("marked", {}).values())
+    marks = sorted({mark for pieces in texts for _, mark in pieces if mark})
+    shades = dict(zip(marks, itertools.cycle(_SHADES)))
+    return _ITEMS.render(title=title, cards=map(_card, shown), shades=shades)
 
 
-def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]]]:
+def _card(row: dict[str, Any]) -> tuple[str, str, list[tuple[str, Any]], dict[str, Any]]:
     picture = _thumbnail(row)
     text = Path(row["input"]).name if picture and row["input"] else row["input"][:400]
     facts = [(name, f"{x:.4g}" if isinstance(x, float) else x) for name, x in row.items() if name not in _NOT_SHOWN]
-    return picture, f"{row['item']}: {text}" if text else f"item {row['item']}", [x for x in facts if x[1] != ""]
+    heading = f"{row['item']}: {text}" if text else f"item {row['item']}"
+    return picture, heading, [x for x in facts if x[1] != ""], row.get("drawing", {})
 
 
 def _thumbnail(row: dict[str, Any]) -> str:

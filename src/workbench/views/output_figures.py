@@ -12,7 +12,7 @@ from workbench.judging import numeric
 from workbench.judging.focus import Focus
 from workbench.judging.pairing import pairs
 from workbench.reports.result import Result
-from workbench.views import decoding_figures, style
+from workbench.views import decoding_figures, style, task_figures
 
 _POINTS = 400
 _MOST_IN_HISTOGRAM = 2_000_000
@@ -22,6 +22,8 @@ def result_figure(result: Result) -> go.Figure:
     """Draw the input and the output on which the result did worst, or for prompts the KL at each position."""
     if result.decoding:
         return decoding_figures.position_figure(result)
+    if result.points:
+        return task_figures.points_figure(result)
     path, got, want = _worst_pair(result)
     where = f" on {result.input_labels[result.worst_input]}" if len(result.input_labels) > 1 else ""
     figure = style.panels(

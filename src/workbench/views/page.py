@@ -39,7 +39,7 @@ def report_page(original: Report) -> str:
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
         figures += [result.plot()] if result.status == "differs" and result.all_outputs and not result.metric else []
         texts = "" if result.is_reference else continuations_html(result)
-        figures += [result.plot()] if texts else []
+        figures += [result.plot()] if texts or (result.points and not result.is_reference) else []
         if figures or result.changed_items:
             items = privacy.without_folders(changed_html(with_paths))  # the pictures are read from their paths
             sections.append((f"{result.name}: {result.label}", figures, items + texts))

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.core import cache, disk_space
+from workbench.inputs.datasets.tables import SUFFIXES as TABLE_SUFFIXES
 from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders.model import Model
 from workbench.views import panel
@@ -60,7 +61,7 @@ class SourcePicker(widgets.VBox):
         with disk_space.naming_a_full_folder():
             for path, file in zip(paths, upload.value, strict=True):
                 path.write_bytes(file["content"])
-        tables = [path for path in paths if path.suffix.lower() in (".csv", ".tsv", ".jsonl")]
+        tables = [path for path in paths if path.suffix.lower() in TABLE_SUFFIXES]
         main = tables or [path for path in paths if path.suffix.lower() not in _WEIGHT_FILES] or paths
         source = str(main[0] if len(main) == 1 else folder.path)
         box.value = f"{source}:" if main[0].suffix == ".py" else source  # The reader adds the function's name.

@@ -1,4 +1,4 @@
-"""A task's metric against speed, and the classes that lost most."""
+"""A task's metric against speed, the classes that lost most, and a regression's answers."""
 
 import numpy as np
 import plotly.graph_objects as go
@@ -58,3 +58,22 @@ def classes_figure(result: Result) -> go.Figure:
         figure.add_trace(bars.update(name=style.plain(name)))
     figure.update_xaxes(title="share that is right", tickformat=".0%", range=[0, 1])
     return figure.update_yaxes(title="class (items)", type="category")
+
+
+def points_figure(result: Result) -> go.Figure:
+    """Draw the predicted values against the true ones or, without labels, against the reference's."""
+    points, across = result.points, "true" if "label" in result.points else "reference"
+    truth, ours, theirs = (
+        np.array(x) for x in (points.get("label", points["reference"]), points["answer"], points["reference"])
+    )
+    figure = style.panels([f"Predicted against {across}", "How far is each answer from the reference's?"])
+    ends = [truth.min(initial=np.inf), truth.max(initial=-np.inf)]
+    figure.add_trace(go.Scatter(x=ends, y=ends, mode="lines", line_color=style.FAINT, showlegend=False), 1, 1)
+    dots = {"x": truth, "mode": "markers"}
+    rings = {"color": style.REFERENCE, "size": 8, "symbol": "circle-open"}
+    figure.add_trace(go.Scatter(y=theirs, name="reference", marker=rings, **dots), 1, 1)
+    dots |= {"name": style.plain(result.name), "marker": {"color": style.BACKEND, "size": 4}}
+    figure.add_trace(go.Scatter(y=ours, **dots), 1, 1)
+    figure.add_trace(go.Scatter(y=ours - theirs, showlegend=False, **dots), 1, 2)
+    figure.update_xaxes(title=f"{across} value").update_yaxes(title="predicted value", col=1)
+    return figure.update_yaxes(title="answer minus the reference's", col=2)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench.inputs.datasets import as_dataset
+from workbench.inputs.datasets.typed_tables import is_frame
 from workbench.inputs.prompting import as_prompts
 from workbench.workloads.base import Workload
 from workbench.workloads.dataset.workload import DatasetWorkload
@@ -16,7 +17,8 @@ def workload_for(setup: Setup, inputs: Any) -> Workload:
     task = setup.settings.task
     if prompts := as_prompts(inputs, setup.model, task):
         return PromptWorkload.of(setup, prompts)
-    if not setup.model.obstacle:
+    is_one_call = is_frame(inputs) and task is None and not (setup.model.task or setup.original.task)
+    if not setup.model.obstacle and not is_one_call:
         if (dataset := as_dataset(inputs, for_a_task=task is not None)) is not None:
             return DatasetWorkload.of_dataset(setup, dataset)
         if task is not None:

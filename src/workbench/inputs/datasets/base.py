@@ -16,6 +16,8 @@ class Batch:
     count: int  # of its items; a batch of a fixed size may be filled up with more
     sources: list[str]  # each item's text or FilePath, where it has one
     first: int = 0  # the number of its first item in the dataset
+    groups: list[Any] | None = None  # of each item, such as its query or its patient
+    details: list[Any] | None = None  # what the task needs to read each item's outputs, such as a `Window`
 
     @property
     def name(self) -> str:
@@ -23,6 +25,9 @@ class Batch:
 
 
 class Dataset(abc.ABC):
+    has_pairs = False  # each item is known to be two texts
+    has_queries = False  # the items have groups, or are pairs of which most share their first text with another
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.model: Model | None = None

@@ -12,7 +12,7 @@ from workbench.core.tasks import DataNeeds
 from workbench.inputs.datasets import masks
 from workbench.inputs.datasets.items import Item, ItemDataset
 from workbench.inputs.datasets.labels import Classes
-from workbench.inputs.reading import text_of, upright_rgb
+from workbench.inputs.reading import FILE_KINDS, text_of, upright_rgb
 from workbench.loaders.model import Model
 
 _MOST_CLASSES = 1_000_000  # larger ids are a database's keys, and no model's class numbers
@@ -98,5 +98,5 @@ def read(path: Path) -> Coco:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is not COCO JSON, with images, annotations and categories ({one_line(error, 100)}). "
-            "A table in JSON has one object on each line, and a name that ends in .jsonl."
+            f"Nor is it SQuAD JSON. A table in JSON is a .jsonl file, with one object on each line. {FILE_KINDS}"
         ) from None

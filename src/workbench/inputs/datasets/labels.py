@@ -10,6 +10,7 @@ from typing import Any
 from workbench.core.errors import InputError
 
 _WORDNET_ID = re.compile(r"n\d{8}")  # ImageNet's folders are called so
+SEPARATORS = "[;|,]"  # between the classes of one item
 
 
 class Classes:
@@ -38,6 +39,10 @@ class Classes:
         matches = self._matches(name)
         return min(matches) if len(matches) == 1 else None
 
+    def has_all(self, names: list[str]) -> bool:
+        """Say whether there are names, and each of them is one class."""
+        return bool(names) and all(self.named(name) is not None for name in names)
+
     def are_counted_by(self, labels: Iterable[str]) -> bool:
         """Say whether the numerals among these labels count the classes, since one of them names no class."""
         return not self.has_numerals or any(self._is_class(_number(x)) and not self._matches(x) for x in set(labels))
@@ -56,7 +61,7 @@ class Classes:
             return number
         if self._matches(text) or not counted:
             return self.named(text)
-        return {"false": 0, "true": 1}.get(text.casefold())
+        return _number_or_flag(text)
 
     def _is_class(self, number: int | float | None) -> bool:
         return isinstance(number, int) and 0 <= number < (len(self.names) or math.inf)
@@ -95,8 +100,68 @@ class Classes:
         return f"which is none of the model's classes: 0 to {len(self.names) - 1}, or {', '.join(some)}."
 
 
+def values(written: Any, place: str) -> list[float]:
+    """Read a label that is one number, or a list of them."""
+    found = []
+    for text in written if isinstance(written, list) else [written]:
+        number = _number_or_flag(text) if isinstance(text, str) else None
+        if number is None:
+            raise InputError(f"{place} has the label {str(text)!r}, where the task needs a number.")
+        found.append(float(number))
+    return found
+
+
+def class_sets(written: list[Any], places: list[str], classes: Classes, names: list[str]) -> list[frozenset[int]]:
+    """Read labels that list their classes, or that have a 0 or 1 for each. `names` are the data's own for them."""
+    lists = [x if isinstance(x, list) else _listed(str(x), classes) for x in written]
+    flags = {text: _number_or_flag(text) for x in lists for text in x}
+    width = len(lists[0])
+    if width > 1 and all(len(x) == width for x in lists) and set(flags.values()) <= {0, 1}:
+        if classes.names and width != len(classes.names) and not classes.has_all(names):
+            raise InputError(f"{places[0]} has a 0 or 1 for {width} classes, but the model has {len(classes.names)}.")
+        lists = [[str(number) for number, text in enumerate(x) if flags[text]] for x in lists]
+        counted = True
+    else:
+        counted = classes.are_counted_by(flags)
+    flat, at = [text for x in lists for text in x], [place for x, place in zip(lists, places, strict=True) for _ in x]
+    if classes.has_all(names):
+        flat, counted = [by_name(text, names) for text in flat], False
+    numbers = iter(classes.numbers(flat, at, counted=counted, classes_only=True))
+    return [frozenset(next(numbers) for _ in x) for x in lists]
+
+
+def _listed(text: str, classes: Classes) -> list[str]:
+    if classes.named(text) is not None:
+        return [text]
+    return [name for part in re.split(SEPARATORS, text) if (name := part.strip(" []'\""))]
+
+
+def tags(written: Any, place: str, classes: Classes, names: list[str]) -> list[str | int]:
+    """Read one tag for each word. A number counts the data's own `names` if it has them, and else the model's."""
+    found: list[str | int] = []
+    for text in (by_name(x, names) for x in (written if isinstance(written, list) else str(written).split())):
+        if text.isdigit() and classes.named(text) is None:
+            if classes.names and int(text) >= len(classes.names):
+                raise InputError(f"{place} has the tag {text}, but the model's are 0 to {len(classes.names) - 1}.")
+            found.append(int(text))
+        elif classes.names:
+            found.append(text)
+        else:
+            raise InputError(f"{place} has the tag {text!r}, but the model names no tags. Set model.class_names.")
+    return found
+
+
+def by_name(text: str, names: list[str]) -> str:
+    """Return the name that a label counts to, if it is a class number."""
+    return names[int(text)] if text.isdigit() and int(text) < len(names) else text
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name).strip().casefold()
+
+
+def _number_or_flag(text: str) -> int | float | None:
+    return {"false": 0, "true": 1}.get(text.casefold(), _number(text))
 
 
 def _number(text: str) -> int | float | None:

@@ -28,6 +28,15 @@ from workbench.inputs.datasets.streams import count_items
 from workbench.loaders.model import Model
 
 _MOST_TO_CALIBRATE = 128  # items
+_PREPARATION = (
+    "tokenizer",
+    "prompt",
+    "preprocess",
+    "preprocess_together",
+    "processor",
+    "feature_extractor",
+    "class_names",
+)
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Recording:
     batches: DiskList = field(default_factory=DiskList)  # with named inputs, and without their sources
     counts: list[int] = field(default_factory=list)  # of the items in each batch
     sources: list[str] = field(default_factory=list)  # each item's text or path
+    groups: list[Any] = field(default_factory=list)  # of each item, if they have groups
     examples: list[Sample] = field(default_factory=list)  # what a build sees
     notes: list[str] = field(default_factory=list)
     fingerprint: str = ""  # of the batches as the model gets them; saved baselines hold it, so its recipe must stay
@@ -42,6 +52,7 @@ class Recording:
 
     def add(self, batch: Batch) -> Batch:
         self.sources += batch.sources
+        self.groups += batch.groups or []
         batch = replace(batch, sources=[], first=len(self.sources) - batch.count)
         self.batches.append(batch)
         self.counts.append(batch.count)
@@ -93,7 +104,7 @@ def record(data: Dataset, model: Model, needs: DataNeeds, original: Model | None
 def preparer_for(data: Dataset | None, model: Model, original: Model | None) -> Model:
     """Copy the model, with the preprocessing and class names of the first of these three that has them."""
     preparer = copy.copy(model)
-    for name in ("tokenizer", "prompt", "preprocess", "preprocess_together", "processor", "class_names"):
+    for name in _PREPARATION:
         values = [getattr(x, name) for x in (data and data.model, model, original) if x is not None]
         setattr(preparer, name, next((x for x in values if x not in (None, "", [])), values[0]))
     return preparer

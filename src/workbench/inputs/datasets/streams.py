@@ -16,9 +16,10 @@ from workbench.loaders.model import Model
 
 
 class StreamDataset(Dataset):
-    def __init__(self, source: Any, label: str | None) -> None:
+    def __init__(self, source: Any, label: Any, group: str | None = None) -> None:
         super().__init__(f"the {type(source).__name__}")
         self._source, self._label_keys = source, ("labels", "label") if label is None else (label,)
+        self._group_key, self.has_queries = group, group is not None
 
     def batches(self, model: Model | None, needs: DataNeeds) -> Iterator[Batch]:
         source, seen = self._source, 0
@@ -28,6 +29,7 @@ class StreamDataset(Dataset):
             raise InputError(f"batch_size cannot change {self.name}, which comes in batches already.")
         classes = Classes(model.class_names if model else [])
         for given in source:
+            given, groups = self._without_groups(given)
             inputs, labels = self._split(given, model)
             count, labels = count_items(inputs), list(labels) if isinstance(labels, tuple) else labels
             if labels is not None and _length(labels) != count:
@@ -35,6 +37,8 @@ class StreamDataset(Dataset):
                     f"The batch of {self.name} from item {seen} on has {count} items, but not one label for each. "
                     "Give batches of (inputs, labels)."
                 )
+            if groups is not None and len(groups) != count:
+                raise InputError(f"The batch of {self.name} from item {seen} on has no group for each of its items.")
             if labels is not None and isinstance(labels[0], str) and model and needs.labels == "classes":
                 places = [f"Item {seen + index}" for index in range(count)]
                 counted = not classes.has_numerals  # one batch cannot tell, and a class number would be no text
@@ -43,9 +47,16 @@ class StreamDataset(Dataset):
                 inputs, labels = (_first(part, count, self.limit - seen) for part in (inputs, labels))
                 count = self.limit - seen
             texts = inputs if isinstance(inputs, list) and isinstance(inputs[0], str) else [""] * count
-            yield Batch(inputs, labels, count, texts)
+            yield Batch(inputs, labels, count, texts, groups=groups and groups[:count])
             if (seen := seen + count) == self.limit:
                 return
+
+    def _without_groups(self, batch: Any) -> tuple[Any, list[Any] | None]:
+        if (key := self._group_key) is None:
+            return batch, None
+        if not isinstance(batch, Mapping) or key not in batch:
+            raise InputError(f"With group={key!r}, each batch of {self.name} must be a dict that has this key.")
+        return {name: x for name, x in batch.items() if name != key}, np.asarray(batch[key]).ravel().tolist()
 
     def _split(self, batch: Any, model: Model | None) -> tuple[Any, Any]:
         """Split a batch into its inputs and its labels. The last part is the labels, unless the model needs it."""

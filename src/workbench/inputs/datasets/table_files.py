@@ -1,4 +1,4 @@
-"""The cells of a CSV, TSV or JSONL file, as they are written."""
+"""A table, and the cells of a CSV, TSV or JSONL file as they are written."""
 
 import csv
 import io
@@ -7,9 +7,11 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench.core.cache import Scratch
 from workbench.core.errors import InputError, one_line
 from workbench.inputs.audio import is_audio
 from workbench.inputs.reading import is_picture, text_of
@@ -26,17 +28,29 @@ Rows = dict[int, dict[str, Any]]  # by line, or by a spreadsheet's row; a cell i
 _Grid = list[list[str]]
 
 
-def rows_of(path: Path) -> Rows:
-    """Return the rows that are not empty, and raise if there are none."""
-    rows = _json_lines(path) if is_json_lines(path) else _delimited(path)
+@dataclass
+class Table:
+    name: str
+    folder: Path  # which the paths in it start from
+    rows: Rows
+    row_name: str = "Row"  # what a message calls a row, before its number
+    keeps_spaces: bool = False  # around its texts
+    usual_inputs: list[str] = field(default_factory=list)  # if its format says what they are
+    usual_label: str | None = None
+    frame: Any = None  # the same rows as a DataFrame, if its columns have types
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of the columns that hold class numbers
+    files: Scratch | None = None  # holds the pictures and sounds that were inside it
+    file_count: int = 0
+
+
+def read(path: Path) -> Table:
+    """Keep the rows that are not empty, and raise if there are none."""
+    is_json_lines = path.suffix.lower() == ".jsonl"
+    rows = _json_lines(path) if is_json_lines else _delimited(path)
     rows = {number: row for number, row in rows.items() if not all(map(is_blank, row.values()))}
     if not rows:
         raise InputError(f"{path} has no rows below its header.")
-    return rows
-
-
-def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() == ".jsonl"
+    return Table(path.name, path.parent, rows, keeps_spaces=is_json_lines)
 
 
 def is_blank(cell: Any) -> bool:

@@ -1,131 +1,127 @@
-"""Which columns of a table hold the inputs and the labels, and the items that its rows make."""
+"""The items that the rows of a table make."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.core.errors import InputError, one_line
-from workbench.inputs.audio import is_audio
+from workbench.core.errors import InputError
+from workbench.inputs.datasets import columns, conll, table_files, typed_tables
+from workbench.inputs.datasets.columns import Columns
 from workbench.inputs.datasets.items import Item, ItemDataset
-from workbench.inputs.datasets.table_files import (
-    INPUT_COLUMNS,
-    LABEL_COLUMNS,
-    TEXT_COLUMNS,
-    Rows,
-    is_blank,
-    is_json_lines,
-    looks_like_a_name,
-    names_a_file,
-    rows_of,
-)
+from workbench.inputs.datasets.labels import SEPARATORS
+from workbench.inputs.datasets.table_files import TEXT_COLUMNS, Table, is_blank
 
-SUFFIXES = (".csv", ".tsv", ".jsonl")
-_ROW_NUMBERS = r"|id|idx|index|unnamed: \d+"
+SUFFIXES = (".csv", ".tsv", ".jsonl", *typed_tables.SUFFIXES, *conll.SUFFIXES)
 
 
-def read(path: Path, inputs: Sequence[str] | None, label: str | None) -> ItemDataset:
-    rows = rows_of(path)
-    return _items(path, rows, *_columns(path, rows, inputs, label), keep_spaces=is_json_lines(path))
+class TableDataset(ItemDataset):
+    def __init__(self, table: Table, chosen: Columns) -> None:
+        super().__init__(table.name, _items(table, chosen))
+        self._files, self._names = table.files, chosen.features or chosen.inputs
+        self._typed = None if table.frame is None else table.frame[self._names]
+        self._cells = None
+        if table.frame is None and chosen.features:
+            self._cells = [[row.get(name, "") for name in chosen.features] for row in table.rows.values()]
+        if chosen.labels:
+            self.label_names = chosen.labels if len(chosen.labels) > 1 else table.class_names.get(chosen.labels[0], [])
+
+    def frame(self) -> Any:
+        import pandas as pd
+
+        frame = self._typed
+        if frame is None:
+            frame = pd.DataFrame(self._cells or [item.content for item in self._items], columns=self._names)
+            frame = frame.apply(_with_type)
+        return frame.set_axis([item.place for item in self._items])
+
+
+def _with_type(cells: Any) -> Any:
+    """Read a column of texts as numbers if all of them are. An empty cell is a missing value."""
+    import pandas as pd
+
+    cells = cells.mask(cells.map(is_blank).astype(bool))
+    try:
+        return pd.to_numeric(cells)
+    except (ValueError, TypeError):
+        return cells
+
+
+def of_file(path: Path) -> Table:
+    if conll.is_conll(path):
+        return conll.read(path)
+    return typed_tables.of_file(path) if path.suffix.lower() in typed_tables.SUFFIXES else table_files.read(path)
+
+
+def read(table: Table, inputs: columns.Names, label: columns.Names, group: str | None) -> ItemDataset:
+    if not table.rows:
+        raise InputError(f"There are no items in {table.name}.")
+    return TableDataset(table, columns.choose(table, inputs, label, group))
 
 
 def read_prompts(path: Path) -> ItemDataset:
     """Read texts exactly as they are written and without labels, or sounds with their transcripts."""
-    rows = rows_of(path)
-    names = _column_names(rows)
-    if any(_holds_sounds(rows, name) for name in names):
-        return _items(path, rows, *_columns(path, rows, None, None), keep_spaces=True)
+    table = of_file(path)
+    names, table.keeps_spaces = columns.names_in(table), True
+    if any(columns.holds_sounds(table, name) for name in names):
+        return read(table, None, None, None)
     called_prompt = [name for name in names if name.casefold() == "prompt"]
     found = called_prompt or [name for name in names if re.fullmatch(TEXT_COLUMNS, name, re.I)]
-    inputs = found if len(found) == 1 else _columns(path, rows, None, None)[0]
-    return _items(path, rows, inputs, "", keep_spaces=True)
+    prompts = read(table, found if len(found) == 1 else columns.choose(table).inputs, "", None)
+    for item in prompts.items:
+        if not isinstance(item.content, Path):
+            item.texts()
+    return prompts
 
 
-def _items(path: Path, rows: Rows, inputs: list[str], label: str, *, keep_spaces: bool) -> ItemDataset:
-    used = [*inputs, label] if label else inputs
-    of_paths = {name for name in used if _holds_paths(rows, name)}
+def _items(table: Table, chosen: Columns) -> list[Item]:
+    inputs, labels = chosen.inputs, chosen.labels
+    of_paths = {name for name in (*inputs, *labels) if columns.holds_paths(table, name)}
     if len(inputs) > 1 and (paths := [name for name in inputs if name in of_paths]):
-        raise InputError(f"The column {paths[0]!r} of {path.name} holds paths, so it must be the only input.")
+        raise InputError(f"The column {paths[0]!r} of {table.name} holds paths, so it must be the only input.")
+    # A feature may be missing, and an item may have none of the classes that others list.
+    may_be_blank = set(inputs) if len(inputs) > 1 or chosen.features else set()
+    if len(labels) == 1 and any(re.search(SEPARATORS, str(row.get(labels[0]))) for row in table.rows.values()):
+        may_be_blank |= set(labels)
     items = []
-    for number, row in rows.items():
-        place = f"Row {number} of {path.name}"
+    for number, row in table.rows.items():
+        place = f"{table.row_name} {number} of {table.name}"
         cells: dict[str, Any] = {}
-        for name in used:
-            text = _text(row.get(name, ""), name, place)
-            if name in of_paths:
-                cells[name] = _file(path, text.strip(), place)
-            else:
-                cells[name] = text if keep_spaces and name != label else text.strip()
-        content = cells[inputs[0]] if inputs[0] in of_paths else tuple(cells[name] for name in inputs)
-        items.append(Item(content, cells.get(label), place))
-    return ItemDataset(path.name, items)
+        for name in (*inputs, *labels, *([] if chosen.group is None else [chosen.group])):
+            cell = row.get(name, "")
+            if is_blank(cell) and (name not in may_be_blank or name in of_paths or name == chosen.group):
+                raise InputError(f"{place} has nothing in the column {name!r}.")
+            if isinstance(cell, dict) and name in labels and "text" in cell:  # SQuAD's answers, as `datasets` has them
+                cell = [cell["text"]] if isinstance(cell["text"], str) else list(cell["text"])
+            if isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(x, dict | None) for x in cell)):
+                raise InputError(
+                    f"{place} has an object or a gap in the column {name!r}, where a cell must be a text, a number, a "
+                    "path or a list of them. Prepare such data yourself, and pass a DataLoader or a list of batches."
+                )
+            if isinstance(cell, str) and name in of_paths:
+                cell = _file(table, cell.strip(), place)
+            elif isinstance(cell, str) and not (table.keeps_spaces and name in inputs):
+                cell = cell.strip()
+            cells[name] = cell
+        items.append(_item(cells, chosen, place))
+    return items
 
 
-def _text(cell: Any, column: str, place: str) -> str:
-    if not isinstance(cell, str):
-        kind = "a list" if isinstance(cell, list) else "an object"
-        raise InputError(
-            f"{place} has {kind} in the column {column!r}, where a cell must be one text, number or path. "
-            "Prepare such data yourself, and pass a DataLoader or a list of batches."
-        )
-    if is_blank(cell):
-        raise InputError(f"{place} has nothing in the column {column!r}.")
-    return cell
+def _item(cells: dict[str, Any], chosen: Columns, place: str) -> Item:
+    content, label = [cells[name] for name in chosen.inputs], [cells[name] for name in chosen.labels] or [None]
+    if len(label) == 1:
+        label = list(map(str, label[0])) if isinstance(label[0], list) else label[0]
+    first, group = content[0], None if chosen.group is None else str(cells[chosen.group])
+    if isinstance(first, Path):
+        return Item(first, label, place, group)
+    if len(content) == 1 and isinstance(first, list) and first and all(isinstance(word, str) for word in first):
+        has_a_tag_each = isinstance(label, list) and len(label) == len(first)
+        if has_a_tag_each or all(len(word.split()) <= 1 for word in first):
+            return Item((" ".join(first),), label, place, group, words=first)
+    return Item(tuple(content), label, place, group)
 
 
-def _holds_paths(rows: Rows, column: str) -> bool:
-    """The column decides as a whole, since a text may happen to end in a file's name."""
-    if re.fullmatch(TEXT_COLUMNS, column, re.I):
-        return False
-    cells = [row[column] for row in rows.values() if not is_blank(row.get(column, ""))]
-    return 2 * sum(map(names_a_file, cells)) > len(cells)
-
-
-def _holds_sounds(rows: Rows, column: str) -> bool:
-    first = next(iter(rows.values())).get(column, "")
-    return isinstance(first, str) and is_audio(first.strip()) and _holds_paths(rows, column)
-
-
-def _column_names(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(name for row in rows.values() for name, cell in row.items() if not is_blank(cell)))
-
-
-def _columns(path: Path, rows: Rows, inputs: Sequence[str] | None, label: str | None) -> tuple[list[str], str]:
-    """Return the columns of the inputs, and the column of the labels if there is one."""
-    names = _column_names(rows)
-    listed = f"Its columns are: {one_line(', '.join(map(repr, names)))}."
-
-    def column(given: str) -> str:
-        for name in sorted((x for x in names if x.casefold() == given.casefold()), key=given.__ne__):
-            return name
-        raise InputError(f"{path.name} has no column {given!r}. {listed}")
-
-    def left(pattern: str = ".*") -> list[str]:
-        free = (name for name in names if name not in (*chosen, target) and not re.fullmatch(_ROW_NUMBERS, name, re.I))
-        return [name for name in free if re.fullmatch(pattern, name, re.I)]
-
-    chosen, target = [column(name) for name in inputs or ()], label and column(label)
-    if target in chosen:
-        raise InputError(f"The column {target!r} of {path.name} cannot be both an input and the label.")
-    chosen = chosen or [name for name in left() if _holds_sounds(rows, name)][:1]
-    if target is None and chosen and not inputs and len(said := left("text|sentence")) == 1 and not left(LABEL_COLUMNS):
-        [target] = said  # the transcript of a sound
-    if target is None and len(left(LABEL_COLUMNS)) == 1:
-        [target] = left(LABEL_COLUMNS)
-    chosen = chosen or next((found for found in (left(INPUT_COLUMNS), left()) if len(found) == 1), [])
-    if not chosen and target is None and len(left()) == 2 and all(map(looks_like_a_name, names)):
-        numeric = [name for name in left() if all(str(row.get(name)).strip().isdigit() for row in rows.values())]
-        chosen = [name for name in left() if name not in numeric] if len(numeric) == 1 else []
-    if not chosen or (target is None and len(left()) > 1) or not all(map(looks_like_a_name, chosen)):
-        raise InputError(
-            f"It is not clear which column of {path.name} holds the {'labels' if chosen else 'inputs'}. {listed} "
-            "Its first row must name them. Choose with wb.inputs.dataset(inputs=, label=), or --column and --label."
-        )
-    return chosen, next(iter(left()), "") if target is None else target
-
-
-def _file(table: Path, cell: str, place: str) -> Path:
-    path = table.parent / Path(cell.replace("\\", "/")).expanduser()
+def _file(table: Table, cell: str, place: str) -> Path:
+    path = table.folder / Path(cell.replace("\\", "/")).expanduser()
     if not path.is_file():
         raise InputError(f"{place} names {cell}, but there is no file {path}.")
     return path

@@ -68,12 +68,13 @@ class Classification(Criterion):
             raise InputError(f"Item {item} has the label {torch.as_tensor(label).tolist()}, but {classes}.")
         return answer._replace(label=int(number))
 
-    def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
+    def estimates(self, ours: Scores, theirs: Scores, groups: intervals.Groups) -> list[intervals.Estimate]:
         same = [got.top == want.top for got, want in zip(ours, theirs, strict=True)]
-        found = [intervals.of_means("same_answer", same, [1] * len(same))]
+        found = [intervals.of_means("same_answer", same, [1] * len(same), groups)]
         if theirs[0].label is None:
             return found
-        return [intervals.of_means("accuracy", *([x.top == x.label for x in side] for side in (ours, theirs))), *found]
+        now, before = ([x.top == x.label for x in side] for side in (ours, theirs))
+        return [intervals.of_means("accuracy", now, before, groups), *found]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
         """A right answer that went wrong is worst, and among those, one that the reference was sure of."""

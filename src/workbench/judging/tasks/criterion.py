@@ -12,9 +12,9 @@ from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 from workbench.core.signature import Spec
 from workbench.core.tasks import TaskSpec
-from workbench.inputs.datasets.base import Batch
+from workbench.inputs.datasets.base import Batch, Dataset
 from workbench.judging.focus import Focus
-from workbench.judging.intervals import Estimate
+from workbench.judging.intervals import Estimate, Groups
 from workbench.loaders.model import Model
 
 Row = dict[str, Any]  # plain data, for a frame and a saved report
@@ -23,13 +23,17 @@ LABELLED_DROP = 0.01  # MLPerf's "99% of the reference"
 
 
 class Criterion(TaskSpec, abc.ABC):
-    """A task that scores each item in the worker, and turns the scores into metrics for which higher is better."""
+    """A task that scores each item in the worker, and turns the scores into metrics."""
 
     unlabelled_drops: dict[str, float] = {}  # the default `max_drop` of each metric that decides without labels
 
     def __init__(self) -> None:
         self.class_names: list[str] = []
         self.focus = Focus()
+
+    def task_for(self, data: Dataset) -> str | None:
+        """Return the task to use on this data if the model brings this one, and the user names none."""
+        return self.name
 
     def follow(self, model: Model) -> None:
         """Take what is needed from the model that prepares the data, such as its processor's post-processing."""
@@ -48,16 +52,22 @@ class Criterion(TaskSpec, abc.ABC):
         """Return all that `estimates` and `changes` need of one item. `label` is None if there is none."""
 
     @abc.abstractmethod
-    def estimates(self, ours: Scores, theirs: Scores) -> list[Estimate]:
-        """Return the metrics, of which the first decides."""
+    def estimates(self, ours: Scores, theirs: Scores, groups: Groups) -> list[Estimate]:
+        """Return the metrics, of which the first decides. Their intervals count each of the `groups` as one draw."""
 
     @abc.abstractmethod
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
         """Return a row for each item whose answer changed, by its position. The row is also how the item is shown.
 
         Its `loss` is larger the worse the change is. Other entries appear beside the input under their own names,
-        but `boxes` and `reference_boxes`, which hold corners as shares of the picture, are drawn on it.
+        but `boxes` and `reference_boxes`, which hold corners as shares of the picture, are drawn on it. Its
+        `drawing` may hold `marked` texts, each as pairs of a piece and its mark, or `lists` of texts that stand side
+        by side. Both are dicts by heading. A row's own `item` and `input` replace those of its position.
         """
+
+    def points(self, ours: Scores, theirs: Scores) -> dict[str, list[float]]:
+        """Return some items' `answer`, `reference` and, if they have one, `label`, to be drawn against each other."""
+        return {}
 
     def class_losses(self, ours: Scores, theirs: Scores) -> list[Row]:
         """Return the classes that lost, worst first, each with `name`, `items`, `reference` and `value`."""
@@ -75,7 +85,7 @@ class Criterion(TaskSpec, abc.ABC):
         """Say why a wrong backend could meet the metric on this data, if it could. The numeric test then decides."""
         return ""
 
-    def fault(self, ours: Scores, theirs: Scores) -> str:
+    def fault(self, ours: Scores, theirs: Scores, budget: float) -> str:
         """Say what makes the build unusable whatever its metric is, if anything does."""
         return ""
 
@@ -83,7 +93,8 @@ class Criterion(TaskSpec, abc.ABC):
         """Say whether two answers are made of floats that match to fp32's rounding, although the outputs may not."""
         return False
 
-    def default_drop(self, metric: str) -> float:
+    def default_drop(self, metric: str, theirs: Scores) -> float:
+        """Return the budget of the metric that decides. A metric may have the same name with and without labels."""
         return self.unlabelled_drops.get(metric, LABELLED_DROP)
 
     def class_name(self, number: int) -> str:

@@ -68,14 +68,14 @@ class Detection(Criterion):
     def score(self, answer: _Found, reference: _Found, label: Any, item: int) -> _Picture:
         return _Picture(answer.boxes, _truth(label, reference, item), *_match(answer.boxes, reference.boxes))
 
-    def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
+    def estimates(self, ours: Scores, theirs: Scores, groups: intervals.Groups) -> list[intervals.Estimate]:
         totals = [len(x.kept + x.lost + x.added) for x in ours]
-        matched = intervals.of_means("matched_boxes", [len(x.kept) for x in ours], totals)
+        matched = intervals.of_means("matched_boxes", [len(x.kept) for x in ours], totals, groups)
         matched.metric = replace(matched.metric, value=1 - matched.metric.drop, reference=1.0)
         if theirs[0].truth is None:
             return [matched]
         got, want = map(_average_precision, (ours, theirs))
-        return [intervals.of_pooled("map", lambda items: (got(items), want(items)), len(ours)), matched]
+        return [intervals.of_pooled("map", lambda items: (got(items), want(items)), len(ours), groups), matched]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
         return {

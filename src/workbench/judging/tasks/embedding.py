@@ -50,13 +50,13 @@ class Embedding(Criterion):
             raise self.cannot_read(torch.from_numpy(answer), f"vectors of the reference's {len(reference)} features")
         return answer
 
-    def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
+    def estimates(self, ours: Scores, theirs: Scores, groups: intervals.Groups) -> list[intervals.Estimate]:
         perfect = [1.0] * len(ours)
-        cosine = intervals.of_means("cosine", _cosines(ours, theirs).tolist(), perfect, is_share=False)
+        cosine = intervals.of_means("cosine", _cosines(ours, theirs).tolist(), perfect, groups, is_share=False)
         cosine.replaced_at = _FEWEST_FOR_RECALL
         if len(ours) <= _NEIGHBOURS + 1:
             return [cosine]
-        recall = intervals.of_means("recall_at_10", _recalls(ours, theirs).tolist(), perfect)
+        recall = intervals.of_means("recall_at_10", _recalls(ours, theirs).tolist(), perfect, groups)
         return [recall, cosine] if len(ours) >= _FEWEST_FOR_RECALL else [cosine, recall]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
@@ -71,7 +71,7 @@ class Embedding(Criterion):
             if recall < 1
         }
 
-    def fault(self, ours: Scores, theirs: Scores) -> str:
+    def fault(self, ours: Scores, theirs: Scores, budget: float) -> str:
         if (cosine := _cosines(ours, theirs).mean()) < _SAME_DIRECTION:
             return (
                 f"its vectors point elsewhere than the reference's (a mean cosine of {cosine:.2f}), "

@@ -43,8 +43,8 @@ class OwnFunction(Criterion):
             raise WorkbenchError(f"The task {self.name} gives {reference} for the reference, on item {item}.")
         return answer if math.isfinite(answer) else -math.inf
 
-    def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
-        return [intervals.of_means(self.name, ours, theirs, is_share=False)]
+    def estimates(self, ours: Scores, theirs: Scores, groups: intervals.Groups) -> list[intervals.Estimate]:
+        return [intervals.of_means(self.name, ours, theirs, groups, is_share=False)]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
         """List the items whose score changed by more than a thousandth of the usual score."""

@@ -92,14 +92,14 @@ class Segmentation(Criterion):
             )
         return _Overlap(_counts(got[counted], truth[counted]), with_white, changed)
 
-    def estimates(self, ours: Scores, theirs: Scores) -> list[intervals.Estimate]:
+    def estimates(self, ours: Scores, theirs: Scores, groups: intervals.Groups) -> list[intervals.Estimate]:
         tables = _tables(ours, theirs)
 
         def measure(items: np.ndarray) -> tuple[float, float]:
             got, want = _ious(tables, items)
             return (float(got.mean()), float(want.mean())) if len(want) else (0.0, 0.0)
 
-        return [intervals.of_pooled("miou", measure, len(ours))]
+        return [intervals.of_pooled("miou", measure, len(ours), groups)]
 
     def changes(self, ours: Scores, theirs: Scores) -> dict[int, Row]:
         """List the items in which over a thousandth of the pixels changed."""

@@ -56,4 +56,5 @@ def word_error_rate(
         if ours[index] != theirs[index]
     }
     words = int(want[:, 1].sum()) if metric.reference > 0 else 0
-    return replace(metric, value=1 - metric.value, reference=1 - metric.reference), changes, words
+    metric = replace(metric, value=1 - metric.value, reference=1 - metric.reference, lower_is_better=True)
+    return metric, changes, words

@@ -60,6 +60,7 @@ class Evaluation:
     noise: dict[str, float]
     pair_in_order: bool
     expected: DiskList = field(default_factory=DiskList)
+    groups: list[Any] = field(default_factory=list)  # of each item in the dataset, if they have groups
 
     @property
     def numbers_decide(self) -> bool:
@@ -120,8 +121,10 @@ class Evaluation:
             return Evidence(faults=(Note(scores.unreadable, Code.MISMATCHED_OUTPUTS),))
         figures, blind_spot = Figures(), ""
         if self.criterion and scores.items:
-            first, *others = self.criterion.estimates(scores.ours, scores.theirs)
-            budget = self.criterion.default_drop(first.metric.name) if self.max_drop is None else self.max_drop
+            groups = intervals.numbered([self.groups[item] for item in scores.items]) if self.groups else None
+            first, *others = self.criterion.estimates(scores.ours, scores.theirs, groups)
+            usual = self.criterion.default_drop(first.metric.name, scores.theirs)
+            budget = usual if self.max_drop is None else self.max_drop
             deciding = first.finished(exact=scores.exact, max_drop=budget)
             if blind_spot := self.criterion.blind_spot(scores.theirs):
                 deciding = _where_numbers_decide(deciding, scores.exact)
@@ -138,7 +141,7 @@ class Evaluation:
         """Return the reference's own value of the deciding metric, on every item that it has an answer for."""
         assert self.criterion
         scores = [score for index in range(len(self.expected)) for score in self.expected[index].scores.values()]
-        return self.criterion.estimates(scores, scores)[0].metric.reference
+        return self.criterion.estimates(scores, scores, None)[0].metric.reference
 
     def _fault(self, scores: Scores, figures: Figures, blind_spot: str) -> Note | None:
         """Return the reason why the build differs, if it does."""
@@ -155,7 +158,7 @@ class Evaluation:
             if not blind_spot and (lost := evidence.lost_classes(figures.class_losses, budget)):
                 reason = f"{metric.name} is within its budget, but a class is lost: {_class_list(lost)}"
                 return Note(reason, Code.LOST_CLASS)
-            if reason := self.criterion.fault(scores.ours, scores.theirs):
+            if reason := self.criterion.fault(scores.ours, scores.theirs, budget):
                 return Note(reason, Code.OUT_OF_TOLERANCE)
         failing = [one for one in scores.deviations if one.reason]
         if failing and (self.numbers_decide or blind_spot or not figures.metrics):
@@ -171,7 +174,7 @@ class Evaluation:
         if not metric:
             return Note("the reference is NaN on every item. Pass real inputs", Code.NO_EVIDENCE)
         why = self.criterion.no_evidence(scores.theirs)
-        if not why and not blind_spot and not metric.reference:
+        if not why and not blind_spot and not metric.as_score(metric.reference):
             why = f"the reference's {metric.name} is zero"
         if why:
             advice = "so any backend would meet the budget. Pass real inputs, and check their labels"

@@ -35,6 +35,7 @@ def with_scores(
     if criterion and figures.metric:
         if calibrated_on:
             figures.metric.reference_on_all = evaluation.reference_on_all()
+        figures.points = criterion.points(scores.ours, scores.theirs)
         most_harmed = _list_changes(figures, scores, criterion, recording)
         if most_harmed and Code.NOT_FINITE not in (fault.code for fault in faults):
             figures.worst_batches = most_harmed

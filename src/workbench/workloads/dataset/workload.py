@@ -51,7 +51,10 @@ class DatasetWorkload(TensorWorkload):
     def of_dataset(cls, setup: Setup, dataset: Dataset) -> Self:
         workload, settings, model, other = cls._without_inputs(setup), setup.settings, setup.model, setup.other
         workload.dataset, workload.streams = dataset, True
-        if (task := settings.task if settings.task is not None else model.task or setup.original.task) is not None:
+        task: Any = settings.task
+        if task is None and (brought := model.task or setup.original.task):
+            task = criterion_for(brought).task_for(dataset)
+        if task is not None:
             workload._choose_task(setup, task)
         elif settings.max_drop is not None:
             raise WorkbenchError(NEEDS_A_TASK)
@@ -104,6 +107,7 @@ class DatasetWorkload(TensorWorkload):
             self.criterion.learn(reference.outputs)
         rules = self.criterion, setup.settings.max_drop, self.limits, self.focus
         self.evaluation = Evaluation(self.recording.batches, *rules, noise, self.numeric.external)
+        self.evaluation.groups = self.recording.groups
         if not self.streams:
             self.evaluation.record_reference(lambda index, _: reference.outputs[index])
             return
@@ -112,7 +116,7 @@ class DatasetWorkload(TensorWorkload):
         self.evaluation.expected, reference.blank = outcome.value or (DiskList(), "")
 
     def for_workers(self) -> Self:
-        recording = replace(self.recording, sources=[], examples=[])
+        recording = replace(self.recording, sources=[], groups=[], examples=[])
         return replace(super().for_workers(), recording=recording, dataset=None)
 
     def set_aside(self, trial: Trial) -> list[int]:
