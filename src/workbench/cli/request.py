@@ -15,7 +15,7 @@ def model_arguments() -> argparse.ArgumentParser:
         "--inputs",
         metavar="FILE",
         help="one call: .npy, .npz, .safetensors, .pt, .txt, a picture or a folder of them; or a dataset: "
-        ".csv, .tsv, .jsonl, COCO .json or a folder of classes (default: random)",
+        ".csv, .tsv, .jsonl, .parquet, .xlsx, .conll, SQuAD or COCO .json, or a folder of classes (default: random)",
     )
     model.add_argument("--prompts", metavar="FILE", help="decode these: .txt with one on each line, a table, or sounds")
     model.add_argument("--new-tokens", metavar="N", type=int, help="for each prompt (default: 64)")
@@ -25,7 +25,10 @@ def model_arguments() -> argparse.ArgumentParser:
     model.add_argument("--task", metavar="T", help=f"one of {', '.join(TASKS)}")
     model.add_argument("--max-drop", metavar="D", type=float, help="the share of the metric that may be lost")
     model.add_argument("--column", metavar="NAME", action="append", help="the table's column of inputs; repeatable")
-    model.add_argument("--label", metavar="NAME", help="the table's column of labels")
+    model.add_argument("--label", metavar="NAME", action="append", help="the table's column of labels; repeatable")
+    model.add_argument(
+        "--group", metavar="NAME", help="the table's column whose items belong together, as a query's do"
+    )
     model.add_argument("--limit", metavar="N", type=int, help="take only the first N items")
     model.add_argument("--batch-size", metavar="N", type=int, help="of the dataset or the prompts")
     model.add_argument("--output", metavar="NAME", dest="outputs", action="append", help="judge only this; repeatable")
@@ -56,7 +59,8 @@ def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
         settings["reference"] = wb.load(arguments.reference, weights=arguments.weights)
     elif arguments.weights:
         model = wb.load(model, weights=arguments.weights)
-    reading = {"inputs": arguments.column} | {name: vars(arguments)[name] for name in ("label", "limit", "batch_size")}
+    reading = {"inputs": arguments.column, "label": "" if arguments.label == [""] else arguments.label}
+    reading |= {name: vars(arguments)[name] for name in ("group", "limit", "batch_size")}
     if arguments.prompts:
         if inputs:
             raise wb.WorkbenchError("Give --inputs or --prompts, not both.")
@@ -70,6 +74,8 @@ def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
         raise wb.WorkbenchError("--new-tokens and --chat are for decoding: give --prompts.")
     elif any(value is not None for value in reading.values()):
         if inputs is None:
-            raise wb.WorkbenchError("--column, --label, --limit and --batch-size are for a dataset: give --inputs.")
+            raise wb.WorkbenchError(
+                "--column, --label, --group, --limit and --batch-size are for a dataset: give --inputs."
+            )
         inputs = wb.inputs.dataset(inputs, **reading)
     return model, inputs, settings

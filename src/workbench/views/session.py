@@ -113,7 +113,7 @@ class Session:
 
     def _fingerprints(self) -> list[str | None]:
         """Fingerprint each part alone, so that one that cannot be read does not hide an edit to another."""
-        data = getattr(self.inputs, "_source", self.inputs)
+        data = getattr(self.inputs, "source", self.inputs)
         data = data.dataset if isinstance(data, DataLoader) else data  # a loader's own state changes as it shuffles
         given = [data, *(self.settings.get(name) for name in _DECIDING), *self.settings.get("more_inputs", ())]
         stamps = [files.stamp(x) for x in given if isinstance(x, str | os.PathLike)]

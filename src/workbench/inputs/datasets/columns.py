@@ -108,9 +108,8 @@ def choose(table: Table, inputs: Names = None, label: Names = None, group: str |
     may_be_classes = len(numeric) == 1 and all(str(cell).strip().isdigit() for cell in _cells(table, numeric[0]))
     if not chosen and labels is None and len(others) == 2 and may_be_classes:
         chosen = [name for name in others if name not in numeric]
-    is_of_features = labels is not None or table.frame is not None or numeric == others
-    if not chosen and numeric and is_of_features and (labels is not None or not left(LABEL_COLUMNS)):
-        chosen = others
+    if not chosen and numeric and (labels is not None or (table.frame is not None and not left(LABEL_COLUMNS))):
+        chosen = others  # a table of features
     if not chosen or (labels is None and len(left()) > 1) or not has_header:
         raise InputError(
             f"It is not clear which column of {table.name} holds the {'labels' if chosen else 'inputs'}. {listed} "

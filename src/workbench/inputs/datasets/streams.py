@@ -18,11 +18,11 @@ from workbench.loaders.model import Model
 class StreamDataset(Dataset):
     def __init__(self, source: Any, label: Any, group: str | None = None) -> None:
         super().__init__(f"the {type(source).__name__}")
-        self._source, self._label_keys = source, ("labels", "label") if label is None else (label,)
+        self.source, self._label_keys = source, ("labels", "label") if label is None else (label,)
         self._group_key, self.has_queries = group, group is not None
 
     def batches(self, model: Model | None, needs: DataNeeds) -> Iterator[Batch]:
-        source, seen = self._source, 0
+        source, seen = self.source, 0
         if isinstance(source, torch_data.Dataset):
             source = torch_data.DataLoader(source, self.batch_size or fixed_batch_size(model) or 32)
         elif self.batch_size:
