@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from workbench.core import files
+from workbench.core import files, late
 from workbench.core.errors import WorkbenchError
 from workbench.core.recipe import Recipe
+from workbench.reports import optimization_file
+from workbench.reports.outline import MEASUREMENT_SUFFIXES, Outline, Outlined, save_measurement
 from workbench.reports.result import Result
 
 SPEED, SIZE = GOALS = ("speed", "size")
@@ -51,7 +53,7 @@ class EngineWriter(Protocol):
 
 
 @dataclass(repr=False)
-class Optimization:
+class Optimization(Outlined):
     model: str
     device: str
     goal: str
@@ -65,6 +67,8 @@ class Optimization:
     notes: list[str] = field(default_factory=list)  # among them, how the data was split
     seconds: float = 0.0
     writer: EngineWriter | None = field(default=None, compare=False, metadata={"saved": False})
+    # The batches that the winner was fitted to, with which `wb.build` makes the same weights again.
+    calibration: Any = field(default=None, compare=False, metadata={"saved": False})
 
     @property
     def recipe(self) -> Recipe:
@@ -79,8 +83,22 @@ class Optimization:
         rows = [(x.backend, x.recipe.name, *(getattr(x, name) for name in columns)) for x in self.builds]
         return pd.DataFrame(rows, columns=["backend", "recipe", *columns])
 
+    def outline(self) -> Outline:
+        return late.optimization_outline(self)
+
+    def plot(self) -> Any:
+        """Draw size or speed against the share of the budget that each build uses, and each layer's format."""
+        return late.optimization_figure(self)
+
+    def save_report(self, path: files.PathLike) -> Path:
+        """Write the findings as .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
+        header = {"format": optimization_file.FORMAT, "version": optimization_file.VERSION}
+        return save_measurement(self, "search's report", path, header, optimization_file.encode)
+
     def save(self, path: files.PathLike) -> Path:
         """Write the winner in its runtime's own format, which runs without the workbench."""
+        if Path(path).suffix.lower() in MEASUREMENT_SUFFIXES:
+            raise WorkbenchError(f"save writes the model. To write the findings as {Path(path).name}, use save_report.")
         return self._writer().save(self.result, path)
 
     def save_bundle(self, folder: files.PathLike) -> Path:
@@ -93,6 +111,13 @@ class Optimization:
         if self.writer is None:
             raise WorkbenchError("A saved search holds no model. Build its recipe again with wb.build.")
         return self.writer
+
+
+def read(path: files.PathLike) -> Optimization:
+    data = optimization_file.read(path)
+    data["builds"] = [MeasuredBuild(**x) for x in data["builds"]]
+    data["layers"] = [LayerFormat(**x) for x in data["layers"]]
+    return Optimization(**data)
 
 
 def mark_front(builds: list[MeasuredBuild], goal: str) -> None:

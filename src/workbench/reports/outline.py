@@ -2,6 +2,7 @@
 
 import abc
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,13 @@ def write(path: files.PathLike, text: str) -> Path:
 MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")
 
 
-def save_measurement(subject: Any, what: str, path: files.PathLike, header: dict[str, Any]) -> Path:
-    """Save a tuning or a profile. `header` names the format of its JSON."""
+def save_measurement(
+    subject: Any, what: str, path: files.PathLike, header: dict[str, Any], encode: Callable[[Any], Any] = asdict
+) -> Path:
+    """Save a tuning, a profile or a search's findings. `header` names the format of its JSON."""
     subject = shareable(subject)
     render = {
-        ".json": lambda: json.dumps(header | asdict(subject), indent=1) + "\n",
+        ".json": lambda: json.dumps(header | encode(subject), indent=1) + "\n",
         ".csv": lambda: late.as_csv(subject.to_frame()),
         ".md": lambda: late.as_markdown(subject.outline()),
         ".html": lambda: late.as_page([subject.outline()], subject.plot()),

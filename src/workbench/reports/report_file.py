@@ -27,7 +27,7 @@ def to_json(report: Any) -> str:
     report = shareable(report)
     content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
     del content["arguments"], content["made_from"]
-    content["results"] = [_encode(result) for result in report]
+    content["results"] = [encode_result(result) for result in report]
     text = json.dumps({"format": _FORMAT, "version": _VERSION} | content, indent=1, allow_nan=False)
     # A list of numbers goes on one line. JSON has no line break inside a string, so this cannot touch one.
     return re.sub(r"\[\n[-+.e\d,\s]+]", lambda numbers: "".join(numbers[0].split()), text) + "\n"
@@ -40,27 +40,27 @@ def read(path: files.PathLike) -> Data:
         data = _from_version_1(data)
     if version < 3:  # The defaults of its other new fields stand for what version 2 did not record.
         data["results"] = [_with_recipe(result) for result in data["results"]]
-    results = [_decode(result) for result in data["results"]]
+    results = [decode_result(result) for result in data["results"]]
     return data | {"results": results, "notes": _decode_notes(data["notes"]), "request": Request(**data["request"])}
 
 
-def _encode(result: Result) -> Data:
+def encode_result(result: Result) -> Data:
     data = {x.name: getattr(result, x.name) for x in dataclasses.fields(result) if x.metadata.get("saved", True)}
     data |= {name: getattr(result, name) for name in _DERIVED}
-    data["metrics"] = [{k: _finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
-    data |= {name: _finite(data[name]) for name in FIGURES}
+    data["metrics"] = [{k: finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
+    data |= {name: finite(data[name]) for name in FIGURES}
     data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions", "recipe")}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no infinity."""
     if isinstance(value, tuple):
-        return list(map(_finite, value))
+        return list(map(finite, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _decode(data: Data) -> Result:
+def decode_result(data: Data) -> Result:
     data = {name: value for name, value in data.items() if name not in _DERIVED}
     data |= {name: float(data[name]) for name in FIGURES if data.get(name) is not None}
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
