@@ -26,6 +26,7 @@ _WEIGHT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.Da
 
 class NodeSteps(Steps, Graph):
     def __init__(self, model: OnnxModel, sample: Sample, judge: Callable[[Any], Deviation]) -> None:
+        model = model.with_fixed_draws(model) if model.fixes_draws else model
         self.judge, self.label, self.file = judge, sample.label, model
         # The weights are written once; every piece of the graph refers to that file.
         self._folder = cache.Scratch()

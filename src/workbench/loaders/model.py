@@ -32,6 +32,9 @@ class Model:
     takes_missing_values = False  # It has a rule of its own for NaN, as trees and imputers do.
     missing_text = ""  # what stands for a missing value among strings
     columns: list[str] | None = None  # those that its estimator was fitted on, if its reference is an estimator
+    random_nodes: list[str] = []  # the names of a graph's nodes that draw random numbers
+    can_fix_draws = False  # All of those can be made to draw the same numbers on every backend.
+    fixes_draws = False  # That is done wherever its outputs are judged. What is timed and saved still draws its own.
     shows_layers = True  # The values between its layers can be read.
     converts_float64 = True  # A float64 tensor is converted to the type that it declares, and not refused.
     stateless = False  # Its format rules out any state between calls.
@@ -136,6 +139,11 @@ class Model:
     def beside(self, model: "Model") -> tuple["Model", "Model"]:
         """Return a model and this reference of it, each told what it needs to know of the other."""
         return model, self
+
+    def with_same_draws(self) -> Self:
+        marked = copy.copy(self)
+        marked.fixes_draws = True
+        return marked
 
     def table_for(self, inputs: Inputs, as_given: Any) -> Any:
         """Return what an estimator takes for another model's inputs."""

@@ -10,14 +10,14 @@ from onnx import external_data_helper
 
 from workbench.core import cache, trees
 from workbench.core.codes import Code, Note
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.file_formats import FileFormat
 from workbench.core.files import existing, first_bytes
 from workbench.core.precisions import precision_of
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
-from workbench.loaders import onnx_contents
+from workbench.loaders import onnx_contents, onnx_draws
 from workbench.loaders.identify import is_safetensors
-from workbench.loaders.model import FileModel
+from workbench.loaders.model import FileModel, Model
 
 _TORCH_NAMES = {
     "FLOAT": "float32",
@@ -60,12 +60,12 @@ class OnnxModel(FileModel):
         self.seeded, self._format = bool(_seeds(proto)), onnx_contents.coarsest_format(proto)
         self.has_halves = bool(onnx_contents.half_formats(proto))
         self.dropouts, self.map_outputs = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
+        self.random_nodes = onnx_draws.random_nodes(proto)
+        self.can_fix_draws = bool(self.random_nodes) and onnx_draws.can_be_fixed(proto, self.opset)
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         ports = [value for value in graph.input if value.name not in weights]
-        optional = {
-            value.name: self._spec(_unwrapped(value)) for value in ports if value.type.HasField("optional_type")
-        }
+        optional = {x.name: self._spec(_unwrapped(x)) for x in ports if x.type.HasField("optional_type")}
         inputs = {value.name: self._spec(value) for value in ports if value.name not in optional}
         if proto.ir_version >= 4:  # From then on, a weight that is also an input is that input's default.
             optional |= {value.name: spec_of(value) for value in graph.input if value.name in weights}
@@ -109,6 +109,13 @@ class OnnxModel(FileModel):
             del node.input[1:]
         return OnnxModel.of(proto)
 
+    def with_fixed_draws(self, source: Model) -> "OnnxModel":
+        """Return a copy that draws the same numbers as that of any other file built from `source`."""
+        onnx_draws.fix(proto := self._proto(), self.opset, by_name=len(source.random_nodes) > 1)
+        fixed = OnnxModel.of(proto)
+        fixed.name, fixed.signature, fixed.names = self.name, self.signature, self.names
+        return fixed
+
     def small_whole_numbers(self) -> list[int]:
         return onnx_contents.small_whole_numbers(onnx.load(self.path, format="protobuf", load_external_data=False))
 
@@ -126,6 +133,10 @@ class OnnxModel(FileModel):
         if self.dropouts:
             kept = "ONNX Runtime's optimiser removes it, but another runtime would keep it. Export after model.eval()."
             notes.append(Note(f"{self.name} has a Dropout in train mode. {kept}", Code.TRAIN_MODE))
+        if self.fixes_draws:
+            same = f"Both sides are judged on the same draws at {one_line(', '.join(self.random_nodes), 200)}."
+            own = "The engine that is timed and saved draws its own, and the runtime's generator is not checked."
+            notes.append(Note(f"{same} {own}", Code.RANDOM_REFERENCE))
         if self.map_outputs:
             table = (
                 f"The ZipMap that gives {', '.join(self.map_outputs)} is left out, and its table is compared instead."
@@ -134,7 +145,7 @@ class OnnxModel(FileModel):
         return notes
 
     def reseeded(self) -> "OnnxModel":
-        if not self.seeded:
+        if not self.seeded or self.fixes_draws:
             return self
         for seed in _seeds(proto := self._proto()):
             field = "i" if seed.type == seed.INT else "f"

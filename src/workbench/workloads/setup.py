@@ -54,10 +54,19 @@ class Setup:
             )
         if self.other:
             self.model, self.other = self.other.beside(self.model)
+        if self._can_share_draws():
+            self.model, self.other = self.model.with_same_draws(), self.other and self.other.with_same_draws()
         self.device = device_for(self.model, settings.device)
         self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
         self.notes = self.model.notes()
         self.later_imports: Sequence[str] = ()  # for the fork server to do while the reference runs
+
+    def _can_share_draws(self) -> bool:
+        """Two files pair their random nodes by name, unless each has only one. Expected outputs have other draws."""
+        ours, theirs = self.model.random_nodes, self.original.random_nodes
+        are_paired = ours == theirs or len(ours) == len(theirs) == 1
+        can_be_fixed = self.model.can_fix_draws and self.original.can_fix_draws
+        return can_be_fixed and are_paired and self.settings.expected is None
 
     @property
     def original(self) -> Model:

@@ -33,6 +33,7 @@ class Engine(abc.ABC):
     file_format: FileFormat | None = None  # the format that the engine is saved in
     is_wrapped = False  # the model was traced inside a wrapper, whose name starts each layer's path
     always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
+    _twin: "Engine | None" = None
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -73,6 +74,15 @@ class Engine(abc.ABC):
         Raise `Unsupported` if a simulation is needed and cannot be made.
         """
         return None
+
+    def repeatable(self) -> "Engine":
+        """Return the engine whose outputs are judged: this one, or its twin that has the reference's random draws."""
+        if self.plan.model.fixes_draws and self._twin is None:
+            self._twin = self._with_fixed_draws()
+        return self._twin or self
+
+    def _with_fixed_draws(self) -> "Engine":
+        raise Unsupported(f"the model is random, and this {self.backend} engine cannot be given the reference's draws")
 
     def simulated_as(self, real: RanAs, precision: str) -> RanAs:
         """Return what the real engine ran as, with the formats that this one simulates for it."""

@@ -12,6 +12,8 @@ from workbench.core import trees
 from workbench.loaders.onnx_file import ONNX_TYPES
 
 FLOAT = ir.DataType.FLOAT
+# Their output takes their input's type, although their schema does not say so. They stay in fp32.
+_TYPED_LIKE_THEIR_INPUT = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "EyeLike")
 
 
 def cast(model: ir.Model, dtype: torch.dtype, keep: Collection[str] = ()) -> None:
@@ -95,7 +97,7 @@ def _convertible(node: ir.Node, target: ir.DataType) -> tuple[list[int], list[in
     """Return the input slots that can take the target type, and the output slots that then have it."""
     opset = max(node.graph.opset_imports.get(x, 0) for x in ("", "ai.onnx")) if node.graph else 0
     has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-    if node.domain or has_subgraph or not onnx.defs.has(node.op_type, opset):
+    if node.domain or has_subgraph or node.op_type in _TYPED_LIKE_THEIR_INPUT or not onnx.defs.has(node.op_type, opset):
         return [], []
     schema, name = onnx.defs.get_schema(node.op_type, opset), f"tensor({target.name.lower()})"
     free = {constraint.type_param_str for constraint in schema.type_constraints if name in constraint.allowed_type_strs}

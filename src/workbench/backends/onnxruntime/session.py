@@ -1,5 +1,6 @@
 """An ONNX Runtime session, called with torch tensors."""
 
+import copy
 import ctypes
 import functools
 import json
@@ -174,8 +175,18 @@ class SessionEngine(FlatEngine):
             raise refusal from error
         super()._raise_clearer(error, tensors)
 
+    def _with_fixed_draws(self) -> "SessionEngine":
+        twin = copy.copy(self)
+        twin.open_instead(self.file.with_fixed_draws(self.plan.model))
+        return twin
+
+    def open_instead(self, file: OnnxModel) -> None:
+        """Run another file that has the same inputs and outputs, with the same settings."""
+        self.file, self._graph = file, None
+        self.session = self._open()
+
     def unload(self) -> None:
-        self._graph = self.session = None
+        self._graph = self.session = self._twin = None
 
     def observe(self, inputs: Inputs) -> RanAs:
         profile = self._profile(inputs)

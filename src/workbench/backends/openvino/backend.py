@@ -172,6 +172,13 @@ class OpenVinoEngine(FlatEngine):
         hinted = precision_of(self.plan.runs_at)
         return simulate(self, self.file, refused=hinted if hinted.half else None)
 
+    def _with_fixed_draws(self) -> Engine:
+        if not isinstance(self.file, OnnxModel):
+            return super()._with_fixed_draws()
+        twin = OpenVinoEngine(self.plan, self.file.with_fixed_draws(self.plan.model))
+        twin.backend = self.backend
+        return twin
+
     def _computes_in_its_types(self) -> bool:
         """The hint decides, whatever the file declares, and a CPU that lacks the hinted type takes another."""
         if self.plan.runs_at in _HINTS:

@@ -42,6 +42,8 @@ def call(engine: Engine, sample: Sample) -> Any:
     """Return the outputs on the CPU. An error names the sample."""
     try:
         outputs = trees.to_host(engine(**engine.prepared_inputs(sample.inputs)))
+        if (twin := engine.repeatable()) is not engine:
+            outputs = trees.to_host(twin(**twin.prepared_inputs(sample.inputs)))
     except Unsupported:
         raise
     except InputError as error:

@@ -62,6 +62,11 @@ def faults(tests):
 def save(
     engine: Engine, samples: list[Sample], limits: Limits, chosen: Focus, trial: Trial, result: Result, path: Path
 ) -> Checks:
+    if engine.plan.model.fixes_draws:
+        raise WorkbenchError(
+            "The bundle was not written, since the file draws random numbers, and check.py could not repeat its "
+            "outputs. Save the engine by itself."
+        )
     contents, calls = _save_engine(engine, samples, path)
     tests, names = dict[str, Any](), list[str]()
     for number, (inputs, got, want) in enumerate(zip(calls, result.all_outputs, result.references, strict=False)):

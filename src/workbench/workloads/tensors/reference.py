@@ -106,9 +106,8 @@ def reference_engine(
 ) -> Engine:
     backend, device, options, _ = registry.reference_for(model, device)
     inputs = [sample.inputs for sample in samples]
-    return build_engine(
-        backend, Plan(model, inputs, Recipe.preset(precision), device, options=options, identity=identity)
-    )
+    plan = Plan(model, inputs, Recipe.preset(precision), device, options=options, identity=identity)
+    return build_engine(backend, plan).repeatable()
 
 
 def run_reference(
@@ -161,9 +160,7 @@ def run_reference(
             engine = reference_engine(reseeded, samples, device)
         if differs(run(engine, other_seed, samples)):
             reference.random = True
-            reference.unusable = Note(
-                "the model is random: two fresh copies of it give different outputs", Code.RANDOM_REFERENCE
-            )
+            reference.unusable = Note(_why_random(model), Code.RANDOM_REFERENCE)
             return reference
     del engine
     if reference.stateful and len(samples) == 1:
@@ -173,6 +170,19 @@ def run_reference(
         with contextlib.suppress(Exception):  # many models have no fp64; their noise stays unknown
             reference.noise = list(map(_noise, run(fresh("fp64"), 0, samples), reference.outputs))
     return reference
+
+
+def _why_random(model: Model) -> str:
+    """Name the nodes that draw, where the format shows them, and say what to do next."""
+    problem = "the model is random: two fresh copies of it give different outputs"
+    if not model.random_nodes:
+        return f"{problem}. wb.explain names the layer. Call eval(), or pass its random numbers in as an input"
+    nodes = one_line(", ".join(model.random_nodes), 200)
+    if model.can_fix_draws:
+        step = "Check it with no reference= or expected=, and every backend gets the same draws"
+    else:
+        step = "Export it again, in eval mode and with those random numbers as inputs"
+    return f"{problem}, and it draws at {nodes}. {step}"
 
 
 def keeps_state(model: Model, samples: list[Sample], device: str, identity: str) -> bool:
