@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.backends.onnx_conversion.source_graph import module_in
+from workbench.backends.onnx_conversion.onnx_graph import module_in
 from workbench.backends.onnxruntime.onnx_trace import on_device
 from workbench.cli import main
 

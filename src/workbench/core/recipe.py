@@ -90,12 +90,18 @@ class Recipe:
         return "+".join(parts)
 
     def choice_for(self, *names: str) -> str | None:
-        """Return the format that `layers` gives a layer, if any. A tied weight takes the widest of its names'."""
-        chosen = []
+        """Return the format that `layers` gives a layer, if any.
+
+        A tied weight has several names, and so has an ONNX node. It takes the widest of their formats, but a pattern
+        that a more exact one overrides for one of the names counts for none of them.
+        """
+        chosen, overridden = set(), set()
         for name in names:
-            if matching := [pattern for pattern in self.layers if covers(pattern, name)]:
-                chosen.append(self.layers[max(matching, key=lambda pattern: _specificity(pattern, name))])
-        return max(chosen, key=_bits, default=None)
+            matching = [pattern for pattern in self.layers if covers(pattern, name)]
+            matching.sort(key=lambda pattern: _specificity(pattern, name))
+            chosen.update(matching[-1:])
+            overridden.update(matching[:-1])
+        return max((self.layers[pattern] for pattern in sorted(chosen - overridden or chosen)), key=_bits, default=None)
 
     def keeps_in_fp32(self, *names: str) -> bool:
         return self.choice_for(*names) in (FP32.name, FP32_WITH_OUTPUTS)

@@ -1,7 +1,7 @@
 """What another tool has put into an ONNX file: lower precisions, layers in train mode, and classical models' parts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import onnx
@@ -11,7 +11,20 @@ _QUANTISED = re.compile("[qQ]uantize|Integer|^QLinear|^QGemm|^QAttention|^QOrder
 _HALVES = {TensorProto.BFLOAT16: "bf16", TensorProto.FLOAT16: "fp16"}
 _FOUR_BITS = re.compile("U?INT[24]$|FLOAT4")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-_UNPACKING = ("Cast", "Sub", "Add", "Mul", "Reshape", "Transpose")
+_UNPACKING = (
+    "Cast",
+    "Sub",
+    "Add",
+    "Mul",
+    "Reshape",
+    "Transpose",
+    "Concat",
+    "Flatten",
+    "Gather",
+    "Slice",
+    "Split",
+    "Unsqueeze",
+)
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -33,19 +46,23 @@ def _constants(proto: onnx.ModelProto) -> dict[str, TensorProto]:
     return constants | {x.output[0]: _attribute(x, "value").t for x in _nodes(proto) if x.op_type == "Constant"}
 
 
-def _element_types(proto: onnx.ModelProto) -> set[int]:
+def _element_types(proto: onnx.ModelProto, ignored: Container[str] = ()) -> set[int]:
     """Return the element types that the file's inputs, constants and casts bring in.
 
     Every other tensor takes its type from one of these.
     """
     attributes = [x for node in _nodes(proto) for x in node.attribute]
-    types = {weight.data_type for graph in _graphs(proto.graph) for weight in graph.initializer}
+    types = {x.data_type for graph in _graphs(proto.graph) for x in graph.initializer if x.name not in ignored}
     types |= {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
     return types | {x.t.data_type for x in attributes} | {x.i for x in attributes if x.name in _TYPE_ATTRIBUTES}
 
 
 def half_formats(proto: onnx.ModelProto) -> list[str]:
-    types = _element_types(proto)
+    """A file of packed weights may store their scales in 16 bits. It does not compute in that type."""
+    nodes = _nodes(proto)
+    only_cast = {x.input[0] for x in nodes if x.op_type == "Cast"}
+    only_cast -= {name for x in nodes if x.op_type != "Cast" for name in x.input}
+    types = _element_types(proto, ignored=only_cast if _packed_widths(proto) else ())
     return [name for kind, name in _HALVES.items() if kind in types]
 
 
@@ -53,16 +70,21 @@ def coarsest_format(proto: onnx.ModelProto) -> str:
     """Return the coarsest format of the weights and the arithmetic, as the name of a precision."""
     nodes, constants = _nodes(proto), _constants(proto)
     types = {TensorProto.DataType.Name(x) for x in _element_types(proto) if x in TensorProto.DataType.values()}
-    packed = {_packed_bits(node, constants) for node in nodes} - {0}
+    packed = _packed_widths(proto)
     if min(packed, default=8) < 8 or any(map(_FOUR_BITS.match, types)):
         return "int4_weights"
     if any(name.startswith("FLOAT8") for name in types):
         return "fp8"
     if any(_QUANTISED.search(node.op_type) and not _packed_bits(node, constants) for node in nodes):
         return "int8"
-    if packed or _scales_bytes_into_weights(nodes, constants):
+    if packed:
         return "int8_weights"
     return next(iter(half_formats(proto)), "fp32")
+
+
+def _packed_widths(proto: onnx.ModelProto) -> set[int]:
+    nodes, constants = _nodes(proto), _constants(proto)
+    return {_packed_bits(node, constants) for node in nodes} - {0} | _bits_unpacked_by_plain_nodes(nodes, constants)
 
 
 def _packed_bits(node: onnx.NodeProto, constants: dict[str, TensorProto]) -> int:
@@ -77,19 +99,33 @@ def _packed_bits(node: onnx.NodeProto, constants: dict[str, TensorProto]) -> int
     return 8 if node.op_type == "DequantizeLinear" and node.input[0] in constants else 0
 
 
-def _scales_bytes_into_weights(nodes: list[onnx.NodeProto], constants: dict[str, TensorProto]) -> bool:
-    """Some tools unpack 8-bit weights with a plain Cast and Mul."""
-    unpacked = {name for name, x in constants.items() if x.data_type in (x.INT8, x.UINT8) and len(x.dims) > 1}
-    scaled: set[str] = set()
+def _bits_unpacked_by_plain_nodes(nodes: list[onnx.NodeProto], constants: dict[str, TensorProto]) -> set[int]:
+    """Return the bits of the weights that are stored as bytes, and scaled by a plain Mul for a product or a lookup.
+
+    Bytes that index a table of 256 pairs hold two codes each.
+    """
+    bits = {name: 8 for name, x in constants.items() if x.data_type in (x.INT8, x.UINT8) and len(x.dims) > 1}
+    fixed, looked_up, scaled, found = set(constants), set[str](), set[str](), set[int]()
     for node in nodes:
-        if node.op_type in _UNPACKING and all(x in unpacked or x in constants for x in node.input):
-            if unpacked.intersection(node.input):
-                unpacked.update(node.output)
-            if node.output[0] in unpacked and (node.op_type == "Mul" or scaled.intersection(node.input)):
+        inputs, packed = set(filter(None, node.input)), [bits[x] for x in node.input if x in bits]
+        if node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
+            found.update(bits[x] for x in inputs & scaled)
+        if node.op_type not in _UNPACKING:
+            continue
+        if inputs <= fixed:
+            fixed.update(node.output)
+        elif inputs <= fixed | looked_up or (node.op_type == "Gather" and node.input[0] in fixed):
+            looked_up.update(node.output)
+        else:
+            continue
+        if packed:
+            is_paired = node.op_type == "Gather" and list(constants.get(node.input[0], TensorProto()).dims) == [256, 2]
+            bits |= dict.fromkeys(node.output, 4 if is_paired else min(packed))
+            if node.op_type == "Mul" or inputs & scaled:
                 scaled.update(node.output)
-        elif node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose") and scaled.intersection(node.input):
-            return True
-    return False
+            if node.op_type == "Mul" and inputs <= looked_up:  # Each row that was looked up has a scale of its own.
+                found.update(packed)
+    return found
 
 
 def active_dropouts(proto: onnx.ModelProto) -> list[onnx.NodeProto]:

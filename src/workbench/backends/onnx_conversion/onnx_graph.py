@@ -119,9 +119,23 @@ def owner(node: ir.Node) -> str | None:
 
 
 def layer_names(node: ir.Node) -> tuple[str, ...]:
-    """Return the names by which a recipe may choose this node's format."""
+    """Return the names by which a recipe may choose this node's format: those of `profile` and of `explain`."""
     module = owner(node)
     # A convolution that absorbed its batch norm is filed under the norm, and its weight still under the convolution.
     kernels = [str(x.name).removeprefix("model.") for x in node.inputs[1:2] if x and node.op_type == "Conv"]
-    paths = [] if module is None else [*(name.removesuffix(".weight") for name in kernels), module or ROOT]
+    paths = [*(name.removesuffix(".weight") for name in kernels if name.endswith(".weight")), module or ROOT]
+    if module is None:
+        paths = [module_in(str(node.name))]
     return tuple(dict.fromkeys([*paths, str(node.name)]))
+
+
+def module_in(name: str) -> str:
+    """torch's older exporter writes /layer1/layer1.0/conv1/Conv, and OpenVINO's writes __module.fc/aten::linear."""
+    if name.startswith("__module."):
+        return name.removeprefix("__module.").partition("/")[0]
+    if not name.startswith("/"):
+        return name
+    path: list[str] = []
+    for scope in name.split("/")[1:-1]:
+        path[len(path) - bool(path and scope.startswith(f"{path[-1]}.")) :] = [scope]
+    return ".".join(path) or ROOT

@@ -15,12 +15,16 @@ _PRELOAD_EXPORTER = f"{preload_onnx_exporter.__module__}:{preload_onnx_exporter.
 
 def imports(model: Model, precision: str) -> tuple[str, ...]:
     exporter = () if model.kind == "onnx" else (*EXPORT_IMPORTS, _PRELOAD_EXPORTER)
-    return (*exporter, "onnxruntime.quantization") if precision_of(precision).quantised else exporter
+    return (*exporter, "onnxruntime.quantization") if precision_of(precision).activations else exporter
 
 
 def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
     if plan.target.by_layer:
-        return onnx_export.cached_file(plan, "quantising the weights", onnx_weights.quantise)
+        optimised = plan.options.get("runtime_optimiser", True)
+        pack = functools.partial(onnx_weights.quantise, optimised=optimised)
+        return onnx_export.cached_file(plan, "quantising the weights", pack, optimised)
+    if plan.recipe.layers and not plan.model.is_python:
+        _require_layers(plan)
     if plan.target.quantised:
         quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric, portable=onnx_int8.is_portable(plan))
         return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.is_portable(plan))
@@ -29,6 +33,11 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
     if plan.model.kind == "onnx":
         return onnx_export.cached_file(plan, f"casting to {plan.precision}", _cast)
     return onnx_export.exported(plan)  # the cast model, so that its own `.float()` calls and `finfo` limits hold
+
+
+def _require_layers(plan: Plan) -> None:
+    nodes = onnx_types.read(onnx_export.exported(plan.unconverted())).graph.all_nodes()
+    plan.recipe.require_layers((name for node in nodes for name in onnx_graph.layer_names(node)), plan.model.name)
 
 
 def _cast(plan: Plan, path: Path) -> None:

@@ -55,7 +55,7 @@ def layers_of(kernels: list[Kernel], graph: ir.Graph) -> dict[str, tuple[str, ..
     found = {}
     for kernel in kernels:
         members = [node for node in nodes if runs_in.get(node) == kernel.name] or named.get(kernel.name, [])
-        found[kernel.name] = plumbing(kernel.operator) or _innermost(members) or (module_in(kernel.name),)
+        found[kernel.name] = plumbing(kernel.operator) or _innermost(members) or (onnx_graph.module_in(kernel.name),)
     return found
 
 
@@ -74,21 +74,10 @@ def _innermost(nodes: list[ir.Node]) -> tuple[str, ...]:
 def _module_paths(node: ir.Node) -> list[str]:
     """The exporter folds a batch norm into its convolution, which then shows only in the name of the weight."""
     if (owner := onnx_graph.owner(node)) is None:
-        return [module_in(str(node.name))]
-    weight = node.inputs[1] if node.op_type in _PRODUCTS and "BatchNorm" in str(node.metadata_props) else None
+        return [onnx_graph.module_in(str(node.name))]
+    may_be_folded = node.op_type == "Conv" or (node.op_type in _PRODUCTS and "BatchNorm" in str(node.metadata_props))
+    weight = node.inputs[1] if may_be_folded else None
     if not weight or not (name := str(weight.name)).endswith(".weight"):
         return [owner]
     is_wrapped = ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[1:2] == ["model"]
     return [(module_path(name) if is_wrapped else name).removesuffix(".weight"), owner]
-
-
-def module_in(name: str) -> str:
-    """torch's older exporter writes /layer1/layer1.0/conv1/Conv, and OpenVINO's writes __module.fc/aten::linear."""
-    if name.startswith("__module."):
-        return name.removeprefix("__module.").partition("/")[0]
-    if not name.startswith("/"):
-        return name
-    path: list[str] = []
-    for scope in name.split("/")[1:-1]:
-        path[len(path) - bool(path and scope.startswith(f"{path[-1]}.")) :] = [scope]
-    return ".".join(path) or ROOT
