@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import case, mlp, one
+from torch import nn
 
 import workbench as wb
 
@@ -104,3 +105,12 @@ def test_sparse_inputs(sparse):
     report = wb.compare(lambda a, x: a @ x, (sparse(torch.eye(2)), X), timing=False, **choices)
     assert [result.status for result in report] == ["agrees", "agrees", "unsupported"]
     assert "'a' is sparse" in report["onnxruntime", "fp32"].reason
+
+
+def test_hooks_that_a_worker_adds_do_not_take_the_numbers_of_the_models_own(monkeypatch):
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval()
+    for _ in range(20):
+        model[0].register_forward_pre_hook(lambda _, args, kwargs: ((1.1 * args[0],), kwargs), with_kwargs=True)
+    recipe = wb.Recipe("fp16", {"0": "fp32"})
+    assert one(model, torch.randn(4, 8), "eager", recipe).status == "agrees"

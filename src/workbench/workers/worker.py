@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from workbench.core import cache, disk_space, environment, fingerprint, patches, progress, snapshot, source_imports
 from workbench.core.codes import Code
@@ -101,6 +102,8 @@ class Job:
         os.environ.update(self.environment)
         os.chdir(self.directory)
         torch.set_num_threads(self.threads)
+        # A model's hooks keep the numbers that another process gave them, and a new hook must not take one of those.
+        RemovableHandle.next_id = os.getpid() << 32
         self._confine_temporary_files()
 
     def _confine_temporary_files(self) -> None:
