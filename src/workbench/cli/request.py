@@ -1,6 +1,9 @@
 """The flags that name a model, its inputs and the settings."""
 
 import argparse
+import glob
+import os
+import re
 from typing import Any
 
 import workbench as wb
@@ -34,7 +37,19 @@ def model_arguments() -> argparse.ArgumentParser:
     model.add_argument("--output", metavar="NAME", dest="outputs", action="append", help="judge only this; repeatable")
     model.add_argument("--weights", metavar="FILE", help="a checkpoint for the Python model, or else the reference")
     model.add_argument(
-        "--more-inputs", metavar="FILE", action="append", default=[], help="a further call to check; repeatable"
+        "--more-inputs",
+        metavar="FILE",
+        action="extend",
+        type=_files_like,
+        default=[],
+        help="a further call to check, or a quoted pattern such as 'calls/*.npz'; repeatable",
+    )
+    model.add_argument(
+        "--feedback",
+        metavar="INPUT=OUTPUT",
+        action="append",
+        type=_input_and_output,
+        help="give an input this output of the call before, by its name or position; repeatable",
     )
     model.add_argument("--reference", metavar="MODEL", help="another model to judge against")
     model.add_argument(
@@ -50,11 +65,25 @@ def model_arguments() -> argparse.ArgumentParser:
     return model
 
 
+def _files_like(pattern: str) -> list[str]:
+    """Return the files that match a pattern, with call_2 before call_10."""
+    found = [] if os.path.exists(pattern) else glob.glob(os.path.expanduser(pattern))
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path)) or [pattern]
+
+
+def _input_and_output(text: str) -> tuple[str, str | int]:
+    name, _, output = text.partition("=")
+    if not name or not output:
+        raise argparse.ArgumentTypeError(f"it is INPUT=OUTPUT, such as state=1, and not {text!r}")
+    return name, int(output) if output.isdecimal() else output
+
+
 def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     """Return the model, its inputs and the settings."""
     from workbench.workloads.settings import settings_among
 
     model, inputs, settings = wb.load(arguments.model), arguments.inputs, settings_among(vars(arguments))
+    settings["feedback"] = dict(arguments.feedback) if arguments.feedback else None
     if arguments.weights and arguments.reference and not model.is_python:
         settings["reference"] = wb.load(arguments.reference, weights=arguments.weights)
     elif arguments.weights:

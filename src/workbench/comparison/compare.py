@@ -60,6 +60,7 @@ def compare(
     max_kl: float | None = None,
     reference_precision: str | torch.dtype = "fp32",
     threads: int | None = None,
+    feedback: dict[str, str | int] | None = None,
 ) -> Report:
     """Is the model still right on each backend at each precision, and how fast is it there?
 
@@ -80,6 +81,8 @@ def compare(
     max_kl: for prompts, the mean KL divergence from the reference that is allowed, in nats.
     reference_precision: bf16 or fp16, for a model that does not fit in fp32.
     threads: on the CPU, for every backend; by default, as many as torch has.
+    feedback: the inputs that get an output of the call before, as in `{"state": 1}`. Each side gets its own, and
+        more_inputs may leave them out.
     """
     settings = Settings(**settings_among(locals()))
     chosen, named = backend_list(backends), recipe_list(precisions)

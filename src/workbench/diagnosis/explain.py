@@ -10,7 +10,7 @@ from workbench.backends import registry
 from workbench.core import progress
 from workbench.core.codes import Code, code_of
 from workbench.core.recipe import Recipe
-from workbench.diagnosis import cache_fault, layer_search, table_rows
+from workbench.diagnosis import cache_fault, drift, layer_search, table_rows
 from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.causes import NO_REMEDY
 from workbench.diagnosis.rounding import ranking
@@ -67,6 +67,7 @@ INVESTIGATIONS: tuple[Callable[[JudgedTrial], Explanation | None], ...] = (
     _nothing_to_search,
     cache_fault.investigate,
     _random_reference,
+    drift.investigate,
     table_rows.investigate,
     layer_search.investigate,
     ranking.investigate,

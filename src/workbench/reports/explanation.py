@@ -25,6 +25,8 @@ CAUSES = {
     "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",
     "lost state": "the model keeps state between calls, and the engine does not",
     "kept state": "the model keeps state between calls, and its reference does not",
+    "accumulated rounding": "each call is right, but its rounding adds up in the state that is fed back",
+    "accumulated error": "each call is off by less than the limit, and that adds up in the state that is fed back",
     "cache fault": "steps that use the key-value cache give other logits than one pass without it",
     "padding fault": "a prompt gives other logits in a padded batch than alone",
     "ties": "equal values are put in another order; both answers may be valid",

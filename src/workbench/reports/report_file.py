@@ -49,6 +49,7 @@ def encode_result(result: Result) -> Data:
     data |= {name: getattr(result, name) for name in _DERIVED}
     data["metrics"] = [{k: finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
     data |= {name: finite(data[name]) for name in FIGURES}
+    data["drift"] = list(map(finite, result.drift))
     data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions", "recipe")}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
@@ -66,6 +67,7 @@ def decode_result(data: Data) -> Result:
     data |= {"ran_as": data["ran_as"] and RanAs(**data["ran_as"]), "notes": _decode_notes(data["notes"])}
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
     data["recipe"] = Recipe(**data["recipe"])
+    data["drift"] = list(map(float, data.get("drift", ())))
     data["conditions"] = MachineLoad(**found) if (found := data.get("conditions")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(

@@ -43,6 +43,7 @@ class Figures:
     changed_items: list[dict[str, Any]] = field(default_factory=list)  # worst first
     points: dict[str, list[float]] = field(default_factory=dict)  # some of a regression's answers, and their labels
     decoding: Decoding | None = None  # if it was given prompts
+    drift: list[float] = field(default_factory=list)  # with feedback, each call's error over the output's scale
     all_outputs: list[Any] = _unsaved(default_factory=list)  # for each input
     references: list[Any] = _unsaved(default_factory=list)
     input_labels: list[str] = field(default_factory=list)
@@ -176,7 +177,7 @@ class Result(Figures):
         return frame.drop(columns="drawing", errors="ignore")
 
     def plot(self) -> Any:
-        """Draw the outputs and their errors, a regression's answers against its labels, or each position's KL."""
+        """Draw the outputs and their errors, a regression's answers against its labels, or the KL, or the drift."""
         return late.result_figure(self)
 
     def side_by_side(self) -> Any:

@@ -56,7 +56,7 @@ class ExplorerView:
 
     def _figures_of(self, result: Result) -> list[go.Figure]:
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
-        figures += [result.plot()] if result.decoding else []
+        figures += [result.plot()] if result.decoding or (result.drift and not result.all_outputs) else []
         if result.all_outputs:
             figures += [*([self._figure(result)] if self._figure else []), result.plot()]
         return figures

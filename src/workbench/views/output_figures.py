@@ -13,6 +13,7 @@ from workbench.judging.focus import Focus
 from workbench.judging.pairing import pairs
 from workbench.reports.result import Result
 from workbench.views import decoding_figures, style, task_figures
+from workbench.views.drift_figure import drift_figure
 
 _POINTS = 400
 _MOST_IN_HISTOGRAM = 2_000_000
@@ -20,6 +21,8 @@ _MOST_IN_HISTOGRAM = 2_000_000
 
 def result_figure(result: Result) -> go.Figure:
     """Draw the input and the output on which the result did worst, or for prompts the KL at each position."""
+    if result.drift:
+        return drift_figure(result)
     if result.decoding:
         return decoding_figures.position_figure(result)
     if result.points:

@@ -37,9 +37,10 @@ def report_page(original: Report) -> str:
     sections = [("", [report_figures.report_figure(report)], "")]
     for result, with_paths in zip(report, original, strict=True):
         figures = [task_figures.classes_figure(result)] if result.class_losses else []
-        figures += [result.plot()] if result.status == "differs" and result.all_outputs and not result.metric else []
+        shows_outputs = result.status == "differs" and result.all_outputs and not (result.metric or result.drift)
+        figures += [result.plot()] if shows_outputs else []
         texts = "" if result.is_reference else continuations_html(result)
-        figures += [result.plot()] if texts or (result.points and not result.is_reference) else []
+        figures += [result.plot()] if texts or ((result.points or result.drift) and not result.is_reference) else []
         if figures or result.changed_items:
             items = privacy.without_folders(changed_html(with_paths))  # the pictures are read from their paths
             sections.append((f"{result.name}: {result.label}", figures, items + texts))

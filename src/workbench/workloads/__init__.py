@@ -1,12 +1,14 @@
-"""What a model is run on, and how its outputs are judged there: tensors, a dataset or prompts."""
+"""What a model is run on, and how its outputs are judged there: tensors, a stream, a dataset or prompts."""
 
 from typing import Any
 
+from workbench.core.errors import InputError
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.datasets.typed_tables import is_frame
-from workbench.inputs.prompting import as_prompts
+from workbench.inputs.prompting import as_prompts, is_for_decoding
 from workbench.workloads.base import Workload
 from workbench.workloads.dataset.workload import DatasetWorkload
+from workbench.workloads.feedback.workload import FeedbackWorkload
 from workbench.workloads.prompts.workload import PromptWorkload
 from workbench.workloads.setup import Setup
 from workbench.workloads.tensors.workload import TensorWorkload
@@ -15,6 +17,10 @@ from workbench.workloads.tensors.workload import TensorWorkload
 def workload_for(setup: Setup, inputs: Any) -> Workload:
     """Read and check the inputs. Nothing is run yet."""
     task = setup.settings.task
+    if setup.settings.feedback is not None:
+        if task is not None or is_for_decoding(inputs) or as_dataset(inputs) is not None:
+            raise InputError("feedback goes with plain inputs and more_inputs, and not with a task, data or prompts.")
+        return FeedbackWorkload.of(setup, inputs)
     if prompts := as_prompts(inputs, setup.model, task):
         return PromptWorkload.of(setup, prompts)
     is_one_call = is_frame(inputs) and task is None and not (setup.model.task or setup.original.task)

@@ -40,6 +40,7 @@ class Settings:
     max_kl: float | None = None
     reference_precision: Any = "fp32"
     threads: int | None = None
+    feedback: dict[str, str | int] | None = None
 
     def __post_init__(self) -> None:
         self.more_inputs = as_list(self.more_inputs, "more_inputs")  # a generator serves only once

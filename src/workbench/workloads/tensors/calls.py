@@ -1,6 +1,8 @@
 """Call an engine on samples, in the same way in every worker."""
 
 import random
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from workbench.backends.engines.engine import Engine
 from workbench.core import progress, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
+from workbench.core.signature import Inputs
 from workbench.inputs.arguments import Sample
 from workbench.workers.worker import Outcome
 
@@ -23,13 +26,22 @@ def seed(value: int) -> None:
 
 
 def outputs_of(
-    engine: Engine, samples: list[Sample], seed_: int = 0, copies: list[list[str]] | None = None
+    engine: Engine,
+    samples: list[Sample],
+    seed_: int = 0,
+    copies: list[list[str]] | None = None,
+    feed: Callable[[Inputs, Any], Inputs] | None = None,
 ) -> list[Any]:
-    """Run the inputs in order, each on a fresh copy. `copies` gets the inputs that each call had to copy."""
+    """Run the inputs in order, each on a fresh copy.
+
+    `copies` gets the inputs that each call had to copy. `feed` puts the last call's outputs into the next one's inputs.
+    """
     seed(seed_)
-    outputs = []
+    outputs: list[Any] = []
     for index, sample in enumerate(samples):
         progress.step(f"running {sample.label}", index)
+        if feed and outputs:
+            sample = replace(sample, inputs=feed(sample.inputs, outputs[-1]))
         outputs.append(call(engine, sample))
         if copies is not None:
             given = trees.tensors(sample.inputs)

@@ -34,7 +34,10 @@ _CHECK = """def answers(scores, threshold):
 def faults(tests):
     run = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
     for call in range(SETTINGS["calls"]):
-        outputs = run([tests[f"call{call}_input{index}"] for index in range(len(SETTINGS["inputs"]))])
+        inputs = [tests[f"call{call}_input{index}"] for index in range(len(SETTINGS["inputs"]))]
+        for target, source in SETTINGS.get("feedback", []) if call else []:  # the last call's output is an input
+            inputs[target] = np.array(outputs[source], inputs[target].dtype)
+        outputs = run(inputs)
         for index, name in enumerate(SETTINGS["outputs"]):
             if f"call{call}_expected{index}" not in tests:
                 continue
@@ -60,14 +63,21 @@ def faults(tests):
 
 
 def save(
-    engine: Engine, samples: list[Sample], limits: Limits, chosen: Focus, trial: Trial, result: Result, path: Path
+    engine: Engine,
+    samples: list[Sample],
+    limits: Limits,
+    chosen: Focus,
+    trial: Trial,
+    result: Result,
+    path: Path,
+    most_calls: int = _MOST_CALLS,
 ) -> Checks:
     if engine.plan.model.fixes_draws:
         raise WorkbenchError(
             "The bundle was not written, since the file draws random numbers, and check.py could not repeat its "
             "outputs. Save the engine by itself."
         )
-    contents, calls = _save_engine(engine, samples, path)
+    contents, calls = _save_engine(engine, samples[:most_calls], path)
     tests, names = dict[str, Any](), list[str]()
     for number, (inputs, got, want) in enumerate(zip(calls, result.all_outputs, result.references, strict=False)):
         tests |= {f"call{number}_input{index}": _array(x) for index, x in enumerate(inputs)}
@@ -98,7 +108,7 @@ def _save_engine(engine: Engine, samples: list[Sample], path: Path) -> tuple[Che
     contents = Checks(engine.serving(), {}, _CHECK)
     engine.write(path)
     saved = engine.file_format.read(path) if engine.file_format else load(path)
-    calls = [trees.to_host(engine.prepared_inputs(sample.inputs)) for sample in samples[:_MOST_CALLS]]
+    calls = [trees.to_host(engine.prepared_inputs(sample.inputs)) for sample in samples]
     signature = getattr(engine, "signature", None) or (saved.signature if saved.flat else None)
     flat = [signature.flatten(inputs) if signature else trees.tensors(inputs) for inputs in calls]
     flat = [{name: x for name, x in tensors.items() if x is not None} for tensors in flat]
