@@ -1,24 +1,22 @@
 """Real models on real data: the reference's figures equal those of a plain script."""
 
 import json
-import os
 import re
 import string
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from models import one
+from models import CORPUS, one
 from seqeval.metrics import f1_score
 from sklearn.metrics import ndcg_score
 
 import workbench as wb
 from workbench.cli import main
 
-DATA = Path(os.environ.get("WORKBENCH_CORPUS", "")) / "tasks"
+DATA = CORPUS / "tasks"
 pytestmark = [pytest.mark.slow, pytest.mark.hub, pytest.mark.skipif(not DATA.is_dir(), reason="there is no corpus")]
 
 

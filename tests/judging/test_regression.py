@@ -87,6 +87,12 @@ def test_a_metric_in_the_wrong_direction_lets_no_broken_build_through(houses):
     assert result.status == "differs" and not result.metric.decides
 
 
+def test_a_model_that_hardly_beats_the_mean_cannot_be_replaced_by_it(houses):
+    weak = Then(MODEL, lambda y: 0.002 * y)
+    result = one(Then(weak, torch.zeros_like), houses, "eager", task="regression", reference=weak)
+    assert result.metric.drop < 0.01 and result.status == "differs"
+
+
 def test_copies_of_a_few_items_are_no_evidence_once_they_are_grouped(houses):
     copies = pd.concat([houses[:20].assign(street=range(20))] * 50)
     result = one(MODEL, wb.inputs.dataset(copies, group="street"), "eager", "fp16", task="regression")

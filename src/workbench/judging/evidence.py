@@ -93,7 +93,8 @@ def too_few_items(metric: Metric) -> str:
     if not metric.max_drop:
         return "no number of items can show that nothing at all is lost. Give a max_drop above 0"
     count = "1 item" if metric.items == 1 else f"{metric.items:,} items"
+    moves = "rises" if metric.lower_is_better and not metric.is_share else "drops"
     return (
-        f"{count} cannot rule out that {metric.name} drops by {100 * EVIDENCE_FACTOR * metric.max_drop:g}%, "
+        f"{count} cannot rule out that {metric.name} {moves} by {100 * EVIDENCE_FACTOR * metric.max_drop:g}%, "
         f"where {100 * metric.max_drop:g}% is allowed. About {metric.items_needed:,} items would"
     )

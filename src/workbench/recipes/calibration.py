@@ -83,9 +83,10 @@ def resolve(given: Any, model: Model, original: Model | None = None) -> Calibrat
 
 
 def _holds_data(path: Path) -> bool:
-    """COCO's JSON is told from a saved calibration by what it starts with."""
+    """COCO's and SQuAD's JSON are told from a saved calibration by what they start with."""
     if path.suffix.lower() == ".json" and path.is_file():
-        return bool(re.match(rb'[^"]*"(info|images|licenses|categories|annotations)"', files.first_bytes(path)))
+        first_keys = rb'[^"]*"(info|images|licenses|categories|annotations|data|version)"'
+        return bool(re.match(first_keys, files.first_bytes(path)))
     return path.is_dir() or path.suffix.lower() in (*tables.SUFFIXES, ".txt")
 
 

@@ -16,6 +16,7 @@ from workbench.judging.tasks.criterion import Criterion, Row, Scores
 
 _RESAMPLES, _SPOILINGS, _SHUFFLES = 200, 100, 20
 _SPOILT_SHARE = 0.1
+_LEAST_COST_OF_SHUFFLING = 0.1  # or the metric could not tell a broken build from a healthy one
 _LARGEST_CHANGES = 5  # items whose own effect on the metric is measured
 _NUDGE, _FLOAT64_ROUNDING = 1e-7, 1e-13
 _CHANGED = 0.01  # of the outputs' spread; an item that moved less is not listed
@@ -121,10 +122,10 @@ class OwnMetric(Criterion):
         drops = _finite(
             [self._drop(self._value(labels, random.permutation(want)), reference) for _ in range(_SHUFFLES)]
         )
-        if not reference or drops.mean() > 3 * drops.std() + _FLOAT64_ROUNDING:
+        if not reference or drops.mean() > max(3 * drops.std(), _LEAST_COST_OF_SHUFFLING):
             return ""
         return (
-            f"{self.name} is no worse when the reference's outputs are shuffled. "
+            f"{self.name} is hardly worse when the reference's outputs are shuffled. "
             f"Check the labels, and higher_is_better={self.higher_is_better}"
         )
 

@@ -18,6 +18,7 @@ from workbench.reports.metric import Metric
 
 _ROUNDING = 1e-5  # of the values' size; a smaller error or spread is only fp32's rounding
 _CHANGED = 0.01  # of the usual error; an item that moved less is not listed
+_ABOVE_CHANCE = 0.9  # of the labels' spread; a reference with a larger error hardly beats a constant
 _MOST_POINTS = 400
 
 
@@ -146,8 +147,8 @@ class Regression(Criterion):
         _, want, labels, _ = _Columns.of(theirs, theirs)
         if (want.std(0) <= _ROUNDING * _rms(want)).all():
             return "the reference gives every item the same value"
-        if labels is not None and (_rms(want - labels) >= labels.std(0)).any():
-            return "the reference does no better than always giving the labels' mean"
+        if labels is not None and (_rms(want - labels) >= _ABOVE_CHANCE * labels.std(0)).any():
+            return "the reference does little better than always giving the labels' mean"
         return ""
 
 
