@@ -1,11 +1,15 @@
 """What a model is run on, and how its outputs are judged there: tensors, a stream, a dataset or prompts."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError
-from workbench.inputs.datasets import as_dataset
+from workbench.inputs import datasets
+from workbench.inputs.datasets import as_dataset, tables
 from workbench.inputs.datasets.typed_tables import is_frame
 from workbench.inputs.prompting import as_prompts, is_for_decoding
+from workbench.loaders.model import Model
 from workbench.workloads.base import Workload
 from workbench.workloads.dataset.workload import DatasetWorkload
 from workbench.workloads.feedback.workload import FeedbackWorkload
@@ -23,10 +27,21 @@ def workload_for(setup: Setup, inputs: Any) -> Workload:
         return FeedbackWorkload.of(setup, inputs)
     if prompts := as_prompts(inputs, setup.model, task):
         return PromptWorkload.of(setup, prompts)
-    is_one_call = is_frame(inputs) and task is None and not (setup.model.task or setup.original.task)
-    if not setup.model.obstacle and not is_one_call:
+    has_no_task = task is None and not (setup.model.task or setup.original.task)
+    if has_no_task and _takes_columns_by_name(setup.model) and _names_a_table(inputs):
+        inputs = datasets.dataset(inputs, label="")  # No column has to be told apart as the labels.
+    if not setup.model.obstacle and not (has_no_task and is_frame(inputs)):
         if (dataset := as_dataset(inputs, for_a_task=task is not None)) is not None:
             return DatasetWorkload.of_dataset(setup, dataset)
         if task is not None:
             return DatasetWorkload.of(setup, inputs)
     return TensorWorkload.of(setup, inputs)
+
+
+def _takes_columns_by_name(model: Model) -> bool:
+    has_several_inputs = model.signature is not None and len(model.signature.specs) > 1
+    return bool(model.columns) or (has_several_inputs and (model.has_strings or model.takes_missing_values))
+
+
+def _names_a_table(inputs: Any) -> bool:
+    return isinstance(inputs, str | os.PathLike) and Path(inputs).suffix.lower() in tables.SUFFIXES

@@ -18,6 +18,7 @@ class Batch:
     first: int = 0  # the number of its first item in the dataset
     groups: list[Any] | None = None  # of each item, such as its query or its patient
     details: list[Any] | None = None  # what the task needs to read each item's outputs, such as a `Window`
+    table: Any = None  # as in `Sample`
 
     @property
     def name(self) -> str:

@@ -10,7 +10,13 @@ from workbench.loaders.model import Model
 
 
 def features(frame: Any, model: Model) -> Any:
-    """Return one matrix, with NaN for a missing value. The frame's index names each row's place in the data."""
+    """Return one matrix, with NaN for a missing value. The frame's index names each row's place in the data.
+
+    The frame stays as it is for an estimator, and for a file that takes anything but one float32 tensor.
+    """
+    specs = list(model.signature.specs.values()) if model.signature else []
+    if model.columns is not None or len(specs) > 1 or any(x.text or x.dtype == torch.float64 for x in specs):
+        return frame
     try:
         return torch.from_numpy(frame.to_numpy(np.float32, na_value=np.nan).copy())
     except (ValueError, TypeError):

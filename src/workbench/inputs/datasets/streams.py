@@ -99,7 +99,7 @@ def count_items(inputs: Any) -> int:
     first = first[0] if isinstance(first, tuple) else first
     if isinstance(first, list):
         return len(first)
-    for tensor in trees.tensors(trees.from_numpy(first)).values():
+    for tensor in trees.arrays(trees.from_numpy(first)).values():
         if tensor.ndim:
             return len(tensor)
     raise InputError("The inputs need a first axis that counts their items.")

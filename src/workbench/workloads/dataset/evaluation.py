@@ -69,7 +69,8 @@ class Evaluation:
     def record_reference(self, call: Call) -> None:
         """Fill `expected`."""
         for index, batch in self._counting(range(len(self.batches))):
-            outputs, focus = call(index, Sample(batch.name, batch.inputs)), self.focus.on(batch.inputs)
+            outputs = call(index, Sample(batch.name, batch.inputs, table=batch.table))
+            focus = self.focus.on(batch.inputs)
             answers = self._answers(outputs, batch)
             blank = evidence.items_without_an_answer(outputs, batch.count, focus)
             answered = [row for row in range(batch.count) if not blank[row]]
@@ -201,7 +202,7 @@ class Evaluation:
         if not self.criterion:
             return []
         answers = list(self.criterion.answers(outputs, batch))
-        filled_up = any(x.shape[:1] == (len(answers),) for x in trees.tensors(batch.inputs).values())
+        filled_up = any(x.shape[:1] == (len(answers),) for x in trees.arrays(batch.inputs).values())
         if len(answers) < batch.count or (len(answers) > batch.count and not filled_up):
             raise self.criterion.cannot_read(outputs, f"an answer for each of the {batch.count} items of a batch")
         return answers[: batch.count]
