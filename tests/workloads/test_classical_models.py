@@ -16,6 +16,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVC
 
 import workbench as wb
 
@@ -100,10 +101,28 @@ def test_a_table_that_does_not_fit_and_an_estimator_in_the_wrong_place_are_refus
         one(proto, None)
 
 
-@pytest.mark.parametrize("estimator", [RandomForestRegressor(5, random_state=0), KMeans(3, random_state=0)], ids=str)
+def test_the_estimator_gets_a_table_again_from_the_inputs_of_its_file(churn):
+    proto, pipeline, frame = churn
+    inputs = {"age": frame[["age"]], "income__k_": frame[["income (k)"]], "town": frame[["town"]].fillna("nan")}
+    assert one(proto, inputs, reference=pipeline).status == "agrees"
+
+
+def test_a_labelled_table_is_judged_by_its_task(churn, tmp_path):
+    proto, pipeline, _ = churn
+    frame, labels = customers(400)
+    frame.assign(churn=labels).to_csv(tmp_path / "customers.csv", index=False)
+    settings = {"reference": pipeline, "task": "classification"}
+    result = one(proto, wb.inputs.dataset(frame.assign(churn=labels), label="churn"), **settings)
+    assert result.status == "agrees" and result.metric.value == pytest.approx(pipeline.score(frame, labels))
+    wrong = one(with_towns_swapped(proto), wb.inputs.dataset(tmp_path / "customers.csv", label="churn"), **settings)
+    assert wrong.code == "metric_drop" and wrong.metric.reference == pytest.approx(result.metric.value)
+    assert one(proto, tmp_path / "customers.csv", reference=pipeline).status == "agrees"
+
+
+@pytest.mark.parametrize("estimator", [RandomForestRegressor(5, random_state=0), KMeans(3), SVC()], ids=str)
 def test_one_matrix_takes_the_columns_in_the_estimators_order(estimator):
     frame = pd.DataFrame(torch.randn(40, 3).numpy(), columns=[*"abc"])
-    estimator.fit(frame, frame["a"] - frame["c"])
+    estimator.fit(frame, (frame["a"] > frame["c"]).astype(int))
     assert one(to_onnx(estimator, frame.to_numpy()), frame[[*"cab"]], reference=estimator).status == "agrees"
 
 
@@ -120,6 +139,7 @@ def test_the_estimator_gets_the_numbers_before_they_are_rounded_for_the_file():
     proto = to_onnx(estimator, seconds.to_numpy("float32"))
     why = wb.explain(proto, seconds, "onnxruntime", reference=estimator, device="cpu")
     assert (why.result.status, why.cause) == ("differs", "rounded inputs"), why
+    assert one(proto, wb.inputs.dataset(seconds), reference=estimator).status == "differs"
 
 
 def test_a_label_of_strings_does_not_stop_the_probabilities_from_being_judged(tmp_path):

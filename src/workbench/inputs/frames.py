@@ -1,6 +1,5 @@
 """A DataFrame as the inputs of one call: one input for each column, or several columns in one input."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import InputError, one_line
 from workbench.core.signature import Inputs, Spec
 from workbench.core.strings import Strings
+from workbench.loaders.estimator import column_called
 from workbench.loaders.model import Model
 
 
@@ -20,25 +20,13 @@ def inputs_of(frame: Any, model: Model, notes: list[str]) -> Inputs:
         raise InputError(f"The table has several columns called {frame.columns[frame.columns.duplicated()][0]!r}.")
     specs = model.signature.specs if model.signature else {model.positional_names(1)[0]: Spec(torch.float32)}
     optional = model.signature.optional if model.signature else {}
-    named = {name: [column] for name in specs | optional if (column := _column_called(frame, name)) is not None}
+    named = {name: [column] for name in specs | optional if (column := column_called(name, frame)) is not None}
     chosen = named | _in_order(frame, model, {name: x for name, x in specs.items() if name not in named}, named)
     return {
         name: _values(frame[chosen[name]], spec, model, notes)
         for name, spec in (specs | optional).items()
         if name in chosen
     }
-
-
-def _column_called(frame: Any, name: str) -> Any:
-    """Converters put an underscore for each character that a variable's name cannot have."""
-    if name in frame.columns:
-        return name
-    alike = [column for column in frame.columns if _plain(str(column)) == _plain(name)]
-    return alike[0] if len(alike) == 1 else None
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"\W", "_", name).lstrip("_")
 
 
 def _in_order(frame: Any, model: Model, specs: dict[str, Spec], named: dict[str, list[Any]]) -> dict[str, list[Any]]:

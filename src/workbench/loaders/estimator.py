@@ -1,7 +1,9 @@
 """A fitted scikit-learn estimator or pipeline, as the reference for the file that it was converted to."""
 
 import copy
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,16 @@ from workbench.loaders.model import Model
 def is_estimator(source: object) -> bool:
     base = sys.modules.get("sklearn.base")  # Whoever has an estimator has imported this.
     return base is not None and isinstance(source, base.BaseEstimator)
+
+
+def column_called(name: str, columns: Iterable[Any]) -> Any:
+    """Return the column for a file's input, or None. Converters put an underscore for any sign in a column's name."""
+    alike = [column for column in columns if _plain(str(column)) == _plain(name)]
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "_", name).lstrip("_")
 
 
 class Table(trees.Leaf):
@@ -55,6 +67,7 @@ class EstimatorModel(Model):
         model, estimator = copy.copy(model), copy.copy(self)
         model.columns = self.columns
         estimator._outputs = model.signature.outputs if model.signature else Spec()
+        estimator.missing_text = model.missing_text
         return model, estimator
 
     def module(self, device: str = "cpu") -> nn.Module:
@@ -65,7 +78,7 @@ class EstimatorModel(Model):
 
         The user's own table goes before the file's inputs, whose rounding to float32 may be the very fault.
         """
-        table = _joined(inputs) if as_given is None else as_given
+        table = self._joined(inputs) if as_given is None else as_given
         if self.columns:
             if not trees.is_table(table) or as_given is None and not set(table.columns) & set(self.columns):
                 return _with_names(np.asarray(table), self.columns)
@@ -74,17 +87,19 @@ class EstimatorModel(Model):
         takes_documents = not hasattr(self.source, "n_features_in_") and array.shape[1:] == (1,)
         return array[:, 0] if takes_documents and array.dtype.kind in "OU" else array
 
+    def _joined(self, inputs: Inputs) -> Any:
+        """Put the file's inputs side by side. An input of one column gives that column its name."""
+        import pandas as pd
 
-def _joined(inputs: Inputs) -> Any:
-    """Put the file's inputs side by side. An input of one column gives that column its name."""
-    import pandas as pd
-
-    columns = {}
-    for path, leaf in trees.arrays(inputs).items():
-        values = leaf.numpy().reshape(len(leaf), -1)
-        for index, column in enumerate(values.T):
-            columns[path if values.shape[1] == 1 else f"{path} {index}"] = column
-    return pd.DataFrame(columns)
+        columns = {}
+        for path, leaf in trees.arrays(inputs).items():
+            values = np.asarray(leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf).reshape(len(leaf), -1)
+            if values.dtype == object and self.missing_text:
+                values = np.where(values == self.missing_text, np.nan, values)
+            for index, column in enumerate(values.T):
+                name = column_called(path, self.columns or ()) if values.shape[1] == 1 else None
+                columns[name or f"{path} {index}"] = column
+        return pd.DataFrame(columns)
 
 
 def _with_names(array: np.ndarray, names: list[str]) -> Any:
@@ -106,11 +121,11 @@ class _Answers(nn.Module):
         method = self._method(name, is_label)
         values = getattr(self.estimator, method)(table.copy())  # A step with copy=False writes into its input.
         values = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
-        if values.ndim == 1 and spec.shape and len(spec.shape) == 2:
-            scores_both_classes = method == "decision_function" and spec.shape[1] == 2
-            values = np.stack([-values, values], 1) if scores_both_classes else values[:, None]
-        elif values.ndim == 1 and spec.shape is None and not is_label:  # Converters give scores as a column.
-            values = values[:, None]
+        is_table = not is_label if spec.shape is None else len(spec.shape) == 2
+        if values.ndim == 1 and is_table:
+            has_two_classes = len(getattr(self.estimator, "classes_", ())) == 2
+            scores_both = method == "decision_function" and has_two_classes and (not spec.shape or spec.shape[1] != 1)
+            values = np.stack([-values, values], 1) if scores_both else values[:, None]
         answer = trees.from_numpy(values)
         if not isinstance(answer, torch.Tensor):
             return answer
