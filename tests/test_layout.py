@@ -19,7 +19,7 @@ from workbench.core.precisions import PRECISIONS
 SOURCE = ROOT / "src/workbench"
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in sorted(SOURCE.rglob("*.py"))}
 ORDER = "core reports workers loaders inputs recipes backends judging workloads comparison shipping diagnosis"
-ORDER = [*ORDER.split(), "views", "scenarios", "doctor", "lab", "cli", "__main__", "__init__"]
+ORDER = [*ORDER.split(), "optimizing", "views", "scenarios", "doctor", "lab", "cli", "__main__", "__init__"]
 
 
 def modules_named_by(node):

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from workbench.comparison.suite import compare_suite
     from workbench.core.recipe import Recipe, load_recipe
     from workbench.diagnosis.explain import explain
-    from workbench.diagnosis.repair import repair
     from workbench.judging.tasks.own_metric import metric
     from workbench.loaders.model import Model
+    from workbench.optimizing.optimize import optimize
+    from workbench.optimizing.repair import repair
     from workbench.recipes.calibration import Calibration
     from workbench.reports.diff import diff
     from workbench.reports.report import load_report
@@ -58,7 +59,8 @@ _HOMES = {
     "Check": "reports.suite",
     "compare_suite": "comparison.suite",
     "explain": "diagnosis.explain",
-    "repair": "diagnosis.repair",
+    "repair": "optimizing.repair",
+    "optimize": "optimizing.optimize",
     "Explorer": "views.explorer",
     "SuiteExplorer": "views.suite_explorer",
 }
@@ -86,6 +88,7 @@ __all__ = [
     "load_recipe",
     "load_report",
     "metric",
+    "optimize",
     "profile",
     "register_backend",
     "repair",

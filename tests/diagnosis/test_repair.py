@@ -1,4 +1,3 @@
-import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,10 +10,9 @@ from torch import nn
 
 import workbench as wb
 from workbench.core.torch_compat import jit_load
-from workbench.diagnosis import repair_search
-from workbench.diagnosis.case import JudgedTrial
-from workbench.diagnosis.experiments import SearchSetup
-from workbench.diagnosis.repair import speed_sentence
+from workbench.optimizing import clock
+from workbench.optimizing.ladder import Ladder
+from workbench.optimizing.repair import speed_sentence
 from workbench.reports.result import Result
 
 
@@ -139,13 +137,14 @@ def test_a_remedy_names_no_precision_that_did_not_run():
 def test_a_search_that_runs_out_of_time_with_an_answer_says_so(monkeypatch):
     rounds = [Apply(lambda x: x + 4096 - 4096) for _ in range(2)]
     model = nn.Sequential(rounds[0], nn.Linear(8, 8), rounds[1], nn.Linear(8, 8)).eval()
-    start = JudgedTrial.of(model, torch.randn(4, 8), "eager", "fp16", {"device": "cpu"})
-    # Each look at this clock takes one second, so the limit decides exactly how far the search gets.
-    monkeypatch.setattr(repair_search, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    x, now, thin_out = torch.randn(4, 8), SimpleNamespace(monotonic=lambda: 0.0), Ladder.thin_out
+    monkeypatch.setattr(clock, "time", now)
+    assert "cut the search short" not in repair(model, x, "eager", "fp16").summary
 
-    def search(seconds):
-        setup, split = SearchSetup(start.calls, start.trial), repair_search.Split([None], [])
-        return repair_search.search(start.comparison.model, setup, split, seconds, built=True)
+    def thin_out_too_late(*arguments):
+        now.monotonic = lambda: 100.0
+        return thin_out(*arguments)
 
-    assert next(found for found in map(search, range(50)) if isinstance(found, repair_search.Found)).cut_short
-    assert not search(1000).cut_short
+    monkeypatch.setattr(Ladder, "thin_out", thin_out_too_late)
+    fix = repair(model, x, "eager", "fp16")
+    assert fix.result.status == "agrees" and "cut the search short" in fix.summary

@@ -1,1 +1,1 @@
-"""Explain and repair, built from trials."""
+"""Explain a fault, by experiments on the model and on pieces of it."""

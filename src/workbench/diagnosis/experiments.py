@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ from workbench.workloads.tensors.judge import Judge
 from workbench.workloads.tensors.reference import run_reference
 from workbench.workloads.tensors.workload import TensorWorkload
 from workbench.workloads.trial import Trial
-from workbench.workloads.worst_calls import Part, ScoredData, WorstCalls
+from workbench.workloads.worst_calls import ScoredData, WorstCalls
 
 
 @dataclass
@@ -56,8 +56,8 @@ def _runs_at_other_precision(model: Model, workload: TensorWorkload, trial: Tria
     return bool(engine.ran_as.caveat) and not (simulated and trial.target.half)
 
 
-def _failing_parts(model: Model, data: ScoredData, trial: Trial, parts: list[Part]) -> list[set[int]]:
-    return [data.failing_parts(engine, trial, parts) for engine in _engines(model, data, trial)]
+def _differs_on_data(model: Model, data: ScoredData, trial: Trial) -> list[bool]:
+    return [data.differs(engine, trial) for engine in _engines(model, data, trial)]
 
 
 @dataclass(frozen=True)
@@ -137,27 +137,24 @@ class Experiments:
             _outputs, model, workload, replace(self.trial, **changes), int(self.judge.reference.random)
         )
 
-    def wrong_on(self, parts: Sequence[Part] = (None,), **changes: Any) -> set[int] | Failure:
-        """Return the calls, or the `parts` of the data, on which the model differs with these changes to the trial."""
-        wrong = self._wrong_by_engine(parts, **changes)
-        return wrong if isinstance(wrong, Failure) else set[int]().union(*wrong)
-
-    def _wrong_by_engine(self, parts: Sequence[Part] = (None,), **changes: Any) -> list[set[int]] | Failure:
+    def _wrong_by_engine(self, **changes: Any) -> list[bool] | Failure:
+        """Say for the real engine and any simulation whether it differs, with these changes to the trial."""
         calibration = changes.pop("calibration", (self.data or self.workload).calibration)
         trial = replace(self.trial, **changes)
         if self.data:
             data = self.data.with_changes(calibration=calibration)
-            return self._attempt(_failing_parts, self.model, data, trial, list(parts))
+            return self._attempt(_differs_on_data, self.model, data, trial)
         workload = replace(self.workload, calibration=calibration)
         if isinstance(found := self._all_outputs(self.model, workload, **changes), Failure):
             return found
         return [
-            {index for index, got in enumerate(outputs) if self.judge.one(got, trial.precision, index).reason}
+            any(self.judge.one(got, trial.precision, index).reason for index, got in enumerate(outputs))
             for outputs in found
         ]
 
     def agrees(self, **changes: Any) -> bool:
-        return self.wrong_on(**changes) == set()
+        wrong = self._wrong_by_engine(**changes)
+        return not isinstance(wrong, Failure) and not any(wrong)
 
     def really_agrees(self, **changes: Any) -> bool:
         """Return whether it agrees at a precision that really ran or was simulated. Another may hide the fault."""

@@ -1,6 +1,6 @@
 """Keep the items that a build is calibrated on apart from the items that it is judged on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
@@ -40,6 +40,15 @@ def digests_of(calls: Iterable[Inputs]) -> frozenset[int]:
 def unseen_items(inputs: Inputs, seen: frozenset[int]) -> list[bool]:
     """Say for each item of a call whether its digest is new."""
     return [digest not in seen for digest in item_digests(inputs)]
+
+
+def filled_with(inputs: Inputs, rows: Sequence[int]) -> Inputs:
+    """Return a call of the same shape, which a file may have fixed, with these rows first and then over again."""
+    count = batch_size(inputs)
+    if count == 1 or len(rows) == count:
+        return inputs
+    repeated = torch.tensor(rows)[torch.arange(count) % len(rows)]
+    return trees.map_arrays(lambda x: x[repeated] if x.shape[:1] == (count,) else x, inputs)
 
 
 class PartOfTheInputs(list[Inputs]):

@@ -21,6 +21,7 @@ _FOLDS = 10
 _NORMAL_QUANTILE = 1.96
 _CHANCE_OF_NO_LOSS = 0.05
 EVIDENCE_FACTOR = 3  # To agree, the data must rule out a true drop of this many times the budget.
+SEARCH_FACTOR = 2  # To win a search, which picks the boldest build that passes, it must rule out this many times.
 # An error has no upper bound, so no number of items rules out every rare fault. The data must rule out those in which
 # a bad item adds up to this many times the mean error. For RMSE, that is an error of about three times the usual one.
 BAD_ITEM = 3.75
@@ -73,6 +74,16 @@ class Estimate:
             return needed
         return min(needed, math.log(_CHANCE_OF_NO_LOSS) / math.log1p(-unseen / step))
 
+    def chance_if(self, true_drop: float) -> float:
+        """Return how likely a drop as small as this one would be, by the same score test."""
+        if self.metric.is_share and true_drop >= 1:
+            return 0.0
+        margin, step = self._additive(true_drop) - self._additive(self.metric.drop), max(self.step, self.bad_item)
+        if not margin > 0:
+            return 1.0
+        variance = ((self.quantile / _NORMAL_QUANTILE) ** 2 * self.variance + margin * step) / self.metric.items
+        return math.erfc(margin / math.sqrt(2 * variance)) / 2 if variance else 0.0
+
     def finished(self, *, exact: bool, max_drop: float | None = None) -> Metric:
         """Return the metric with its budget. `exact` outputs match to fp32's rounding, so few items will do."""
         metric, width = self.metric, 0.0 if exact else self.half_width(self.metric.items)
@@ -82,6 +93,7 @@ class Estimate:
         metric = replace(metric, interval=(min(low, metric.drop), max(high, metric.drop)), max_drop=max_drop)
         if max_drop is None or exact:
             return metric
+        metric.chance_if_bad = self.chance_if(SEARCH_FACTOR * max_drop)
         if metric.drop <= max_drop + 1e-12 and (needed := self.items_for_evidence(max_drop)) > metric.items:
             needed = min(needed, self.replaced_at or math.inf)
             return replace(metric, has_evidence=False, items_needed=rounded_up(needed))

@@ -21,6 +21,7 @@ class Metric:
     decides: bool = True  # False if the data gives the metric no power, so that the numeric test decided
     reference_on_all: float | None = None  # the reference's value on all the data, if some items were left out
     lower_is_better: bool = False  # it is an error; if it is a share too, its drop is that of the share that is right
+    chance_if_bad: float | None = None  # of so small a drop, if the true one were twice `max_drop`
 
     def format(self, value: float) -> str:
         if self.is_share:

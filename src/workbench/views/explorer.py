@@ -21,9 +21,9 @@ from workbench.core.errors import Unavailable, WorkbenchError
 from workbench.core.precisions import OFFERED
 from workbench.core.recipe import Recipe
 from workbench.diagnosis.explain import can_explain
-from workbench.diagnosis.repair import can_repair
 from workbench.inputs.prompting import is_for_decoding, prompts
 from workbench.loaders import load
+from workbench.optimizing.repair import can_repair
 from workbench.reports.diff import as_report
 from workbench.reports.report import Report
 from workbench.reports.result import Result

@@ -15,12 +15,12 @@ from workbench.core.fingerprint import known_fingerprint
 from workbench.core.patches import library_patches
 from workbench.core.recipe import Recipe
 from workbench.diagnosis.explain import explain
-from workbench.diagnosis.repair import repair
-from workbench.diagnosis.repaired import Repair
 from workbench.inputs.datasets import as_dataset
 from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders import files_now, load, reloaded
 from workbench.loaders.model import Model
+from workbench.optimizing.repair import repair
+from workbench.optimizing.repaired import Repair
 from workbench.reports.diff import Diff, diff
 from workbench.reports.explanation import Explanation
 from workbench.reports.profile import Profile

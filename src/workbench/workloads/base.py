@@ -1,7 +1,7 @@
 """What every kind of workload can do. Code outside this folder uses only this, and never asks for the kind."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ from workbench.backends.base import Backend
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.serving import Serving
 from workbench.core.errors import WorkbenchError
+from workbench.core.signature import Inputs
 from workbench.judging.verdict import Evidence
 from workbench.loaders.model import Model
 from workbench.recipes.plan import Plan
@@ -18,6 +19,7 @@ from workbench.workloads.setup import Setup
 from workbench.workloads.trial import Trial
 from workbench.workloads.worst_calls import WorstCalls
 
+Items = dict[int, list[int]]  # the chosen rows of each call, batch or prompt, by its number
 Observed = Any  # what a workload's `run` returns, and its `judge` reads
 AsPublished = Callable[[], Observed | None]  # runs the checkpoint in eager, at the half precision that it is stored in
 
@@ -75,6 +77,22 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def in_batches_of(self, size: int) -> tuple[Any, list[Any], list[str]]:
         """Return the `inputs` and `more_inputs` for the same items at another batch size, and any notes."""
+
+    @abc.abstractmethod
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        """Return a key for each row of each call, batch or prompt. Items that are equal or in one group share one."""
+
+    @abc.abstractmethod
+    def calibration_from(self, items: Items) -> list[Inputs] | None:
+        """Return these items as batches to calibrate on, if a build can be calibrated."""
+
+    @abc.abstractmethod
+    def only(self, items: Items) -> Self:
+        """Return a workload that judges just these items, for a search. It needs a run of the reference of its own."""
+
+    @abc.abstractmethod
+    def without(self, items: Items) -> Self:
+        """Return a workload in which these items cannot show that a build agrees. Call this before the reference."""
 
     @abc.abstractmethod
     def reference(self, setup: Setup) -> None:

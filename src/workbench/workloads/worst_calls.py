@@ -11,8 +11,6 @@ from workbench.recipes.plan import Plan
 from workbench.workloads.tensors.judge import Judge
 from workbench.workloads.trial import Trial
 
-Part = tuple[int, ...] | None  # the numbers of some batches, or None for all of them
-
 
 class ScoredData(Protocol):
     """Batches whose scores decide whether a whole model agrees."""
@@ -33,8 +31,7 @@ class ScoredData(Protocol):
 
     def count_items(self, batches: Sequence[int]) -> int: ...
 
-    def failing_parts(self, engine: Engine, trial: Trial, parts: Sequence[Part]) -> set[int]:
-        """Return the indexes of the parts on which the engine differs."""
+    def differs(self, engine: Engine, trial: Trial) -> bool: ...
 
 
 @dataclass(frozen=True)

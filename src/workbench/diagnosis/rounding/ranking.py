@@ -24,15 +24,15 @@ def investigate(case: JudgedTrial) -> Explanation | None:
     if not layers or not (ranking.kl > _LEAST_SHARE * observed or ranking.kl == observed):  # Both may be infinite.
         notes += ["So most of the divergence has another source.", TRY_ONE_PASS]
         return Explanation(cause="unknown", remedy=NO_REMEDY, layers=layers, notes=notes)
-    remedy = _remedy(case, ranking)
-    return Explanation(None, layers[0].layer, "lost precision", remedy, "Linear", layers=layers, notes=notes)
+    worst, remedy = layers[0], _remedy(case, ranking)
+    return Explanation(None, worst.layer, "lost precision", remedy, worst.operator, layers=layers, notes=notes)
 
 
 def _how_it_was_measured(ranking: simulation.Ranking) -> str:
     count = len(ranking.layers)
     rest = ", and the rest estimated from gradients" if ranking.measured < count else ""
     return (
-        f"Rounding every linear layer in torch gives a KL of {ranking.kl:.2g}. "
+        f"Rounding every layer in torch gives a KL of {ranking.kl:.2g}. "
         f"{ranking.measured} of {count} layers were measured alone{rest}."
     )
 

@@ -1,4 +1,4 @@
-"""The fp32 model, in which any of the linear layers round as they would at a precision. It runs in a worker.
+"""The fp32 model, in which any linear layers and tables round as they would at a precision. It runs in a worker.
 
 A build for each layer would take hours. What is found here is then checked on the real backend.
 """
@@ -6,23 +6,23 @@ A build for each layer would take hours. What is found here is then checked on t
 import functools
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import nn
 
 from workbench.backends import registry
 from workbench.backends.decoding.decoder import ModuleDecoder
 from workbench.backends.decoding.generator import Generator
-from workbench.backends.torch_conversion import torch_weights
-from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core import progress
+from workbench.core.precisions import Precision
 from workbench.core.recipe import Recipe
 from workbench.judging.divergence import kl
 from workbench.loaders.model import Model
-from workbench.recipes.weight_formats import Format
+from workbench.recipes.plan import WRAPPED
+from workbench.recipes.rounding import round_to_nearest
+from workbench.recipes.torch_source import TorchSource, as_matrix, is_transposed, token_rows
+from workbench.recipes.weight_formats import Format, format_for
 from workbench.reports.explanation import Layer
 from workbench.workloads.prompts.steps import search_of
 from workbench.workloads.prompts.workload import PromptWorkload
@@ -41,14 +41,16 @@ class Ranking:
     kl_without_worst: float
 
 
-def _rounded(x: torch.Tensor, to: Format) -> torch.Tensor:
-    groups = x.unflatten(-1, (-1, to.group or x.shape[-1]))
-    if to.name.startswith("fp"):
-        scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
-        return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    scale = (high - low).clamp(min=1e-30) / (2**to.bits - 1)
-    return (((groups - low) / scale).round() * scale + low).flatten(-2)
+def _rounded(rows: torch.Tensor, to: Format) -> torch.Tensor:
+    if to.name.startswith("int"):
+        return round_to_nearest(rows, to).values()
+    scale = rows.abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
+    return (rows / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def _can_simulate(part: nn.Module, target: Precision) -> bool:
+    """A subclass may do more with its weight than one product or one lookup."""
+    return type(part) is nn.Linear or is_transposed(part) or (type(part) is nn.Embedding and target.weights_only)
 
 
 class RoundingSimulation:
@@ -57,16 +59,15 @@ class RoundingSimulation:
         self._engine = workload.build(model, Trial(registry.native(model), Recipe("fp32"), trial.device))
         assert isinstance(self._engine, Generator) and isinstance(self._engine.decoder, ModuleDecoder)
         self.decoder = self._engine.decoder
-        module = torch_weights.with_plain_linears(self.decoder.step_module.get_submodule("model"))
-        self.layers = linear_layers(module)
-        self._formats: list[dict[str, Any]] = [{}, {}]  # as asked, and when kept
-        if self._target.quantised:
-            plans = (replace(self._engine.plan, recipe=trial.recipe.raising(raised)) for raised in ((), self.layers))
-            self._formats = [{path: x[1] for path, x in torch_weights.formats(module, plan).items()} for plan in plans]
-            self.layers = {path: x for path, x in self.layers.items() if path in self._formats[0]}
-        self.raisable = [
-            x for x in self.layers if not self._target.quantised or self._formats[0][x] != self._formats[1].get(x)
-        ]
+        module = self.decoder.step_module.get_submodule(WRAPPED)
+        self.layers: dict[str, nn.Module] = {}
+        self._formats: dict[str, list[Format | None]] = {}  # of each layer: as asked, and when kept
+        for weight in TorchSource(module, model.call).layers:
+            formats = [format_for(x, weight) for x in (trial.recipe, trial.recipe.raising(weight.names))]
+            for path in weight.names if formats[0] or not self._target.quantised else ():
+                if _can_simulate(part := module.get_submodule(path), self._target):
+                    self.layers[path], self._formats[path] = part, formats
+        self.raisable = [path for path, (asked, kept) in self._formats.items() if asked is None or asked != kept]
         if model.size() < _MOST_CACHED:
             self._weight = functools.cache(self._weight)  # type: ignore[method-assign]
         self._rounding: dict[str, bool] = {}  # the layers that round now, and whether each is kept
@@ -76,18 +77,17 @@ class RoundingSimulation:
         self._prompts = range(min(_MOST_PROMPTS, len(workload.prompts)))
 
     def _weight(self, path: str, kept: bool) -> torch.Tensor:
-        weight, to = self.layers[path].weight, self._formats[kept].get(path)
+        weight, to = as_matrix(self.layers[path], "weight"), self._formats[path][kept]
         return _rounded(weight, to) if to else weight if kept else weight.to(self._target.dtype).float()
 
     def _output(self, path: str, x: torch.Tensor, kept: bool) -> torch.Tensor:
+        layer, weight = self.layers[path], self._weight(path, kept)
+        if isinstance(layer, nn.Embedding):
+            return weight[x]
         stored = torch.float32 if kept else self._target.dtype
         if self._target.activations and not kept:
-            x = _rounded(x, Format(self._target.activations, self._target.bits))
-        return (
-            nn.functional.linear(x.to(stored).float(), self._weight(path, kept), self.layers[path].bias)
-            .to(stored)
-            .float()
-        )
+            x = _rounded(token_rows(x), Format(self._target.activations, self._target.bits)).reshape(x.shape)
+        return nn.functional.linear(x.to(stored).float(), weight, getattr(layer, "bias", None)).to(stored).float()
 
     def _hook(self, path: str, _: nn.Module, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
         if self._seen is not None:
@@ -135,26 +135,6 @@ def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -
             break
         progress.step(f"rounding {path} alone")
         caused[path], measured = simulation.kl([path]), measured + 1
-    layers = [Layer(path, "Linear", kl=caused[path]) for path in sorted(caused, key=lambda path: -caused[path])]
+    kinds = {path: "Embedding" if isinstance(x, nn.Embedding) else "Linear" for path, x in simulation.layers.items()}
+    layers = [Layer(path, kinds[path], kl=caused[path]) for path in sorted(caused, key=lambda path: -caused[path])]
     return Ranking(layers, measured, simulation.kl(caused), simulation.kl(caused, [x.layer for x in layers[:1]]))
-
-
-def fewest(
-    model: Model, workload: PromptWorkload, trial: Trial, share: float, seconds: float
-) -> tuple[list[str], list[float]]:
-    """Return the layers that can be kept, worst first, and the share of the KL that is left when the first n are.
-
-    The shares are measured on the way to `share`, and interpolated elsewhere.
-    """
-    simulation, deadline = RoundingSimulation(model, workload, trial), time.monotonic() + seconds
-    order = [path for path in simulation.estimates() if path in simulation.raisable]
-    left = {count: simulation.kl(simulation.layers, order[:count]) for count in (0, len(order))}
-    low, high = 0, len(order)
-    while high - low > 1 and time.monotonic() < deadline:
-        middle = (low + high) // 2
-        progress.step(f"trying {middle} layers {trial.target.kept_as}")
-        left[middle] = simulation.kl(simulation.layers, order[:middle])
-        low, high = (low, middle) if left[middle] <= share * min(left[0], 1e30) else (middle, high)
-    counts = sorted(left)
-    shares = [min(left[count], 1e30) / min(left[0] or 1, 1e30) for count in counts]
-    return order, np.interp(range(len(order) + 1), counts, shares).tolist()

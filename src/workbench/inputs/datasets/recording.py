@@ -7,7 +7,7 @@ is. A bad item is found before anything is built, and pictures are decoded only 
 import copy
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +21,7 @@ from workbench.core.errors import InputError, WorkbenchError, one_line
 from workbench.core.fingerprint import fingerprint
 from workbench.core.signature import Inputs
 from workbench.core.tasks import DataNeeds
+from workbench.inputs import held_out
 from workbench.inputs.arguments import Sample, sample
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.identity import ItemsFingerprint
@@ -60,11 +61,11 @@ class Recording:
         return batch
 
     @classmethod
-    def of_samples(cls, samples: list[Sample]) -> "Recording":
-        """Record plain inputs as batches, so that a task can score them."""
+    def of_samples(cls, samples: list[Sample], counts: Mapping[str, int]) -> "Recording":
+        """Record plain inputs as batches, so that a task can score them. `counts` is for those that are filled up."""
         recording, items = cls(examples=samples), ItemsFingerprint()
         for given in samples:
-            count = count_items(given.inputs)
+            count = counts.get(given.label) or count_items(given.inputs)
             items.add(recording.add(Batch(trees.to_host(given.inputs), None, count, [""] * count)))
         recording.items_fingerprint = items.finish()
         return recording
@@ -78,6 +79,26 @@ class Recording:
 
     def inputs_of(self, batches: Iterable[int]) -> list[Inputs]:
         return [self.batches[index].inputs for index in batches]
+
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        """Return each item's group or digest. The items of a batch that cannot be divided share one key."""
+        keys: list[Sequence[Hashable]] = []
+        for batch in self.batches:
+            digests = held_out.item_digests(batch.inputs)
+            is_divisible = len(digests) >= batch.count
+            keys.append((batch.groups or digests[: batch.count]) if is_divisible else digests[:1] * batch.count)
+        return keys
+
+    def only(self, rows_by_batch: Mapping[int, list[int]]) -> "Recording":
+        """Record some of the items again. Each batch keeps its shape."""
+        part = Recording(examples=self.examples)
+        for number, rows in rows_by_batch.items():
+            batch = self.batches[number]
+            batch.sources = self.sources[batch.first : batch.first + batch.count]
+            columns = {name: getattr(batch, name) for name in ("labels", "sources", "groups", "details")}
+            chosen = {name: [x[row] for row in rows] for name, x in columns.items() if x is not None}
+            part.add(replace(batch, inputs=held_out.filled_with(batch.inputs, rows), count=len(rows), **chosen))
+        return part
 
 
 def record(data: Dataset, model: Model, needs: DataNeeds, original: Model | None = None) -> Recording:

@@ -1,7 +1,7 @@
 """Texts, conversations, token ids or sound files for a model to continue."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,15 @@ class Prompts:
 
     def __content__(self) -> str:
         return self.fingerprint
+
+    def only(self, numbers: Sequence[int]) -> "Prompts":
+        part = replace(self, encoded=DiskList(), sources=[self.sources[number] for number in numbers])
+        for number in numbers:
+            part.encoded.append(self.encoded[number])
+        part.transcripts = self.transcripts and [self.transcripts[number] for number in numbers]
+        part.fingerprint = fingerprint(self.fingerprint, list(numbers))
+        part.items_fingerprint = fingerprint(self.items_fingerprint, list(numbers))
+        return part
 
     def __repr__(self) -> str:
         return f"<Prompts: {self.name}, {len(self):,} of them, each with up to {self.new_tokens} new tokens>"

@@ -1,7 +1,7 @@
 """Batches that are scored one by one in the worker. A few of them are the samples that the build sees."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ from workbench.backends.engines.engine import Engine
 from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
 from workbench.core.errors import WorkbenchError
+from workbench.core.signature import Inputs
 from workbench.core.tasks import DataNeeds
+from workbench.inputs import held_out
 from workbench.inputs.arguments import Sample
 from workbench.inputs.datasets.base import Dataset
 from workbench.inputs.datasets.recording import Recording, preparer_for, record
@@ -19,7 +21,7 @@ from workbench.judging.verdict import Evidence, present
 from workbench.loaders.model import Model
 from workbench.recipes.calibration import resolve
 from workbench.reports.result import Result
-from workbench.workloads.base import AsPublished, Description
+from workbench.workloads.base import AsPublished, Description, Items
 from workbench.workloads.dataset.evaluation import Evaluation, Scores
 from workbench.workloads.dataset.figures import with_scores
 from workbench.workloads.dataset.reference import run_on_data
@@ -29,7 +31,7 @@ from workbench.workloads.tensors.judge import Outputs
 from workbench.workloads.tensors.reference import run_reference
 from workbench.workloads.tensors.workload import NEEDS_A_TASK, TensorWorkload
 from workbench.workloads.trial import Trial
-from workbench.workloads.worst_calls import Part, WorstCalls
+from workbench.workloads.worst_calls import WorstCalls
 
 
 @dataclass
@@ -40,6 +42,8 @@ class DatasetWorkload(TensorWorkload):
     evaluation: Evaluation | None = None  # once the reference has been through the data
     criterion: Criterion | None = None  # without one, the numeric test decides on every batch
     dataset: Dataset | None = None  # only the user's process has it
+    searched_batches: frozenset[int] = frozenset()  # a search has seen all their items, so they need not run
+    filled_up: dict[str, int] = field(default_factory=dict)  # for a sample that repeats its items, how many it has
 
     @classmethod
     def of(cls, setup: Setup, inputs: Any) -> Self:
@@ -91,12 +95,31 @@ class DatasetWorkload(TensorWorkload):
         resized.batch_size = size
         return resized, [], []
 
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        return self.recording.item_keys() if self.streams else super().item_keys()
+
+    def _inputs_of(self, items: Items) -> list[Inputs]:
+        if not self.streams:
+            return super()._inputs_of(items)
+        return [held_out.filled_with(self.recording.batches[number].inputs, rows) for number, rows in items.items()]
+
+    def only(self, items: Items) -> Self:
+        """A stream's samples stay, so that the builds are the same. They are not scored."""
+        if self.streams:
+            return replace(self, recording=self.recording.only(items), notes=[])
+        counts = {self.samples[number].label: len(rows) for number, rows in items.items() if self.expected is None}
+        return replace(super().only(items), filled_up=counts)
+
+    def without(self, items: Items) -> Self:
+        whole = (number for number, rows in items.items() if self.streams and len(rows) == self.count_items([number]))
+        return replace(super().without(items), searched_batches=frozenset(whole))
+
     def reference(self, setup: Setup) -> None:
         super().reference(setup)
         assert self.numeric and self.runs
         reference, noise = self.numeric.reference, dict[str, float]()
         if not self.streams:
-            self.recording = Recording.of_samples(self.samples)
+            self.recording = Recording.of_samples(self.samples, self.filled_up)
         elif not self.criterion and self.recording.batches[0].labels is not None:
             self.notes.append(Note("The labels are not used, since no task is named: pass task=.", Code.NO_TASK))
         if reference.unusable:
@@ -126,7 +149,7 @@ class DatasetWorkload(TensorWorkload):
 
     def judged(self, trial: Trial) -> list[int]:
         batches = range(len(self.recording.counts)) if trial.batches is None else trial.batches
-        return sorted({*batches} - {*self.set_aside(trial)})
+        return sorted({*batches} - {*self.set_aside(trial)} - self.searched_batches)
 
     def count_items(self, batches: Sequence[int]) -> int:
         return sum(self.recording.counts[index] for index in batches)
@@ -154,7 +177,7 @@ class DatasetWorkload(TensorWorkload):
         on_samples = judge.evidence(observed, trial.precision)
         if not self.evaluation:
             return on_samples
-        calibrated_on = observed.scores.calibrated_on + self.count_items(self.set_aside(trial))
+        calibrated_on = 0 if self.searched else observed.scores.calibrated_on + self.count_items(self.set_aside(trial))
         evidence = with_scores(on_samples, observed.scores, self.evaluation, self.recording, trial, calibrated_on)
         faults = (*evidence.faults, *present(judge.change_when_warm(observed, trial.precision)))
         doubts = (*present(judge.reference.blank), *evidence.doubts)
@@ -167,11 +190,9 @@ class DatasetWorkload(TensorWorkload):
     def with_changes(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
-    def failing_parts(self, engine: Engine, trial: Trial, parts: Sequence[Part]) -> set[int]:
+    def differs(self, engine: Engine, trial: Trial) -> bool:
         assert self.evaluation
-        outputs = outputs_of(engine, self.samples)
-        scores = (self.scores(engine, replace(trial, batches=part), outputs) for part in parts)
-        return {index for index, found in enumerate(scores) if self.evaluation.evidence(found).faults}
+        return bool(self.evaluation.evidence(self.scores(engine, trial, outputs_of(engine, self.samples))).faults)
 
     def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> WorstCalls:
         """A search needs every activation, so of a stream it gets only the batch that lost most."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +25,7 @@ from workbench.workloads.tensors.calls import outputs_of
 from workbench.workloads.tensors.judge import Outputs
 from workbench.workloads.tensors.workload import TensorWorkload
 from workbench.workloads.trial import Trial
-from workbench.workloads.worst_calls import Part, WorstCalls
+from workbench.workloads.worst_calls import WorstCalls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,9 +122,11 @@ class FeedbackWorkload(TensorWorkload):
     def count_items(self, batches: Sequence[int]) -> int:
         return len(self.samples)
 
-    def failing_parts(self, engine: Engine, trial: Trial, parts: Sequence[Part]) -> set[int]:
-        differs = self.judge_of(trial).worst(self.run(engine, trial).first, trial.precision).reason
-        return set(range(len(parts))) if differs else set()
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        return [[0] for _ in self.samples]
+
+    def differs(self, engine: Engine, trial: Trial) -> bool:
+        return bool(self.judge_of(trial).worst(self.run(engine, trial).first, trial.precision).reason)
 
     def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
         """check.py runs every call, and feeds back the outputs of its own machine."""

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +24,7 @@ from workbench.loaders.model import Model
 from workbench.recipes.calibration import Calibration
 from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
-from workbench.workloads.base import AsPublished, Checks, Description, Workload
+from workbench.workloads.base import AsPublished, Checks, Description, Items, Workload
 from workbench.workloads.prompts import checks, steps
 from workbench.workloads.prompts.judge import PromptJudge
 from workbench.workloads.prompts.reference import Continuations, run_reference
@@ -91,6 +91,21 @@ class PromptWorkload(Workload):
         resized = copy.copy(self.prompts)
         resized.batch_size = size
         return resized, [], []
+
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        return [[fingerprint(encoded)] for encoded in self.prompts.encoded]
+
+    def calibration_from(self, items: Items) -> list[Inputs] | None:
+        if self.prompts.reader.generation.has_encoder:
+            return None
+        return calibration.read_batches(self.prompts.only(list(items)), self.prompts.reader)
+
+    def only(self, items: Items) -> Self:
+        return replace(self, prompts=self.prompts.only(list(items)), notes=[])
+
+    def without(self, items: Items) -> Self:
+        others = [number for number in range(len(self.prompts)) if number not in items]
+        return replace(self, prompts=self.prompts.only(others), notes=list(self.notes))
 
     def reference(self, setup: Setup) -> None:
         precision = setup.settings.reference_precision

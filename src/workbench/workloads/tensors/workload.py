@@ -1,7 +1,7 @@
 """A few calls on tensors. The build sees them all, their outputs are kept, and the first is timed."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,7 @@ from workbench.core import trees
 from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import InputError, Unsupported, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
+from workbench.core.signature import Inputs
 from workbench.inputs import held_out
 from workbench.inputs.arguments import Sample, as_list, described, in_either_layout, missing_values_case, samples
 from workbench.inputs.datasets.recording import preparer_for
@@ -24,7 +25,7 @@ from workbench.loaders.model import Model
 from workbench.recipes.calibration import items_of, resolve
 from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
-from workbench.workloads.base import AsPublished, Checks, Description, Workload
+from workbench.workloads.base import AsPublished, Checks, Description, Items, Workload
 from workbench.workloads.setup import Setup
 from workbench.workloads.tensors import batches, checks
 from workbench.workloads.tensors.calls import outputs_of
@@ -43,6 +44,7 @@ class TensorWorkload(Workload):
     holds_out: bool = False  # with no calibration given, a build is calibrated on only some of the samples' items
     limits: Limits = field(default_factory=Limits)
     focus: Focus = Focus()
+    searched: frozenset[int] = frozenset()  # the digests of the items that a search has seen
     # Only the user's process has the rest.
     expected: list[Any] | None = None
     numeric: Judge | None = None  # once the reference has run
@@ -133,6 +135,26 @@ class TensorWorkload(Workload):
         first, *more = (call for sample in self.given for call in batches.in_batches(sample.inputs, size))
         return first, more, [batches.REPEATED] if size > self.batch_size else []
 
+    def item_keys(self) -> list[Sequence[Hashable]]:
+        """Expected outputs cannot be divided, so a call that has them is one item."""
+        keys = [held_out.item_digests(sample.inputs) for sample in self.samples]
+        return [digests if self.expected is None else digests[:1] for digests in keys]
+
+    def calibration_from(self, items: Items) -> list[Inputs] | None:
+        return self._inputs_of(items)
+
+    def _inputs_of(self, items: Items) -> list[Inputs]:
+        calls = [(self.samples[number].inputs, rows) for number, rows in items.items()]
+        return [held_out.filled_with(inputs, rows) if self.expected is None else inputs for inputs, rows in calls]
+
+    def only(self, items: Items) -> Self:
+        calls = [replace(self.samples[n], inputs=x) for n, x in zip(items, self._inputs_of(items), strict=True)]
+        expected = self.expected and [self.expected[number] for number in items]
+        return replace(self, samples=calls, given=calls, expected=expected, notes=[])
+
+    def without(self, items: Items) -> Self:
+        return replace(self, searched=held_out.digests_of(self._inputs_of(items)), notes=list(self.notes))
+
     def reference(self, setup: Setup) -> None:
         self.identity = setup.frozen.identity
         self.runs = ReferenceRuns(setup, setup.device, per_step=self.streams)
@@ -153,9 +175,9 @@ class TensorWorkload(Workload):
         return self.calibration
 
     def calibrated_on(self, trial: Trial) -> frozenset[int]:
-        """Return the digests of the items that this trial's build sees, which cannot show that it agrees."""
+        """Return the digests of the items that this trial's build or a search saw, which cannot show that it agrees."""
         calibration = self.calibration_for(trial) if trial.built_with.needs_calibration else None
-        return frozenset() if calibration is None else items_of(calibration)
+        return self.searched if calibration is None else self.searched | items_of(calibration)
 
     def plan(self, model: Model, trial: Trial) -> Plan:
         inputs, calibration = [sample.inputs for sample in self.samples], self.calibration_for(trial)

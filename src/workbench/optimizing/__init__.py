@@ -1,0 +1,1 @@
+"""The search for each layer's format, behind both `optimize` and `repair`."""

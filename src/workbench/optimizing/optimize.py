@@ -1,0 +1,200 @@
+"""Find the fastest or the smallest build that is still right: presets first, then a format for each layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from workbench.backends import registry
+from workbench.backends.base import WEIGHTS_ONLY, Backend
+from workbench.comparison.choices import backend_list, pairs_to_try, recipe_list
+from workbench.comparison.compare import Comparison
+from workbench.core import progress
+from workbench.core.errors import Cancelled, WorkbenchError, unknown
+from workbench.core.precisions import precision_of, usual_precisions
+from workbench.core.recipe import Recipe
+from workbench.core.torch_compat import cpu_has_bf16
+from workbench.optimizing import costs, findings, splits
+from workbench.optimizing.clock import Clock
+from workbench.optimizing.contest import Contest, Entry
+from workbench.optimizing.layer_choice import LayerChoice
+from workbench.recipes.weight_formats import WeightLayer
+from workbench.reports.optimization import GOALS, SIZE, SPEED, Optimization
+from workbench.workloads.settings import Settings
+
+_SHARE_FOR_PRESETS, _SHARE_FOR_LAYERS = 0.5, 0.6  # of the time that is left; the rest is for the held-out checks
+_MOST_REFINED = 3  # presets whose layers are chosen one by one
+_FOR_SIZE = (*WEIGHTS_ONLY, "fp16")
+
+
+def optimize(
+    model: Any,
+    inputs: Any = None,
+    *,
+    goal: str = SPEED,
+    time_limit: float = 300,
+    backends: Sequence[str] | str | None = None,
+    precisions: Sequence[str | torch.dtype | Recipe] | str | torch.dtype | Recipe | None = None,
+    **settings: Any,
+) -> Optimization:
+    """Return the best build that agrees on held-out data. It also takes `compare`'s other arguments.
+
+    goal: "speed" or "size". The budget is `max_drop` for a task, `max_kl` for prompts, and otherwise the numeric test.
+    time_limit: seconds. Then, or when it is interrupted, it returns the best so far. Plain fp32 is always checked.
+    backends, precisions: those to start from, in place of the usual ones.
+    """
+    if goal not in GOALS:
+        raise unknown("goal", goal, GOALS)
+    clock, checked = Clock(time_limit), Settings.of(settings)
+    if goal == SPEED and not checked.timing:
+        raise WorkbenchError('A search for speed has to time its builds. Leave timing=False out, or pass goal="size".')
+    chosen, named = backend_list(backends), recipe_list(precisions)
+    with progress.bar():
+        return _Search(Comparison.of(model, inputs, checked), goal, clock, chosen, named).run()
+
+
+class _Search:
+    def __init__(
+        self, whole: Comparison, goal: str, clock: Clock, backends: list[Backend], named: list[Recipe]
+    ) -> None:
+        setup, workload = whole.setup, whole.workload
+        self._clock, self._goal, self._is_named = clock, goal, bool(named)
+        self._split = splits.split(
+            workload.item_keys(), decodes=workload.decodes, calibrates=workload.calibration is None
+        )
+        if workload.calibration is None and self._split.search:
+            workload.calibration = workload.calibration_from(self._split.calibration or self._split.search)
+        self._calibration = workload.calibration
+        search = verdict = whole
+        if self._split.search:
+            search = Comparison(setup, workload.only(self._split.search))
+            verdict = Comparison(setup, workload.without(self._split.used))
+        self._contest, self._plain = Contest(search, verdict, goal), _plain_recipe(whole)
+        self._backends = [backend for backend, _ in pairs_to_try(setup, workload, backends, [self._plain])]
+        self._presets_left = self._presets(whole, named)
+        self._presets_tried: list[Entry] = []
+        self._choices: dict[Entry, LayerChoice] = {}
+        self._layers: list[WeightLayer] = []
+        self._has_chosen_layers = False
+        self._others = [] if backends else _slow_backends(whole, self._plain)
+
+    def run(self) -> Optimization:
+        contest, is_cancelled = self._contest, False
+        contest.open(self._backends, self._plain)
+        try:
+            if contest.leader.result.status == "agrees":
+                self._improve()
+        except (Cancelled, KeyboardInterrupt):
+            is_cancelled = True
+        ending = "It was cancelled" if is_cancelled else ""
+        if self._clock.ran_out and not is_cancelled:
+            ending = f"The time limit of {self._clock.limit:g} s cut the search short"
+        found = findings.gather(contest, self._layers, ending, self._not_tried())
+        unit = "prompt" if contest.verdict.workload.decodes else "item"
+        calibration = self._calibration if found.recipe.needs_calibration else None
+        notes = [self._split.sentence(unit), *found.notes]
+        return replace(found, notes=notes, seconds=self._clock.elapsed, calibration=calibration)
+
+    def _improve(self) -> None:
+        contest, clock = self._contest, self._clock
+
+        def headline() -> str:
+            return f"best so far: {findings.in_brief(contest.leader.result, self._goal)}"
+
+        clock.run(self._try_presets, _SHARE_FOR_PRESETS, headline)
+        is_settled = False
+
+        def check() -> None:
+            nonlocal is_settled
+            is_settled = contest.check_best_builds()
+
+        while not is_settled and contest.checks.are_open and clock.elapsed < clock.limit:
+            clock.run(self._choose_layers, _SHARE_FOR_LAYERS, headline)
+            clock.run(check, headline=headline)
+            if is_settled and self._presets_left:  # They were cut short, and the later steps have left some time.
+                is_settled = False
+                clock.run(self._try_presets, _SHARE_FOR_LAYERS, headline)
+
+    def _presets(self, whole: Comparison, named: list[Recipe]) -> list[tuple[Backend, Recipe]]:
+        """Return the pairs to start from. Those that were named are kept even if they cannot work, to say why."""
+        names: Sequence[str] = _FOR_SIZE
+        if self._goal == SPEED:
+            gpu, decodes = whole.device != "cpu", whole.workload.decodes
+            names = usual_precisions(gpu=gpu, bf16=cpu_has_bf16(), calibrated=True, decoding=decodes)
+        if precision_of(whole.model.holds).reduced:  # A file that is already reduced can only change its runtime.
+            names = []
+        usual = [Recipe(x) for x in names if self._calibration is not None or not precision_of(x).calibrated]
+        recipes = dict.fromkeys([self._plain, *(named or usual)] if self._goal == SPEED else named or usual)
+        pairs = [(backend, recipe) for recipe in recipes for backend in self._backends]
+        return pairs if named else [pair for pair in pairs if not whole.refusal(whole.trial(*pair))]
+
+    def _try_presets(self) -> None:
+        contest = self._contest
+        if not self._layers:
+            verdict, trial = contest.verdict, contest.verdict.trial(contest.baseline.backend, self._plain)
+            task = verdict.task_on(trial, "listing the layers", costs.weight_layers)
+            self._layers = verdict.setup.run(task).value or []
+        while self._presets_left:
+            backend, recipe = self._presets_left[0]
+            if not self._is_needless(recipe):
+                self._presets_tried.append(contest.measure(backend, recipe))
+            del self._presets_left[0]
+            if not self._presets_left or self._presets_left[0][1] != recipe:
+                contest.check_safe_builds()
+
+    def _is_needless(self, recipe: Recipe) -> bool:
+        """For size, the backends differ little, so a wider format is tried only until one build in it has run."""
+        if self._goal != SIZE or self._is_named or recipe.target.wider:
+            return False
+        contest = self._contest
+        if recipe.target.half:
+            return contest.leader is not contest.baseline or bool(contest.promising())
+        return any(x.recipe == recipe and x.rough.status in ("agrees", "unchecked") for x in self._presets_tried)
+
+    def _choose_layers(self) -> None:
+        """Raising layers only adds cost, so a preset is worth refining only if it is as good as the best so far."""
+        contest, self._has_chosen_layers = self._contest, False
+        ran = ("agrees", "unchecked", "differs")
+        left = [x for x in self._presets_tried if x.rough.status in ran and x.recipe.target.repairable]
+        for _ in range(_MOST_REFINED if self._split.search else 0):
+            best = min([contest.leader, *contest.promising()], key=contest.cost)
+            left = [x for x in left if not contest.is_better(best, x) and contest.is_better(x, contest.baseline)]
+            if not left:
+                break
+            preset = contest.best_of(left)
+            can_fit = isinstance(self._calibration, list)
+            self._choices.setdefault(preset, LayerChoice(contest, preset, self._layers, can_fit=can_fit)).run()
+            left = [x for x in left if x is not preset and (self._goal == SPEED or x.recipe != preset.recipe)]
+        self._has_chosen_layers = True
+
+    def _not_tried(self) -> list[str]:
+        contest, sentences = self._contest, []
+        if left := [
+            f"{x.name} {recipe.name}" for x, recipe in self._presets_left if (x, recipe) not in contest.entries
+        ]:
+            sentences.append(f"These were not built: {', '.join(left)}.")
+        if not self._has_chosen_layers:
+            sentences.append("The choice of each layer's format was not finished.")
+        for preset, choice in self._choices.items():
+            if choice.problem:
+                sentences.append(f"The layers of {preset.rough.name} could not be ranked: {choice.problem}.")
+        if promising := contest.promising():
+            build = findings.in_brief(promising[0].rough, self._goal)
+            sentences.append(f"{build} met the budget on the search's data, but was not checked on the held-out data.")
+        if self._others and self._goal == SPEED:
+            sentences.append(f"These are slow to build, and are tried only if named: {', '.join(self._others)}.")
+        return sentences
+
+
+def _plain_recipe(whole: Comparison) -> Recipe:
+    """Return fp32, unless the model is a reduced file or is too large for fp32."""
+    model, reference = whole.model, whole.settings.reference_precision
+    if precision_of(model.stored_at).reduced:
+        return Recipe(model.stored_at)
+    return Recipe(reference if precision_of(reference).reduced else model.first_precision)
+
+
+def _slow_backends(whole: Comparison, plain: Recipe) -> list[str]:
+    slow = (backend for backend in registry.BACKENDS.values() if not backend.quick)
+    return [backend.name for backend in slow if not whole.refusal(whole.trial(backend, plain))]
