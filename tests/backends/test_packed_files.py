@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from models import onnx_chain, onnx_file
+from models import one, onnx_chain, onnx_file
 from onnx import helper
 from torch import nn
 
@@ -78,7 +78,7 @@ def expected_weights(model, recipe, calibration):
 
 
 @pytest.mark.parametrize("method", ["nearest", "gptq"])
-@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+@pytest.mark.parametrize("backend", SUFFIXES)
 def test_a_saved_file_holds_the_rounded_weights(model, backend, method, tmp_path):
     recipe = wb.Recipe("int4_weights", LAYERS, method)
     calibration = [correlated(1), correlated(2)] if method == "gptq" else None
@@ -88,7 +88,8 @@ def test_a_saved_file_holds_the_rounded_weights(model, backend, method, tmp_path
         engine(**unit_vectors()), expected_weights(model, recipe, calibration), atol=1e-6, rtol=1e-5
     )
     assert load(path).holds == "int4_weights"
-    assert engine.ran_as.quantised_share == 1 and engine.ran_as.weights.startswith("7")
+    if backend in ONNX_BACKENDS:
+        assert engine.ran_as.weights == "73.9% in int4, 26.1% in int8"
 
 
 def test_a_tied_table_is_stored_once_and_the_size_is_the_files(tmp_path):
@@ -188,6 +189,38 @@ def test_a_name_that_is_no_layer_of_a_file_is_refused(precision, tmp_path):
         wb.build(onnx_chain(tmp_path / "chain.onnx"), torch.randn(4, 32), "onnxruntime", recipe, device="cpu")
 
 
+@pytest.mark.parametrize("precision", ["int4_weights", "int8"])
+def test_explain_runs_pieces_of_a_file_that_lack_the_layers_of_the_recipe(precision, tmp_path):
+    given = onnx_chain(tmp_path / "chain.onnx"), torch.randn(4, 32), "onnxruntime"
+    why = wb.explain(*given, wb.Recipe(precision, {"matmul0": "fp32"}), min_sqnr_db=60, device="cpu")
+    assert "no layer of" not in str(why) and why.culprit in ("matmul1", "matmul2", "matmul3"), why
+
+
+def test_a_product_inside_a_branch_is_packed(tmp_path):
+    def branch(name):
+        result = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [4, 64])
+        return helper.make_graph([helper.make_node("MatMul", ["x", "w"], [name])], name, [], [result])
+
+    nodes = [
+        helper.make_node("ReduceMax", ["x"], ["largest"], keepdims=0),
+        helper.make_node("Cast", ["largest"], ["any"], to=onnx.TensorProto.BOOL),
+        helper.make_node("If", ["any"], ["y"], then_branch=branch("one"), else_branch=branch("other")),
+    ]
+    file = onnx_file(tmp_path / "branch.onnx", nodes, {"x": [4, 64]}, {"y": [4, 64]}, {"w": torch.randn(64, 64)})
+    result = one(file, torch.randn(4, 64), "onnxruntime", "int8_weights")
+    assert result.status == "agrees" and result.ran_as.weights == "100.0% in int8" and result.sqnr_db < 50, result
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [wb.Recipe("int8_weights"), wb.Recipe("int4_weights", LAYERS)])
+def test_the_cuda_provider_runs_the_same_weights(model, recipe):
+    engine = wb.build(model, unit_vectors(), "onnxruntime", recipe, device="cuda")
+    want = expected_weights(model, recipe, None)
+    torch.testing.assert_close(engine(**unit_vectors()), want, atol=2e-3, rtol=2e-3, check_device=False)
+    assert (engine.ran_as.device, engine.ran_as.quantised_share) == ("cuda", 1)
+    assert "another provider" not in engine.ran_as.caveat
+
+
 class Copies(nn.Module):
     """Its attention layers start as copies of each other, and `mixer` belongs to no layer."""
 
@@ -215,3 +248,13 @@ def test_a_profile_names_the_packed_layers(model, backend):
     found = wb.profile(model, unit_vectors(), backend, wb.Recipe("int4_weights", LAYERS), device="cpu")
     named = {name for row in found.rows for name in row.layers if not name.startswith("(")}
     assert named == {"linear", "narrow", "conv", "norm", "table", "tied", "head"}, found
+
+
+@pytest.mark.parametrize("backend", ONNX_BACKENDS)
+def test_a_recipe_takes_the_names_in_the_profile_of_a_file(backend, tmp_path):
+    given = onnx_chain(tmp_path / "chain.onnx"), torch.randn(4, 32), backend
+    found = wb.profile(*given, "int4_weights", device="cpu")
+    products = sorted(name for row in found.rows for name in row.layers if name.startswith("matmul"))
+    assert products == ["matmul0", "matmul1", "matmul2", "matmul3"], found
+    engine = wb.build(*given, wb.Recipe("int4_weights", {products[2]: "int8_weights"}), device="cpu")
+    assert engine.ran_as.weights == "75.0% in int4, 25.0% in int8"

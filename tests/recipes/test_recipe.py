@@ -17,6 +17,19 @@ def test_it_is_the_same_after_saving_and_in_any_order(tmp_path):
     assert (turned, hash(turned), turned.name) == (MIXED, hash(MIXED), MIXED.name)
 
 
+def test_a_recipe_of_a_later_version_is_refused(tmp_path):
+    path = MIXED.save(tmp_path / "recipe.json")
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(wb.WorkbenchError, match="version"):
+        wb.load_recipe(path)
+
+
+def test_a_pattern_that_is_overridden_for_one_name_of_a_layer_counts_for_none():
+    recipe = wb.Recipe("fp32", {"block": "int8_weights", "block.conv": "int4_weights", "table": "int8_weights"})
+    assert recipe.choice_for("block.conv", "block.norm", "node_conv") == "int4_weights"
+    assert recipe.choice_for("block.conv", "table") == "int8_weights"
+
+
 def test_the_most_specific_name_or_pattern_counts():
     recipe = wb.Recipe("int4_weights", {"*": "fp32", "blocks": "int8_weights", "blocks.*.mlp": "int4_weights"})
     names = ["head", "blocks.0.attention", "blocks.0.mlp.up", "blocks_extra"]

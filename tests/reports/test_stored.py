@@ -28,3 +28,9 @@ def test_a_stored_file_opens_whole_and_draws(name, tmp_path):
 
 def test_a_stored_decoder_writes_what_its_model_wrote():
     assert wb.load_engine(STORED / "decoder_v1.onnx", device="cpu").generate([[5, 9, 3]], 4) == ["3 3 5 14"]
+
+
+def test_a_stored_recipe_is_the_one_that_was_saved():
+    layers = {"*.v_proj": "int8_weights", "head": "fp32"}
+    recipe = wb.load_recipe(STORED / "recipe_v1.json")
+    assert recipe == wb.Recipe("int4_weights", layers, "gptq") and recipe.name == "int4_weights+gptq+7f364d"

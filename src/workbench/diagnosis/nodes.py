@@ -104,7 +104,7 @@ class NodeSteps(Steps, Graph):
         layers = [[step.layer for step in group] for group in groups]
         path, inputs = self._cut_out(self._as_declared, layers, values, outputs)
         model = OnnxModel(path)
-        model.keep_alive = self._folder
+        model.keep_alive, model.is_piece = self._folder, True
         return Piece(model, [Sample(self.label, inputs)], [{name: values[name] for name in outputs}])
 
     def _downstream(self, given: Values) -> tuple[Values, list[str]]:

@@ -40,6 +40,7 @@ class OnnxModel(FileModel):
     kind = "onnx"
     description = "an ONNX file"
     stateless = has_editable_graph = is_converted = True
+    is_piece = False  # `explain` cut it out of a larger graph
     signature: Signature
 
     def __init__(self, path: Path, fetch: Callable[[str], object] | None = None) -> None:

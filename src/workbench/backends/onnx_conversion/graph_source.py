@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,12 @@ class GraphSource(WeightSource):
                     assert operand is not None
                     for rows in _input_rows(use, values[f"{operand.name}_watched"], given.get("attention_mask")):
                         report(layer, rows)
+
+
+def require_layers(plan: Plan, names: Iterable[str]) -> None:
+    """Refuse a pattern that covers none of a graph's layers. A piece of a graph keeps the recipe of the whole."""
+    if not (isinstance(plan.model, OnnxModel) and plan.model.is_piece):
+        plan.recipe.require_layers(names, plan.model.name)
 
 
 def _by_weight(uses: Sequence[WeightUse]) -> list[list[WeightUse]]:

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from workbench.backends.onnx_conversion import onnx_cast, onnx_export, onnx_graph, onnx_int8, onnx_types, onnx_weights
+from workbench.backends.onnx_conversion.graph_source import require_layers
 from workbench.core.precisions import precision_of
 from workbench.core.torch_compat import EXPORT_IMPORTS, preload_onnx_exporter
 from workbench.loaders.model import Model
@@ -24,7 +25,8 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
         pack = functools.partial(onnx_weights.quantise, optimised=optimised)
         return onnx_export.cached_file(plan, "quantising the weights", pack, optimised)
     if plan.recipe.layers and not plan.model.is_python:
-        _require_layers(plan)
+        nodes = onnx_types.read(onnx_export.exported(plan.unconverted())).graph.all_nodes()
+        require_layers(plan, (name for node in nodes for name in onnx_graph.layer_names(node)))
     if plan.target.quantised:
         quantise = functools.partial(onnx_int8.quantise, symmetric=symmetric, portable=onnx_int8.is_portable(plan))
         return onnx_export.cached_file(plan, "quantising", quantise, symmetric, onnx_int8.is_portable(plan))
@@ -33,11 +35,6 @@ def onnx_model(plan: Plan, *, symmetric: bool = False) -> OnnxModel:
     if plan.model.kind == "onnx":
         return onnx_export.cached_file(plan, f"casting to {plan.precision}", _cast)
     return onnx_export.exported(plan)  # the cast model, so that its own `.float()` calls and `finfo` limits hold
-
-
-def _require_layers(plan: Plan) -> None:
-    nodes = onnx_types.read(onnx_export.exported(plan.unconverted())).graph.all_nodes()
-    plan.recipe.require_layers((name for node in nodes for name in onnx_graph.layer_names(node)), plan.model.name)
 
 
 def _cast(plan: Plan, path: Path) -> None:

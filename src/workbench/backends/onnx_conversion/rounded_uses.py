@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.backends.onnx_conversion import onnx_graph
-from workbench.backends.onnx_conversion.graph_source import GraphSource
+from workbench.backends.onnx_conversion.graph_source import GraphSource, require_layers
 from workbench.backends.onnx_conversion.weight_uses import WeightUse, float_model, weight_uses
 from workbench.backends.torch_conversion.export import module_path
 from workbench.backends.torch_conversion.rounded import rounded_weights
@@ -61,7 +61,7 @@ def rounded_uses(plan: Plan, graph: ir.Graph) -> list[RoundedUses]:
 def _of_graph(plan: Plan, source: GraphSource) -> RoundedWeights:
     recipe = plan.recipe
     if not plan.model.is_python:
-        recipe.require_layers((name for layer in source.layers for name in layer.names), plan.model.name)
+        require_layers(plan, (name for layer in source.layers for name in layer.names))
     if plan.part_of:  # The calibration is for the whole model, and a decoding step takes other inputs.
         recipe = replace(recipe, method=NEAREST)
     return RoundedWeights(source, recipe, f"{plan.identity} graph", batches_for(plan) if recipe.method == GPTQ else ())
