@@ -15,6 +15,7 @@ from workbench.loaders.python import TorchModel
 from workbench.recipes.plan import WRAPPED, Plan
 
 Tensors = list[torch.Tensor]
+_LOGITS_FOR_ONE_IN = 4  # of the tokens of a calibration; the head is the largest product
 
 
 class _Wrapper(nn.Module):
@@ -149,6 +150,14 @@ def step_plans(plan: Plan) -> list[Plan]:
     if memory:
         parts.append((encoder, [plan.example, longer]))
     return [_plan_for(plan, *part) for part in parts]
+
+
+def as_step_call(step: Plan, batch: Inputs) -> Inputs:
+    """Return the step's inputs that read a batch of calibration texts into an empty cache."""
+    count, length = batch["input_ids"].shape
+    cache = [torch.zeros(count, x.shape[1], length, x.shape[3]) for x in step.example["cache"]]
+    kept = torch.arange(0, length, _LOGITS_FOR_ONE_IN)
+    return batch | {"offset": torch.zeros(1).long(), "keep": kept, "cache": cache}
 
 
 def _plan_for(plan: Plan, wrapper: _Wrapper, inputs: list[Inputs]) -> Plan:

@@ -11,8 +11,8 @@ convolutions alone, because they run several times slower that way.
   Convolution weights are rounded so that each kernel's errors cancel, which wins back about that bit.
 """
 
+import functools
 import gc
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -23,12 +23,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from workbench.backends.onnx_conversion import onnx_export, onnx_graph, onnx_types
+from workbench.backends.onnx_conversion import onnx_activations, onnx_export, onnx_graph, onnx_smoothing, onnx_types
 from workbench.backends.onnx_conversion.onnx_graph import weight
 from workbench.backends.torch_conversion import export
-from workbench.core import cache, trees
-from workbench.core.recipe import Recipe
-from workbench.loaders.onnx_file import OnnxModel
+from workbench.core.recipe import ROOT, SMOOTHQUANT, Recipe
 from workbench.recipes import calibration
 from workbench.recipes.plan import Plan
 
@@ -88,41 +86,29 @@ def _read(plan: Plan) -> ir.Model:
 
 
 def measure(plan: Plan, method: str) -> calibration.Ranges:
-    import onnxruntime
+    return _ranges(_read(plan), plan.recipe, plan, method)
 
-    model = _read(plan)
-    places = _activations(model.graph, _selection(model.graph, plan.recipe, static=True))
+
+def _ranges(model: ir.Model, recipe: Recipe, plan: Plan, method: str) -> calibration.Ranges:
+    places = _activations(model.graph, _selection(model.graph, recipe, static=True))
     if not places:
         return {}
-    model.graph.outputs[:] = list(places)
-    names = [str(value.name) for value in places]
-    with cache.Scratch() as folder:
-        path = onnx_graph.write(model, folder / "exposed.onnx")
-        with export.as_unsupported("ONNX Runtime"):
-            session = onnxruntime.InferenceSession(os.fspath(path), providers=["CPUExecutionProvider"])
-        signature, wanted = OnnxModel(path).signature, [value.name for value in session.get_inputs()]
-
-        def run(report: Callable[..., None]) -> None:
-            for batch in plan.inputs:
-                given = trees.tensors(batch if plan.model.kind == "onnx" else plan.placed(batch))
-                signature.check({name: given[name] for name in wanted})
-                feeds = {name: trees.as_array(given[name].contiguous()) for name in wanted}
-                for name, values in zip(names, session.run(names, feeds), strict=True):
-                    report(name, values)
-
-        ranges = calibration.collect(run, method)
+    with onnx_activations.watching(model, list(places), plan) as run:
+        ranges = calibration.collect(lambda report: run(plan.inputs, report), method)
     return {place: ranges[str(value.name)] for value in places for place in places[value]}
 
 
 def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None:
     """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
     model = _read(plan)
+    if plan.recipe.layers and plan.model.is_python:
+        _require_layers(model.graph, plan)
+    if plan.recipe.method == SMOOTHQUANT:
+        onnx_smoothing.smooth(model, _selection(model.graph, plan.recipe, static=plan.target.calibrated), plan)
     if nodes := _selection(model.graph, plan.recipe, static=plan.target.calibrated):
         narrow = portable and not symmetric
         _copy_tied_weights(nodes)
-        make = (
-            _static(plan, model.graph, nodes, narrow, symmetric) if plan.target.calibrated else _dynamic(nodes, narrow)
-        )
+        make = _static(plan, model, nodes, narrow, symmetric) if plan.target.calibrated else _dynamic(nodes, narrow)
         proto = ir.to_proto(ir.external_data.load_to_model(model))
         del model, nodes
         gc.collect()  # the graph has cycles, and the quantiser needs the memory
@@ -134,11 +120,19 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None
     onnx_graph.write(model, path)
 
 
-def _static(plan: Plan, graph: ir.Graph, nodes: list[ir.Node], narrow: bool, symmetric: bool) -> MakeQuantiser:
+def _require_layers(graph: ir.Graph, plan: Plan) -> None:
+    """A recipe for a Python model may name its graph's nodes, and its modules, even those that left no node."""
+    names = [name for node in graph.all_nodes() for name in onnx_graph.layer_names(node)]
+    names += [path or ROOT for path, _ in plan.model.module().named_modules(remove_duplicate=False)]
+    plan.recipe.require_layers(names, plan.model.name)
+
+
+def _static(plan: Plan, model: ir.Model, nodes: list[ir.Node], narrow: bool, symmetric: bool) -> MakeQuantiser:
     from onnxruntime import quantization as q
     from onnxruntime.quantization.calibrate import TensorsData
 
-    ranges, data = calibration.ranges_for(plan, TABLE, measure), {}
+    graph, data = model.graph, {}
+    ranges = calibration.ranges_for(plan, TABLE, functools.partial(_ranges, model, plan.recipe))
     for value, places in _activations(graph, nodes).items():
         found = next((ranges[place] for place in places if place in ranges), None)
         if found is None:
