@@ -28,6 +28,16 @@ def test_only_the_backends_that_run_a_module_take_it(tmp_path):
     assert one(onnx_chain(tmp_path / "chain.onnx"), None, precision="autocast_fp16").status == "unsupported"
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_a_comparison_inside_autocast_points_to_the_preset(name, dtype):
+    model, x = mlp(), torch.randn(4, 16)
+    with torch.autocast("cpu", dtype):
+        report = wb.compare(model, x, backends="eager", precisions="fp32", timing=False, device="cpu")
+    assert f"use the precision autocast_{name}" in str(report)
+    assert (report["eager", "fp32"].status, report["eager", "fp32"].ran_as.dtype) == ("agrees", "fp32")
+    assert not any("autocast" in note for note in one(model, x).notes)
+
+
 def test_a_language_model_decodes_under_autocast():
     model = language.llama()
     result = one(model, language.prompts(model), "eager", "autocast_bf16")

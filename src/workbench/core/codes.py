@@ -55,6 +55,7 @@ class Code(StrEnum):
     CONVERTED_OUTPUT = auto()
     REFERENCE_ON_CPU = auto()
     PROMPTS = auto()
+    INSIDE_AUTOCAST = auto()
     # Notes on a build and its run.
     CALIBRATION = auto()
     OTHER_PRECISION = auto()

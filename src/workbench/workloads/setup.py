@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
+
 from workbench.backends import registry
 from workbench.backends.building import device_for
 from workbench.core import progress, sources
+from workbench.core.arithmetic import FLOAT_FORMATS
 from workbench.core.codes import Code, Note, code_of
 from workbench.core.errors import InputError, WorkbenchError
 from workbench.core.fingerprint import known_fingerprint
-from workbench.core.precisions import precision_of
+from workbench.core.precisions import AUTOCAST, precision_of
 from workbench.core.snapshot import Snapshot
 from workbench.loaders import load
 from workbench.loaders.model import Model
@@ -58,7 +61,7 @@ class Setup:
             self.model, self.other = self.model.with_same_draws(), self.other and self.other.with_same_draws()
         self.device = device_for(self.model, settings.device)
         self.options = registry.checked_options(list(registry.BACKENDS.values()), settings.options)
-        self.notes = self.model.notes()
+        self.notes = [*self.model.notes(), *_notes_on_autocast(self.device)]
         self.later_imports: Sequence[str] = ()  # for the fork server to do while the reference runs
 
     def _can_share_draws(self) -> bool:
@@ -139,6 +142,18 @@ class Setup:
         imports = [*registry.native(self.original).imports(self.original, "fp32"), *imports]
         fields = {"imports": imports, "per_step": per_step, "measures": False, "meanwhile": self.later_imports}
         return self.run(self.task("the reference", function, self.frozen_original.snapshot, *arguments, **fields))
+
+
+def _notes_on_autocast(device: str) -> list[str]:
+    """A caller's autocast does not reach the workers, so its user would take an fp32 verdict for one on autocast."""
+    kinds = [kind for kind in (device.partition(":")[0], "cuda", "cpu") if torch.is_autocast_enabled(kind)]
+    if not kinds:
+        return []
+    preset = f"autocast_{FLOAT_FORMATS[torch.get_autocast_dtype(kinds[0])]}"
+    if preset not in AUTOCAST:
+        return []
+    text = f"The torch.autocast around this call does not apply to it. To check autocast, use the precision {preset}."
+    return [Note(text, Code.INSIDE_AUTOCAST)]
 
 
 def check_reference(outcome: Outcome) -> None:
