@@ -48,7 +48,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.lab: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[audio,nncf]'
+	$(INSTALL) '.[audio]'
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

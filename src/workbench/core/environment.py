@@ -25,7 +25,7 @@ def gigabytes(variable: str, default: float) -> float:
 def versions() -> dict[str, str]:
     found = {"python": sys.version.split()[0]}
     libraries = "inference-workbench torch torchao numpy onnx onnxscript onnxruntime onnxruntime-gpu openvino"
-    for name in [*libraries.split(), "nncf", "timm", "transformers"]:
+    for name in [*libraries.split(), "timm", "transformers"]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

@@ -27,7 +27,7 @@ from workbench.backends.openvino import openvino_trace, openvino_weights
 from workbench.backends.openvino.ir_file import OPENVINO, OpenVinoModel
 from workbench.backends.openvino.nodes import OpenVinoGraph
 from workbench.core import progress, trees
-from workbench.core.errors import Unsupported, one_line, require_extra
+from workbench.core.errors import Unsupported, one_line
 from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
 from workbench.inputs.arguments import Sample
@@ -258,8 +258,6 @@ class OpenVino(Backend):
         super().check(model, precision, device)
         if model.has_strings:
             raise Unsupported("OpenVINO has none of ONNX's operators on strings")
-        if precision in WEIGHTS_ONLY:
-            require_extra("nncf", "nncf")
 
     def decoder(self, plan: Plan) -> Decoder:
         return OpenVinoDecoder(plan, self.decoding_parts(plan))
@@ -269,7 +267,7 @@ class OpenVino(Backend):
             return OpenVinoEngine(plan, plan.model)
         if plan.target.by_layer:
             folder = plan.cached(
-                "compressing with NNCF", lambda x: openvino_weights.quantise(plan, x / "model.xml", runtime())
+                "packing the weights", lambda x: openvino_weights.quantise(plan, x / "model.xml", runtime())
             )
             return OpenVinoEngine(plan, OpenVinoModel(folder / "model.xml"))
         if not plan.target.half:
