@@ -8,10 +8,10 @@ from workbench.judging import intervals
 from workbench.judging.tasks.regression import Regression
 
 
-def estimate(task, got, want, labels=None, groups=None):
+def estimate(task, got, want, labels=None, groups=None, index=0):
     labels = [None] * len(want) if labels is None else labels
     ours, theirs = ([task.score(*row, 0) for row in zip(side, want, labels, strict=True)] for side in (got, want))
-    return task.estimates(ours, theirs, groups)[0]
+    return task.estimates(ours, theirs, groups)[index]
 
 
 def rmse(now, before, groups=None):
@@ -39,6 +39,33 @@ def test_the_interval_of_rmse_covers_and_narrows_with_the_error(items, noise, fr
     covered, agreed = shares(draw, np.hypot(1, noise) - 1)
     assert covered >= 0.93 and (agreed == 1) == (items == 1000 and noise < 0.3)
     assert np.ptp(draw(np.random.default_rng(0)).finished(exact=False).interval) < 12 * noise / np.sqrt(items)
+
+
+@pytest.mark.parametrize("noise", [1e-3, 0.3])
+@pytest.mark.parametrize("name", ["mae", "r2", "rmse without labels"])
+def test_the_other_intervals_of_a_regression_cover(name, noise):
+    def draw(random):
+        want = random.normal(size=(60, 1))
+        got, labels = want + random.normal(0, noise, want.shape), want + random.normal(0, 0.5, want.shape)
+        if name == "rmse without labels":
+            return estimate(Regression(), got, want)
+        return estimate(Regression(), got, want, labels, index=["rmse", "mae", "r2"].index(name))
+
+    true_drop = {"mae": np.hypot(1, 2 * noise) - 1, "r2": noise**2}.get(name, noise)
+    assert shares(draw, true_drop, samples=200)[0] >= 0.93
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.5])
+def test_the_interval_of_ndcg_covers(noise):
+    """Each query has one relevant candidate among five."""
+
+    def ndcg(random, queries):
+        want = random.normal(size=(queries, 5)) + [1.5, 0, 0, 0, 0]
+        got = want + random.normal(0, noise, want.shape)
+        return [1 / np.log2(2 + (side > side[:, :1]).sum(1)) for side in (got, want)]
+
+    now, before = map(np.mean, ndcg(np.random.default_rng(1), 400_000))
+    assert shares(lambda random: intervals.of_means("ndcg", *ndcg(random, 100)), 1 - now / before)[0] >= 0.93
 
 
 @pytest.mark.parametrize("items", [100, 400, 480, 600, 1000])

@@ -79,6 +79,32 @@ def test_tags_follow_their_words_through_pieces_and_windows(side, tmp_path):
     assert "<b>LOC</b></small></mark>" in result.side_by_side().data
 
 
+def tagged(scores, rename):
+    """Texts that are tagged as these scores tag them, in other names."""
+    texts = [text.split() for text in sentences(200)]
+    tags = [[rename(TAGS[scores[WORDS.index(word)].argmax()]) for word in words] for words in texts]
+    return pd.DataFrame({"tokens": texts, "tags": tags})
+
+
+def test_losing_a_class_that_the_labels_name_otherwise_is_no_gain():
+    scores = torch.randn(len(WORDS) + 1, len(TAGS))
+    places = scores.argmax(1, keepdim=True) >= TAGS.index("B-LOC")
+    good, bad = (
+        loaded(Lookup(x), "tagging", piece_tokenizer(), TAGS) for x in (scores, scores.where(~places, torch.eye(5)[0]))
+    )
+    result = one(bad, tagged(scores, lambda tag: tag.replace("LOC", "GPE").lower()), "eager", reference=good)
+    assert result.metric.value > result.metric.reference > 0.3
+    assert result.code == "lost_class" and "LOC" in result.reason
+    assert any("Only the labels have gpe" in note for note in result.notes)
+
+
+def test_entities_that_the_reference_hardly_finds_leave_it_to_the_numbers():
+    scores, unrelated = torch.randn(2, len(WORDS) + 1, len(TAGS))
+    good, bad = (loaded(Lookup(x), "tagging", piece_tokenizer(), TAGS) for x in (scores, unrelated))
+    result = one(bad, tagged(unrelated, str), "eager", reference=good)
+    assert result.status == "differs" and not result.metric.decides
+
+
 def test_a_ranking_is_judged_query_by_query():
     random, scores = np.random.default_rng(0), torch.randn(len(WORDS), 1)
     frame = pd.DataFrame({"query": np.repeat(WORDS[3:13], 12), "passage": sentences(120)}).sample(

@@ -34,7 +34,7 @@ class OwnFunction(Criterion):
         if scores.numel() != batch.count:
             raise WorkbenchError(
                 f"The task {self.name} must give a score for each of the {batch.count} items in a batch, "
-                f"and gave the shape {list(scores.shape)}."
+                f"and gave the shape {list(scores.shape)}. A metric of the whole data goes in wb.metric(function)."
             )
         return scores.flatten().tolist()
 

@@ -13,6 +13,7 @@ from workbench.inputs.datasets.base import Batch
 from workbench.judging import intervals
 from workbench.judging.intervals import Estimate, Groups
 from workbench.judging.tasks.criterion import Criterion, Row, Scores
+from workbench.judging.tasks.score_forms import AS_THEY_ARE, Form, other_forms
 
 _RESAMPLES, _SPOILINGS, _SHUFFLES = 200, 100, 20
 _SPOILT_SHARE = 0.1
@@ -30,7 +31,8 @@ class _Item(NamedTuple):
 def metric(function: Callable[[Any, Any], Any], *, higher_is_better: bool, name: str | None = None) -> "OwnMetric":
     """Make a `task=` from a function of all the labels and all the outputs, such as one of scikit-learn's metrics.
 
-    function: gets `(labels, outputs)` as NumPy arrays with a row for each item, and returns one number.
+    function: gets `(labels, outputs)` as NumPy arrays with a row for each item, and returns one number. If it refuses
+        a classifier's scores, it gets probabilities or else classes.
     name: of the metric in results; by default, the function's.
     """
     if not callable(function):
@@ -43,6 +45,7 @@ class OwnMetric(Criterion):
     def __init__(self, function: Callable[[Any, Any], Any], higher_is_better: bool, name: str) -> None:
         super().__init__()
         self.function, self.higher_is_better, self.name = function, higher_is_better, name
+        self._form: Form = AS_THEY_ARE
 
     def answers(self, outputs: Any, batch: Batch) -> Sequence[np.ndarray]:
         rows = self.the_output(outputs, "logits", lambda x: x.ndim > 0, "one output with a row for each item")
@@ -63,7 +66,26 @@ class OwnMetric(Criterion):
 
     def _call(self, labels: np.ndarray, outputs: np.ndarray) -> float:
         with warnings.catch_warnings(action="ignore"):
-            return float(self.function(labels.copy(), outputs.copy()))
+            return float(self.function(labels.copy(), self._form.convert(outputs.copy())))
+
+    def _choose_form(self, labels: np.ndarray, want: np.ndarray) -> float:
+        """Settle on the first form of the reference's outputs that the function takes, and return its value."""
+        errors = []
+        for form in (AS_THEY_ARE, *other_forms(labels, want)):
+            self._form = form
+            try:
+                return self._call(labels, want)
+            except Exception as error:
+                errors.append(error)
+        shapes = f"labels of the shape {list(labels.shape)} and outputs of the shape {list(want.shape)}"
+        message = f"On {shapes}, the metric {self.name} raised {one_line(errors[0])}"
+        if len(errors) > 1:
+            message += f". Given {self._form.description}, it raised {one_line(errors[-1])}"
+        raise WorkbenchError(message) from errors[0]
+
+    def remark(self, ours: Scores, theirs: Scores) -> str:
+        given = self._form.description
+        return given and f"{self.name} does not take the outputs as they are, so it was given {given}."
 
     def _value(self, labels: np.ndarray, outputs: np.ndarray) -> float:
         """Return NaN where the function fails, as it may on a resample that lacks a class, or on a build's NaN."""
@@ -74,11 +96,7 @@ class OwnMetric(Criterion):
 
     def estimates(self, ours: Scores, theirs: Scores, groups: Groups) -> list[Estimate]:
         (labels, want), got = self._arrays(theirs), self._arrays(ours)[1]
-        try:
-            reference = self._call(labels, want)
-        except Exception as error:
-            shapes = f"labels of the shape {list(labels.shape)} and outputs of the shape {list(want.shape)}"
-            raise WorkbenchError(f"On {shapes}, the metric {self.name} raised {one_line(error)}") from error
+        reference = self._choose_form(labels, want)
         if not math.isfinite(reference):
             raise WorkbenchError(f"The metric {self.name} gives {reference} for the reference.")
         values = self._value(labels, got), reference

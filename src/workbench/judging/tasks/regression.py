@@ -23,8 +23,8 @@ _MOST_POINTS = 400
 
 
 class _Answer(NamedTuple):
-    values: np.ndarray
-    label: np.ndarray | None
+    values: Sequence[float]
+    label: Sequence[float] | None
 
 
 class _Columns(NamedTuple):
@@ -38,10 +38,10 @@ class _Columns(NamedTuple):
     @classmethod
     def of(cls, ours: Scores, theirs: Scores) -> "_Columns":
         """Labels that are the reference's own answers leave it no error to compare with, so they count as none."""
-        got, want = (np.stack([x.values for x in side]) for side in (ours, theirs))
+        got, want = (np.array([x.values for x in side]) for side in (ours, theirs))
         least = np.maximum(_ROUNDING * _rms(want), 1e-30)
         if theirs[0].label is not None:
-            labels = np.stack([x.label for x in theirs])
+            labels = np.array([x.label for x in theirs])
             if (_rms(want - labels) > least).any():
                 return cls(got, want, labels, np.maximum(_rms(want - labels), least))
         return cls(got, want, None, np.maximum(want.std(0), least))
@@ -68,21 +68,21 @@ class Regression(Criterion):
         is_named_so = any(name.endswith("ForRegression") for name in config.get("architectures") or ())
         return super().is_task_of(config) and (is_named_so or config.get("problem_type") == "regression")
 
-    def answers(self, outputs: Any, batch: Batch) -> Sequence[np.ndarray]:
+    def answers(self, outputs: Any, batch: Batch) -> Sequence[list[float]]:
         names, needs = "logits|(regression_)?outputs?|predictions?|variable", "one output with a row for each item"
         values = self.the_output(outputs, names, lambda x: x.ndim > 0 or batch.count == 1, needs)
         values = torch.atleast_1d(values).double()
-        return list(values.reshape(len(values), -1).numpy())
+        return values.reshape(len(values), -1).tolist()
 
-    def score(self, answer: np.ndarray, reference: np.ndarray, label: Any, item: int) -> _Answer:
-        if answer.shape != reference.shape:
-            raise self.cannot_read(torch.from_numpy(answer), f"the reference's {len(reference)} values for each item")
+    def score(self, answer: list[float], reference: list[float], label: Any, item: int) -> _Answer:
+        if len(answer) != len(reference):
+            raise self.cannot_read(torch.tensor(answer), f"the reference's {len(reference)} values for each item")
         if label is None:
             return _Answer(answer, None)
-        truth = torch.as_tensor(label, dtype=torch.float64).flatten().numpy()
-        if truth.shape != reference.shape or not np.isfinite(truth).all():
+        truth = torch.as_tensor(label, dtype=torch.float64).flatten().tolist()
+        if len(truth) != len(reference) or not all(map(math.isfinite, truth)):
             raise InputError(
-                f"Item {item} has the label {truth.tolist()[:8]}, but it needs as many finite numbers as the model "
+                f"Item {item} has the label {truth[:8]}, but it needs as many finite numbers as the model "
                 f"gives, which is {len(reference)}."
             )
         return _Answer(answer, truth)

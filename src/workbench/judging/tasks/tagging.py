@@ -16,6 +16,7 @@ from workbench.judging.tasks import sets
 from workbench.judging.tasks.criterion import LABELLED_DROP, Criterion, Row, Scores
 
 _OUTSIDE = "O"
+_LEAST_F1 = 0.2  # below this, a broken build may well score as high as the reference
 _Entity = tuple[str, int, int]  # its class, its first word, and the word after its last
 
 
@@ -95,10 +96,28 @@ class Tagging(Criterion):
         return rows
 
     def class_losses(self, ours: Scores, theirs: Scores) -> list[Row]:
+        """F1 would rise if a class that the labels lack were lost. So there, the reference's entities are the truth."""
         texts = _texts(ours, theirs)
+        labelled = {name for x in texts for name, _, _ in x.truth}
+        texts = [x._replace(truth=x.truth | {one for one in x.want if one[0] not in labelled}) for x in texts]
         true = [name for x in texts for name, _, _ in x.truth]
         before = [name for x in texts for name, _, _ in x.want & x.truth]
         return sets.recall_losses(true, before, [name for x in texts for name, _, _ in x.got & x.truth])
+
+    def remark(self, ours: Scores, theirs: Scores) -> str:
+        texts = _texts(theirs, theirs)
+        found = {name for x in texts for name, _, _ in x.want}
+        true = {name for x in texts for name, _, _ in x.truth}
+        if found - true and true - found:
+            only_true, only_found = (", ".join(sorted(names)) for names in (true - found, found - true))
+            return f"Only the labels have {only_true}, and only the reference finds {only_found}. Are they named alike?"
+        return ""
+
+    def blind_spot(self, theirs: Scores) -> str:
+        texts = _texts(theirs, theirs)
+        if 2 * sum(len(x.want & x.truth) for x in texts) < _LEAST_F1 * sum(len(x.want) + len(x.truth) for x in texts):
+            return "the reference finds hardly any of the labels' entities"
+        return ""
 
     def no_evidence(self, theirs: Scores) -> str:
         return "" if any(x.want for x in _texts(theirs, theirs)) else "the reference finds no entity"
