@@ -81,6 +81,30 @@ def test_a_metric_of_the_whole_data_gives_the_figures_of_the_built_in_task(house
     assert np.ptp(ours.metric.interval) == pytest.approx(np.ptp(built_in.metric.interval), rel=0.25)
 
 
+@pytest.mark.parametrize(
+    ("function", "classes", "form"),
+    [
+        (metrics.accuracy_score, 3, lambda scores: scores.argmax(1)),
+        (metrics.roc_auc_score, 2, lambda scores: scores[:, 1] - scores[:, 0]),
+        (metrics.f1_score, 1, lambda scores: scores[:, 0] > 0),
+    ],
+)
+def test_scikit_learns_metrics_of_classes_get_the_form_that_they_take(houses, function, classes, form):
+    model, frame = linear(np.eye(3)[:classes]), houses[:80]
+    scores = answers(model, frame)
+    noisy = scores + np.random.default_rng(1).normal(0, 0.4, scores.shape)
+    frame = frame.assign(target=noisy.argmax(1) if classes > 1 else (noisy > 0).astype(int))
+    task = wb.metric(function, higher_is_better=True)
+    result = one(Then(model, torch.neg), frame, "eager", task=task, reference=model)
+    assert result.metric.reference == pytest.approx(function(frame.target, form(scores)))
+    assert result.code == "metric_drop" and "so it was given" in result.reason
+
+
+def test_labels_that_were_taken_as_an_input_are_pointed_out(houses):
+    with pytest.raises(wb.WorkbenchError, match="4 columns of the DataFrame were taken as inputs.*--label"):
+        one(MODEL, houses.rename(columns={"target": "price"}), "eager", task="regression")
+
+
 def test_a_metric_in_the_wrong_direction_lets_no_broken_build_through(houses):
     task = wb.metric(metrics.root_mean_squared_error, higher_is_better=True)
     result = one(Then(MODEL, torch.neg), houses, "eager", task=task, reference=MODEL)

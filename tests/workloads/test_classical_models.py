@@ -13,10 +13,11 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, SGDClassifier
+from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 
 import workbench as wb
 
@@ -119,10 +120,14 @@ def test_a_labelled_table_is_judged_by_its_task(churn, tmp_path):
     assert one(proto, tmp_path / "customers.csv", reference=pipeline).status == "agrees"
 
 
-@pytest.mark.parametrize("estimator", [RandomForestRegressor(5, random_state=0), KMeans(3), SVC()], ids=str)
-def test_one_matrix_takes_the_columns_in_the_estimators_order(estimator):
+@pytest.mark.parametrize(
+    ("estimator", "classes"),
+    [(RandomForestRegressor(5, random_state=0), 2), (KMeans(3), 2), (SVC(), 3), (LinearSVC(), 2), (SGDClassifier(), 2)],
+    ids=str,
+)
+def test_one_matrix_takes_the_columns_in_the_estimators_order(estimator, classes):
     frame = pd.DataFrame(torch.randn(40, 3).numpy(), columns=[*"abc"])
-    estimator.fit(frame, (frame["a"] > frame["c"]).astype(int))
+    estimator.fit(frame, frame.to_numpy()[:, :classes].argmax(1))
     assert one(to_onnx(estimator, frame.to_numpy()), frame[[*"cab"]], reference=estimator).status == "agrees"
 
 
@@ -139,7 +144,24 @@ def test_the_estimator_gets_the_numbers_before_they_are_rounded_for_the_file():
     proto = to_onnx(estimator, seconds.to_numpy("float32"))
     why = wb.explain(proto, seconds, "onnxruntime", reference=estimator, device="cpu")
     assert (why.result.status, why.cause) == ("differs", "rounded inputs"), why
-    assert one(proto, wb.inputs.dataset(seconds), reference=estimator).status == "differs"
+    why = wb.explain(proto, wb.inputs.dataset(seconds), "onnxruntime", reference=estimator, device="cpu")
+    assert (why.result.status, why.cause) == ("differs", "rounded inputs"), why
+
+
+def test_a_csv_file_keeps_its_documents_its_postcodes_and_its_gaps(tmp_path):
+    frame, labels = customers(120)
+    frame["town"] = frame["town"].map({"Ayr": "01234", "Bath": "00777"}).fillna("90210")
+    frame["review"] = np.random.default_rng(0).choice(["a good film", "dull and bad", "a bad cast"], len(frame))
+    numbers, towns = (SimpleImputer(), ["age", "income (k)"]), (OneHotEncoder(handle_unknown="ignore"), ["town"])
+    columns = make_column_transformer(numbers, towns, (TfidfVectorizer(), "review"))
+    pipeline = make_pipeline(columns, LogisticRegression(max_iter=500)).fit(frame, labels)
+    types = {"age": "float32", "income (k)": "float32", "town": object, "review": object}
+    proto = to_onnx(pipeline, frame.astype(types), options={TfidfVectorizer: {"locale": "C"}})
+    frame.assign(label=labels).to_csv(tmp_path / "customers.csv", index=False, na_rep="NA")
+    task = wb.metric(roc_auc_score, higher_is_better=True)
+    result = one(proto, tmp_path / "customers.csv", reference=pipeline, task=task)
+    assert result.status == "agrees"
+    assert result.metric.value == pytest.approx(roc_auc_score(labels, pipeline.predict_proba(frame)[:, 1]))
 
 
 def test_a_label_of_strings_does_not_stop_the_probabilities_from_being_judged(tmp_path):

@@ -3,6 +3,7 @@
 import onnx
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from models import one, onnx_file
 from onnx import TensorProto, helper
 
@@ -59,6 +60,16 @@ def test_a_fault_is_not_hidden_by_the_noise(tmp_path):
     assert one(noisy(tmp_path / "louder.onnx", scale=1.1), X, reference=original).status == "differs"
     why = wb.explain(noisy(tmp_path / "f.onnx", gain=1.05), X, "onnxruntime", reference=original, device="cpu")
     assert (why.result.status, why.culprit, why.cause) == ("differs", "layer", "different weights"), why
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_piper_voice_agrees_on_shared_draws():
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    phonemes = torch.tensor([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
+    inputs = {"input": phonemes, "input_lengths": torch.tensor([15]), "scales": torch.tensor([0.667, 1, 0.8])}
+    [result] = report = wb.compare(path, inputs, backends="onnxruntime", precisions="fp32", device="cpu", timing=False)
+    assert result.status == "agrees" and any("/dp/RandomNormalLike" in note for note in report.notes)
 
 
 def test_draws_that_cannot_be_shared_are_named_with_a_next_step(tmp_path):

@@ -108,6 +108,17 @@ def _with_names(array: np.ndarray, names: list[str]) -> Any:
     return pd.DataFrame(array, columns=names).infer_objects() if array.shape[1:] == (len(names),) else array
 
 
+def _is_converted_to_one_score(estimator: Any) -> bool:
+    """For two classes, skl2onnx's files of these declare two columns of scores, and give only the second."""
+    from sklearn.linear_model import RidgeClassifier, RidgeClassifierCV
+    from sklearn.pipeline import Pipeline
+    from sklearn.svm import LinearSVC
+
+    if isinstance(estimator, Pipeline):
+        return _is_converted_to_one_score(estimator[-1])
+    return isinstance(estimator, LinearSVC | RidgeClassifier | RidgeClassifierCV)
+
+
 class _Answers(nn.Module):
     def __init__(self, estimator: Any, outputs: Any) -> None:
         super().__init__()
@@ -124,7 +135,8 @@ class _Answers(nn.Module):
         is_table = not is_label if spec.shape is None else len(spec.shape) == 2
         if values.ndim == 1 and is_table:
             has_two_classes = len(getattr(self.estimator, "classes_", ())) == 2
-            scores_both = method == "decision_function" and has_two_classes and (not spec.shape or spec.shape[1] != 1)
+            gives_one = (spec.shape and spec.shape[1] == 1) or _is_converted_to_one_score(self.estimator)
+            scores_both = method == "decision_function" and has_two_classes and not gives_one
             values = np.stack([-values, values], 1) if scores_both else values[:, None]
         answer = trees.from_numpy(values)
         if not isinstance(answer, torch.Tensor):

@@ -12,7 +12,7 @@ from torch.utils import data as torch_data
 from workbench.core import files
 from workbench.core.errors import InputError
 from workbench.core.tasks import task_named
-from workbench.inputs.datasets import coco, conll, folders, squad, tables, typed_tables
+from workbench.inputs.datasets import coco, conll, folders, squad, table_files, tables, typed_tables
 from workbench.inputs.datasets.base import Dataset
 from workbench.inputs.datasets.columns import Names
 from workbench.inputs.datasets.items import Item, ItemDataset
@@ -77,7 +77,7 @@ def _from_path(path: Path, inputs: Names, label: Names, group: str | None) -> It
     suffix = path.suffix.lower()
     if path.is_dir():
         return folders.read(path)
-    if suffix in tables.SUFFIXES or conll.is_conll(path):
+    if suffix in tables.SUFFIXES or conll.is_conll(path) or table_files.is_json_table(path):
         return tables.read(tables.of_file(path), inputs, label, group)
     if squad.is_squad(path):
         return tables.read(squad.read(path), inputs, label, group)

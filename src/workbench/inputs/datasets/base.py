@@ -2,9 +2,11 @@
 
 import abc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.core.errors import WorkbenchError
 from workbench.core.tasks import DataNeeds, task_named
 from workbench.loaders.model import Model
 
@@ -28,6 +30,7 @@ class Batch:
 class Dataset(abc.ABC):
     has_pairs = False  # each item is known to be two texts
     has_queries = False  # the items have groups, or are pairs of which most share their first text with another
+    advice = ""  # on how it was read, in case the model rejects it
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -38,6 +41,16 @@ class Dataset(abc.ABC):
 
     def source_files(self) -> list[str]:
         return [self.read_from]
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Add the advice to an error."""
+        try:
+            yield
+        except WorkbenchError as error:
+            if self.advice:
+                error.args = (f"{str(error).rstrip('.')}. {self.advice}",)
+            raise
 
     def __repr__(self) -> str:
         return f"<Dataset: {self.name}>"

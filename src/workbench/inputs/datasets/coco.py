@@ -98,5 +98,5 @@ def read(path: Path) -> Coco:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is not COCO JSON, with images, annotations and categories ({one_line(error, 100)}). "
-            f"Nor is it SQuAD JSON. A table in JSON is a .jsonl file, with one object on each line. {FILE_KINDS}"
+            f"Nor is it SQuAD JSON, or a table with an object for each row. {FILE_KINDS}"
         ) from None

@@ -9,6 +9,7 @@ from workbench.inputs.audio import is_audio
 from workbench.inputs.datasets.table_files import (
     INPUT_COLUMNS,
     LABEL_COLUMNS,
+    MISSING_NUMBERS,
     TEXT_COLUMNS,
     Table,
     is_blank,
@@ -31,7 +32,11 @@ class Columns(NamedTuple):
 def names_in(table: Table) -> list[str]:
     if table.frame is not None:  # a feature counts even if all its values are missing
         return [x for x in table.frame if not re.fullmatch(r"unnamed: \d+", x, re.I) or _cells(table, x)]
-    return list(dict.fromkeys(name for row in table.rows.values() for name, x in row.items() if not is_blank(x)))
+    # A model takes its features in this order, so a gap in the first rows must not change it.
+    rows = table.rows.values()
+    filled = {name for row in rows for name, cell in row.items() if not is_blank(cell)}
+    in_order = dict.fromkeys(name for row in (max(rows, key=len), *rows) for name in row)
+    return [name for name in in_order if name in filled]
 
 
 def holds_paths(table: Table, column: str) -> bool:
@@ -52,7 +57,8 @@ def holds_numbers(table: Table, column: str) -> bool:
         return True
     try:
         for cell in _cells(table, column):
-            list(map(float, cell if isinstance(cell, list) else [cell]))
+            if cell not in MISSING_NUMBERS:
+                list(map(float, cell if isinstance(cell, list) else [cell]))
     except (ValueError, TypeError):
         return False
     return True

@@ -17,6 +17,7 @@ from workbench.core import trees
 from workbench.core.cache import file_digest
 from workbench.inputs.datasets.base import Batch, Dataset
 from workbench.inputs.datasets.items import Item, ItemDataset
+from workbench.inputs.datasets.rows import FrameRow
 
 
 class ItemsFingerprint:
@@ -136,6 +137,8 @@ def _content(value: Any) -> str:
         return file_digest(value)
     if isinstance(value, str):
         return ascii(str(value))
+    if isinstance(value, FrameRow):
+        return str(value.digest)
     if isinstance(value, Mapping):
         return ascii(sorted((str(name), _content(part)) for name, part in value.items()))
     if isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.core.errors import InputError, WorkbenchError
@@ -19,6 +20,7 @@ from workbench.inputs.datasets import masks, windows
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.features import features
 from workbench.inputs.datasets.labels import Classes
+from workbench.inputs.datasets.rows import FrameRow
 from workbench.loaders.model import Model
 from workbench.loaders.tasks import transformers_config
 
@@ -26,9 +28,9 @@ _FEWEST_BATCHES = 8  # so that some can be set aside, to calibrate on or to chec
 _Prepared = tuple[Sequence[int], Any, list[Any] | None]  # the item in each row, the inputs, and `Batch.details`
 
 
-@dataclass
+@dataclass(slots=True)
 class Item:
-    content: Any  # a Path; a tuple of a row's cells, which are a text, a pair of texts, or numbers; or a prompt
+    content: Any  # a Path; a tuple of a row's cells, which are texts or numbers; a FrameRow of features; or a prompt
     label: Any  # as it is written, which may be a list, or the Path of a mask; None if there is none
     place: str  # where to find it, for messages
     group: str | None = None
@@ -36,6 +38,8 @@ class Item:
 
     @property
     def source(self) -> str:
+        if isinstance(self.content, FrameRow):
+            return str(self.content)
         return FilePath(self.content) if isinstance(self.content, Path) else " | ".join(map(str, self.content))
 
     def texts(self) -> tuple[str, ...]:
@@ -81,7 +85,7 @@ class ItemDataset(Dataset):
     def class_names(self, model: Model) -> list[str]:
         return model.class_names or self.label_names
 
-    def frame(self) -> Any:
+    def frame(self, model: Model) -> Any:
         """Return the inputs of all the rows as a DataFrame, whose index names their places."""
         import pandas as pd
 
@@ -96,7 +100,7 @@ class ItemDataset(Dataset):
             return written
         places, classes = [item.place for item in self.items], Classes(self.class_names(model) if model else [])
         if needs.labels == "values":
-            return [torch.tensor(x, dtype=torch.float64).squeeze() for x in map(label_texts.values, written, places)]
+            return [np.float64(x[0]) if len(x) == 1 else np.array(x) for x in map(label_texts.values, written, places)]
         if needs.labels == "tags":
             return [label_texts.tags(x, place, classes, names) for x, place in zip(written, places, strict=True)]
         if needs.labels == "sets":  # a limit must not change how they are read
@@ -145,7 +149,7 @@ class ItemDataset(Dataset):
     def _whole(self, spans: Iterator[range], model: Model | None, needs: DataNeeds) -> Iterator[_Prepared]:
         """Files of different shapes make separate batches."""
         items, of_files = self._items, isinstance(self._items[0].content, Path)
-        frame = self.frame() if model and model.tokenizer is None and not of_files else None
+        frame = self.frame(model) if model and model.tokenizer is None and not of_files else None
         for span in spans:
             if model and frame is not None:
                 yield span, features(frame.iloc[span.start : span.stop], model), None
@@ -186,6 +190,8 @@ def _usual_batch_size(item: Item, model: Model | None, needs: DataNeeds) -> int:
         return 2 if model and model.preprocess_together else 1
     if isinstance(item.content, Path):
         return 16
+    if model and model.tokenizer is None and all(isinstance(cell, str) for cell in item.content):
+        return 1024  # of rows of features, which cost a model little
     config = model and transformers_config(model)
     if needs.padding_token and config and getattr(config, "pad_token_id", 0) is None:
         return 1
@@ -195,6 +201,8 @@ def _usual_batch_size(item: Item, model: Model | None, needs: DataNeeds) -> int:
 def _together(labels: list[Any]) -> Any:
     if labels[0] is None:
         return None
+    if isinstance(labels[0], np.ndarray | np.float64) and len({x.shape for x in labels}) == 1:
+        return torch.from_numpy(np.array(labels))
     if isinstance(labels[0], torch.Tensor) and labels[0].is_floating_point() and len({x.shape for x in labels}) == 1:
         return torch.stack(labels)
     return torch.tensor(labels) if isinstance(labels[0], int | float) else labels

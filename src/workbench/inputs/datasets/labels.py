@@ -106,7 +106,7 @@ def values(written: Any, place: str) -> list[float]:
     for text in written if isinstance(written, list) else [written]:
         number = _number_or_flag(text) if isinstance(text, str) else None
         if number is None:
-            raise InputError(f"{place} has the label {str(text)!r}, where the task needs a number.")
+            raise InputError(f"{place} has the label {str(text)!r}, where the task needs a number, as in 1234.5.")
         found.append(float(number))
     return found
 
@@ -145,10 +145,21 @@ def tags(written: Any, place: str, classes: Classes, names: list[str]) -> list[s
                 raise InputError(f"{place} has the tag {text}, but the model's are 0 to {len(classes.names) - 1}.")
             found.append(int(text))
         elif classes.names:
-            found.append(text)
+            found.append(_spelt_as_the_models(text, classes))
         else:
             raise InputError(f"{place} has the tag {text!r}, but the model names no tags. Set model.class_names.")
     return found
+
+
+def _spelt_as_the_models(tag: str, classes: Classes) -> str:
+    """The data may have another letter case, and prefixes that the model's scheme lacks, such as S- and E-."""
+    if (number := classes.named(tag)) is not None:
+        return classes.names[number]
+    if tag[1:2] == "-":
+        for prefix in "BI":
+            if (number := classes.named(prefix + tag[1:])) is not None:
+                return tag[0].upper() + classes.names[number][1:]
+    return tag
 
 
 def by_name(text: str, names: list[str]) -> str:

@@ -117,7 +117,7 @@ def record(data: Dataset, model: Model, needs: DataNeeds, original: Model | None
     # The first batch is timed. With the smallest and largest along each axis, a build learns which sizes vary.
     for index in sorted({0, *(index for _, index in extremes.values())}):
         batch = recording.batches[index]
-        recording.examples.append(Sample(batch.name, batch.inputs))
+        recording.examples.append(Sample(batch.name, batch.inputs, table=batch.table))
     recording.notes, recording.items_fingerprint = list(dict.fromkeys(notes)), items.finish()
     return recording
 
@@ -153,7 +153,8 @@ def named_batches(
                     notes += [note for note in named.notes if note not in notes]
                 if items is not None:
                     items.add(batch)
-                yield replace(batch, inputs=trees.to_host(named.inputs), labels=trees.to_host(batch.labels))
+                inputs, labels = trees.to_host(named.inputs), trees.to_host(batch.labels)
+                yield replace(batch, inputs=inputs, labels=labels, table=named.table)
                 seen += batch.count
     except WorkbenchError:
         raise

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from workbench.core.errors import InputError, one_line
 from workbench.inputs.datasets.table_files import Table
@@ -12,13 +13,19 @@ def is_squad(path: Path) -> bool:
     return path.suffix.lower() == ".json" and '"paragraphs"' in text_of(path)
 
 
+def _text(entry: dict[str, Any], key: str) -> str:
+    if not isinstance(entry[key], str) or not entry[key].strip():
+        raise ValueError(f"a {key} is {json.dumps(entry[key])}")
+    return entry[key]
+
+
 def read(path: Path) -> Table:
     """Return the columns `question`, `context`, `answers` and `title`."""
     try:
         rows = [
             {
-                "question": str(asked["question"]),
-                "context": str(paragraph["context"]),
+                "question": _text(asked, "question"),
+                "context": _text(paragraph, "context"),
                 "answers": [str(answer["text"]) for answer in asked.get("answers", ())],
                 "title": str(article.get("title") or number),
             }

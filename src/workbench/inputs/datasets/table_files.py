@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,8 @@ LABEL_COLUMNS = (
 )
 _MOST_TITLES = 10
 _NUMBER = re.compile(r"[-\d.]+")
-Rows = dict[int, dict[str, Any]]  # by line, or by a spreadsheet's row; a cell is a text, or else JSON's list or object
+MISSING_NUMBERS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>")  # as tools write them
+Rows = dict[int, Any]  # each a mapping, by its line or row number; a cell is a text, or else JSON's list or object
 _Grid = list[list[str]]
 
 
@@ -45,12 +47,17 @@ class Table:
 
 def read(path: Path) -> Table:
     """Keep the rows that are not empty, and raise if there are none."""
-    is_json_lines = path.suffix.lower() == ".jsonl"
+    is_json_lines = path.suffix.lower() in (".jsonl", ".json")
     rows = _json_lines(path) if is_json_lines else _delimited(path)
     rows = {number: row for number, row in rows.items() if not all(map(is_blank, row.values()))}
     if not rows:
         raise InputError(f"{path} has no rows below its header.")
     return Table(path.name, path.parent, rows, keeps_spaces=is_json_lines)
+
+
+def is_json_table(path: Path) -> bool:
+    """Say whether a .json file holds a list of objects, or one on each line, as pandas and `datasets` write them."""
+    return path.suffix.lower() == ".json" and bool(re.match(r"\s*(\[\s*\{|\{[^\n]*\}\s*\n\s*\{)", text_of(path)))
 
 
 def is_blank(cell: Any) -> bool:
@@ -70,8 +77,13 @@ def names_a_file(cell: Any) -> bool:
 
 
 def _json_lines(path: Path) -> Rows:
-    rows = {}
-    for number, line in enumerate(text_of(path).split("\n"), 1):
+    """A list of objects is read like one object on each line."""
+    text, rows = text_of(path), {}
+    lines: Iterable[str] = text.split("\n")
+    with suppress(ValueError, RecursionError):
+        if text.lstrip().startswith("["):
+            lines = map(json.dumps, json.loads(text))
+    for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line) if line.strip() else {}
             rows[number] = {name: _json_cell(value) for name, value in row.items()}
@@ -145,11 +157,13 @@ def _unquoted(cell: str) -> str:
 
 
 def _lines_above_header(lines: list[str]) -> int:
-    """Count the empty lines at the top, and the titles too if a row that names the labels follows them."""
+    """Count the empty lines at the top, and the titles too if a header follows that names labels or tops numbers."""
     cells = ([x.strip('" \r') for x in re.split("[\t,;|]", line) if x.strip('" \r')] for line in lines)
     filled = list(itertools.islice(((n, row) for n, row in enumerate(cells) if row), _MOST_TITLES + 1))
-    for number, row in filled:
-        if len(row) > 1 and all(map(looks_like_a_name, row)) and any(re.fullmatch(LABEL_COLUMNS, x, re.I) for x in row):
+    for (number, row), (_, below) in itertools.pairwise([*filled, (0, [])]):
+        names_labels = any(re.fullmatch(LABEL_COLUMNS, name, re.I) for name in row)
+        tops_numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in below) > 1
+        if len(row) > 1 and all(map(looks_like_a_name, row)) and (names_labels or tops_numbers):
             return number
         is_title = lines[number].startswith("#") or len(row) == 1 and not re.fullmatch(INPUT_COLUMNS, row[0], re.I)
         if not is_title:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError
-from workbench.inputs.datasets import columns, conll, table_files, typed_tables
+from workbench.inputs.datasets import columns, conll, rows, table_files, typed_tables
 from workbench.inputs.datasets.columns import Columns
 from workbench.inputs.datasets.items import Item, ItemDataset
 from workbench.inputs.datasets.labels import SEPARATORS
-from workbench.inputs.datasets.table_files import TEXT_COLUMNS, Table, is_blank
+from workbench.inputs.datasets.table_files import MISSING_NUMBERS, TEXT_COLUMNS, Table, is_blank
+from workbench.loaders.estimator import column_called
+from workbench.loaders.model import Model
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", *typed_tables.SUFFIXES, *conll.SUFFIXES)
 
@@ -24,26 +26,40 @@ class TableDataset(ItemDataset):
             self._cells = [[row.get(name, "") for name in chosen.features] for row in table.rows.values()]
         if chosen.labels:
             self.label_names = chosen.labels if len(chosen.labels) > 1 else table.class_names.get(chosen.labels[0], [])
+        elif len(self._names) > 2:
+            self.advice = (
+                f"{len(self._names)} columns of {self.name} were taken as inputs, and none as labels. "
+                "If one holds the labels, name it with wb.inputs.dataset(label=), or --label."
+            )
 
-    def frame(self) -> Any:
+    def frame(self, model: Model) -> Any:
+        """A column that a file takes as strings stays as it is written, so that a postcode keeps its zeros."""
         import pandas as pd
 
         frame = self._typed
         if frame is None:
             frame = pd.DataFrame(self._cells or [item.content for item in self._items], columns=self._names)
-            frame = frame.apply(_with_type)
+            specs = model.signature.specs if model.signature else {}
+            texts = {column_called(name, frame) for name, spec in specs.items() if spec.text}
+            frame = frame.apply(lambda cells: _with_gaps(cells) if cells.name in texts else _with_type(cells))
         return frame.set_axis([item.place for item in self._items])
 
 
 def _with_type(cells: Any) -> Any:
-    """Read a column of texts as numbers if all of them are. An empty cell is a missing value."""
+    """Read a column of texts as numbers or as flags, if all of them are. Among numbers, "NA" is a missing value."""
     import pandas as pd
 
-    cells = cells.mask(cells.map(is_blank).astype(bool))
     try:
-        return pd.to_numeric(cells)
-    except (ValueError, TypeError):
-        return cells
+        words = cells.str.strip()
+        if words.str.lower().isin(("true", "false")).all():
+            return words.str.lower() == "true"
+        return pd.to_numeric(cells.mask(words.isin(MISSING_NUMBERS)))
+    except (ValueError, TypeError, AttributeError):
+        return _with_gaps(cells)
+
+
+def _with_gaps(cells: Any) -> Any:
+    return cells.mask(cells.map(is_blank).astype(bool))
 
 
 def of_file(path: Path) -> Table:
@@ -82,11 +98,14 @@ def _items(table: Table, chosen: Columns) -> list[Item]:
     may_be_blank = set(inputs) if len(inputs) > 1 or chosen.features else set()
     if len(labels) == 1 and any(re.search(SEPARATORS, str(row.get(labels[0]))) for row in table.rows.values()):
         may_be_blank |= set(labels)
-    items = []
-    for number, row in table.rows.items():
+    items, features = [], None
+    if table.frame is not None and len(inputs) > 2:  # These cannot be a pair of texts.
+        features = rows.of_columns(next(iter(table.rows.values())), table.frame[inputs])
+    to_check = [*([] if features else inputs), *labels, *([] if chosen.group is None else [chosen.group])]
+    for position, (number, row) in enumerate(table.rows.items()):
         place = f"{table.row_name} {number} of {table.name}"
         cells: dict[str, Any] = {}
-        for name in (*inputs, *labels, *([] if chosen.group is None else [chosen.group])):
+        for name in to_check:
             cell = row.get(name, "")
             if is_blank(cell) and (name not in may_be_blank or name in of_paths or name == chosen.group):
                 raise InputError(f"{place} has nothing in the column {name!r}.")
@@ -102,16 +121,17 @@ def _items(table: Table, chosen: Columns) -> list[Item]:
             elif isinstance(cell, str) and not (table.keeps_spaces and name in inputs):
                 cell = cell.strip()
             cells[name] = cell
-        items.append(_item(cells, chosen, place))
+        content = [features[position]] if features else [cells[name] for name in inputs]
+        items.append(_item(content, cells, chosen, place))
     return items
 
 
-def _item(cells: dict[str, Any], chosen: Columns, place: str) -> Item:
-    content, label = [cells[name] for name in chosen.inputs], [cells[name] for name in chosen.labels] or [None]
+def _item(content: list[Any], cells: dict[str, Any], chosen: Columns, place: str) -> Item:
+    label = [cells[name] for name in chosen.labels] or [None]
     if len(label) == 1:
         label = list(map(str, label[0])) if isinstance(label[0], list) else label[0]
     first, group = content[0], None if chosen.group is None else str(cells[chosen.group])
-    if isinstance(first, Path):
+    if isinstance(first, Path | rows.FrameRow):
         return Item(first, label, place, group)
     if len(content) == 1 and isinstance(first, list) and first and all(isinstance(word, str) for word in first):
         has_a_tag_each = isinstance(label, list) and len(label) == len(first)

@@ -12,9 +12,11 @@ from PIL import Image
 
 from workbench.core.cache import Scratch
 from workbench.core.errors import InputError, one_line, require_extra
-from workbench.inputs.datasets.table_files import Table
+from workbench.inputs.datasets.rows import FrameRow
+from workbench.inputs.datasets.table_files import MISSING_NUMBERS, Table
 
 SUFFIXES = (".parquet", ".xlsx")
+_MOST_ABOVE_HEADER = 20
 _SOUND_FORMATS = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg"}
 
 
@@ -38,15 +40,32 @@ def of_file(path: Path) -> Table:
     is_excel = path.suffix.lower() == ".xlsx"
     require_extra("openpyxl" if is_excel else "pyarrow", "tables")
     try:
-        frame = pd.read_excel(path, keep_default_na=False, na_values=[""]) if is_excel else pd.read_parquet(path)
+        frame = _first_sheet(path) if is_excel else pd.read_parquet(path)
     except Exception as error:
         raise InputError(f"Cannot read {path} as {'Excel' if is_excel else 'Parquet'}: {one_line(error)}") from None
     if not is_excel:
         return of_frame(frame, path.name, path.parent)
-    frame = frame.dropna(how="all")
     table = of_frame(frame, path.name, path.parent)
-    table.rows, table.keeps_spaces = dict(zip(frame.index + 2, table.rows.values(), strict=True)), False
+    table.rows, table.keeps_spaces = dict(zip(frame.index, table.rows.values(), strict=True)), False
     return table
+
+
+def _first_sheet(path: Path) -> Any:
+    """Return the filled rows by their numbers. Empty rows and titles, which fill one cell, may lie above the header."""
+    import pandas as pd
+
+    settings: dict[str, Any] = {"keep_default_na": False, "na_values": [""]}
+    with pd.ExcelFile(path) as workbook:
+        filled = pd.read_excel(workbook, header=None, nrows=_MOST_ABOVE_HEADER, **settings).notna().sum(axis=1)
+        above = int((filled >= min(2, filled.max())).argmax()) if len(filled) else 0
+        frame = pd.read_excel(workbook, skiprows=above, dtype=object, **settings)
+    return frame.set_axis(frame.index + above + 2).dropna(how="all").apply(_with_the_sheets_type)
+
+
+def _with_the_sheets_type(cells: Any) -> Any:
+    """A text stays a text even if it looks like a number, but "n/a" among numbers is a missing value."""
+    values = cells.mask(cells.isin(MISSING_NUMBERS)).infer_objects()
+    return values if values.dtype.kind in "biuf" and values.notna().any() else cells.infer_objects()
 
 
 def of_hugging_face(source: Any, limit: int | None) -> Table:
@@ -72,11 +91,15 @@ def of_frame(frame: Any, name: str = "the DataFrame", folder: Path = Path()) -> 
     if frame.empty:
         raise InputError(f"There are no items in {name}.")
     table = Table(name, folder, {}, frame=frame.set_axis(names, axis=1).copy(), keeps_spaces=True)
-    values = table.frame.astype(object).where(table.frame.notna(), None).itertuples(index=False, name=None)
-    table.rows = {
-        n: {x: _cell(value, table) for x, value in zip(names, row, strict=True)} for n, row in enumerate(values)
-    }
+    columns = {name: _column(table.frame[name], table) for name in names}
+    table.rows = {position: FrameRow(columns, position) for position in range(len(frame))}
     return table
+
+
+def _column(column: Any, table: Table) -> Any:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return column.to_numpy()
+    return [_cell(value, table) for value in column.astype(object).where(column.notna(), None)]
 
 
 def _cell(value: Any, table: Table) -> Any:

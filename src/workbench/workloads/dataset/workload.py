@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -65,7 +66,9 @@ class DatasetWorkload(TensorWorkload):
         if settings.more_inputs or settings.expected is not None:
             raise WorkbenchError("more_inputs and expected go with plain inputs, and not with a dataset.")
         criterion = workload.criterion
-        recording = workload.recording = record(dataset, model, criterion.needs if criterion else DataNeeds(), other)
+        with dataset.advising():
+            recording = record(dataset, model, criterion.needs if criterion else DataNeeds(), other)
+        workload.recording = recording
         workload.samples, workload.notes = recording.examples, list(recording.notes)
         if criterion:
             criterion.class_names = dataset.class_names(workload.preparer(setup))
@@ -115,7 +118,8 @@ class DatasetWorkload(TensorWorkload):
         return replace(super().without(items), searched_batches=frozenset(whole))
 
     def reference(self, setup: Setup) -> None:
-        super().reference(setup)
+        with self.dataset.advising() if self.dataset is not None else nullcontext():
+            super().reference(setup)
         assert self.numeric and self.runs
         reference, noise = self.numeric.reference, dict[str, float]()
         if not self.streams:
@@ -202,10 +206,10 @@ class DatasetWorkload(TensorWorkload):
             return found
         assert self.runs
         batch = self.recording.batches[found.failing]
-        samples = [Sample(batch.name, batch.inputs)]
+        samples = [Sample(batch.name, batch.inputs, table=batch.table)]
         if trial.stateful:  # State shows only after an earlier call.
             earlier = self.recording.batches[max(found.failing - 1, 0)]
-            samples.insert(0, Sample(f"the call before {batch.name}", earlier.inputs))
+            samples.insert(0, Sample(f"the call before {batch.name}", earlier.inputs, table=earlier.table))
         if (outcome := self.runs.run(run_reference, samples)).failure:
             raise WorkbenchError(f"The reference failed on {batch.name}: {outcome.reason}")
         judge = replace(found.judge, samples=samples, reference=outcome.value)
