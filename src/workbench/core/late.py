@@ -17,6 +17,7 @@ HOMES = {
     "continuations_html": "workbench.views.continuations.continuations_html",
     "diff_document": "workbench.views.documents.diff_document",
     "explanation_figure": "workbench.views.layer_figures.explanation_figure",
+    "model_map": "workbench.views.model_map.model_map",
     "optimization_figure": "workbench.views.optimization_figure.optimization_figure",
     "optimization_outline": "workbench.views.optimization_table.optimization_outline",
     "profile_figure": "workbench.views.shipping_figures.profile_figure",

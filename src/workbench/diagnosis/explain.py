@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from workbench.backends import registry
+from workbench.comparison.model_layers import model_layers
 from workbench.core import progress
 from workbench.core.codes import Code, code_of
 from workbench.core.recipe import Recipe
@@ -34,6 +35,8 @@ def explain(
             why = Explanation(cause="unknown", remedy=NO_REMEDY, notes=notes)
     for found in (why, *why.others):
         found.result = case.result
+    if not why.model_layers:  # An explanation of a random reference has that model's layers.
+        why.model_layers = model_layers(case.comparison.model, case.trial.built_with, case.trial.backend)
     return why
 
 

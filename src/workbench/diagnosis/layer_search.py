@@ -6,13 +6,14 @@ from dataclasses import replace
 from workbench.backends import registry
 from workbench.core.errors import Unsupported, WorkbenchError
 from workbench.core.recipe import Recipe
+from workbench.core.source_lines import in_notebook
 from workbench.diagnosis import causes, half_file, reproducer, search
 from workbench.diagnosis.against_reference import explain_difference
 from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.experiments import Experiments, SearchSetup
 from workbench.diagnosis.match_reference import Original, Pair
 from workbench.loaders.model import Model
-from workbench.reports.explanation import Explanation, in_notebook
+from workbench.reports.explanation import Explanation
 from workbench.workers.worker import Outcome
 from workbench.workloads.tensors.reference_runs import for_original
 from workbench.workloads.trial import Trial

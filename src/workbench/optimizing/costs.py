@@ -4,9 +4,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from workbench.backends.base import Backend, TorchBackend
+from workbench.backends.base import Backend
 from workbench.backends.engines.engine import Engine
 from workbench.backends.onnx_conversion.rounded_uses import weights_of
+from workbench.backends.stored_formats import format_and_bytes
 from workbench.comparison import timing
 from workbench.core import progress
 from workbench.core.precisions import FP32, INT8_WEIGHTS, precision_of
@@ -14,7 +15,7 @@ from workbench.core.recipe import Recipe, covers
 from workbench.loaders.model import Model
 from workbench.optimizing.harms import Harms
 from workbench.optimizing.ladder import Move, by_value
-from workbench.recipes.weight_formats import Role, WeightLayer, format_for, stored_bytes
+from workbench.recipes.weight_formats import Role, WeightLayer
 from workbench.reports.optimization import LayerFormat
 from workbench.workloads.base import Workload
 from workbench.workloads.trial import Trial
@@ -52,19 +53,6 @@ def _layer_times(workload: Workload, engine: Engine) -> dict[str, float]:
         for layer in kernel.layers:
             found[layer] += kernel.ms / _CALLS
     return found
-
-
-def format_and_bytes(layer: WeightLayer, recipe: Recipe, backend: Backend) -> tuple[str, float]:
-    target, count = recipe.target, layer.rows * layer.columns
-    if target.by_layer:
-        to = format_for(recipe, layer)
-        name = FP32.name if to is None else INT8_WEIGHTS.name if to.bits > target.bits else None
-        return name or recipe.choice_for(*layer.names) or target.name, stored_bytes(layer, to)
-    takes_convolutions = target.calibrated and not isinstance(backend, TorchBackend)
-    is_passed_over = layer.role is Role.EMBEDDING or (layer.role is Role.CONVOLUTION and not takes_convolutions)
-    if recipe.keeps_in_fp32(*layer.names) or (target.quantised and is_passed_over):
-        return FP32.name, stored_bytes(layer, None)
-    return target.name, count * target.bits / 8
 
 
 def layer_formats(layers: Sequence[WeightLayer], recipe: Recipe, backend: Backend) -> list[LayerFormat]:

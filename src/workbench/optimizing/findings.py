@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.comparison.compare import Comparison
+from workbench.comparison.model_layers import model_layers
 from workbench.comparison.saving import save_engine
 from workbench.core import files
 from workbench.core.codes import Code
@@ -49,6 +50,7 @@ def gather(contest: Contest, layers: Sequence[WeightLayer], ending: str, not_tri
         " ".join(filter(None, [*summary, _advice_on_data(contest)])),
         not_tried,
         list(dict.fromkeys(verdict.notes)),
+        model_layers=model_layers(verdict.model, leader.recipe, leader.backend),
         writer=_Writer(verdict),
     )
 

@@ -1,16 +1,20 @@
 """What `explain` returns."""
 
 import dataclasses
-import linecache
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.core import files, late
+from workbench.core import files, late, source_lines
 from workbench.core.errors import WorkbenchError
-from workbench.reports.outline import Outline, Outlined
+from workbench.reports.model_layer import ModelLayer
+from workbench.reports.outline import Outline, Outlined, figures_of, file_type, write
+from workbench.reports.report_file import decode_result, encode_result, finite
 from workbench.reports.result import Result
+from workbench.reports.sharing import shareable
 
+FORMAT, _VERSION = "inference-workbench explanation", 1
 CAUSES = {
     "overflow": "a value is too large for the number format",
     "underflow": "a value is too small for the number format, and becomes zero",
@@ -72,18 +76,18 @@ class Explanation(Outlined):
     layers: list[Layer] = field(default_factory=list)
     builds: int = 0
     notes: list[str] = field(default_factory=list)
-    reproducer: dict[str, bytes] | str = "nothing was found to be wrong"  # its files, or why there is none
+    # The reproducer's files, or why there is none.
+    reproducer: dict[str, bytes] | str = field(default="nothing was found to be wrong", metadata={"saved": False})
     others: list["Explanation"] = field(default_factory=list)  # further faults, independent of this one
+    model_layers: list[ModelLayer] = field(default_factory=list)
 
     def outline(self) -> Outline:
-        file, _, number = self.source.rpartition(":")
-        code = linecache.getline(file, int(number)).strip() if number.isdecimal() else ""
         others = [f"{x.cause} at {x.culprit}. {(x.remedy or '').partition(chr(10))[0]}" for x in self.others]
         lines = [
             ("Deviation", repr(self.result)),
             ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
             ("Together", ", ".join(self.involved)),
-            ("Source", f"{code}  [{Path(file).name}:{number}]" if code else self.source),
+            ("Source", source_lines.quoted(self.source)),
             ("Cause", f"{self.cause}: {CAUSES.get(self.cause, '')}".rstrip(": ") if self.cause else ""),
             ("Remedy", self.remedy or ""),
             *(("Also", other) for other in others),
@@ -100,6 +104,19 @@ class Explanation(Outlined):
         """Each layer's own and accumulated error, and its range of values against the format's limits; or its KL."""
         return late.explanation_figure(self)
 
+    def map(self) -> Any:
+        """Draw the module tree, coloured by each layer's own error."""
+        return late.model_map(self)
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write .json, which `wb.load_report` reads, or a self-contained .html page."""
+        first, *others = (dataclasses.replace(x, source=source_lines.quoted(x.source)) for x in (self, *self.others))
+        shared = shareable(dataclasses.replace(first, others=others))
+        if file_type(path, "diagnosis", (".json", ".html")) == ".html":
+            outline = dataclasses.replace(shared.outline(), title="Where does it go wrong?")
+            return write(path, late.as_page([outline], *figures_of(shared)))
+        return write(path, json.dumps({"format": FORMAT, "version": _VERSION} | _encode(shared), indent=1) + "\n")
+
     def save_reproducer(self, folder: files.PathLike) -> Path:
         """Write the smallest failing piece, its inputs, and a script that needs only torch and the runtime."""
         if isinstance(self.reproducer, str):
@@ -111,11 +128,22 @@ class Explanation(Outlined):
         return files.existing(folder)
 
 
-def in_notebook(source: str) -> str:
-    """Name a notebook's cell in place of its temporary file, which only the kernel that ran it can read."""
-    from IPython import get_ipython
+def _encode(why: Explanation) -> dict[str, Any]:
+    data = {x.name: getattr(why, x.name) for x in dataclasses.fields(why) if x.metadata.get("saved", True)}
+    data["layers"] = [{name: finite(value) for name, value in vars(row).items()} for row in why.layers]
+    data["model_layers"] = list(map(vars, why.model_layers))
+    return data | {"result": why.result and encode_result(why.result), "others": list(map(_encode, why.others))}
 
-    file, _, number = source.rpartition(":")
-    if not (shell := get_ipython()) or not (cell := shell.compile.format_code_name(file)):
-        return source
-    return f"{linecache.getline(file, int(number)).strip()}  (cell {cell[1]}, line {number})".strip()
+
+def _decode(data: dict[str, Any]) -> Explanation:
+    def layer(layer: str, operator: str, **figures: Any) -> Layer:
+        return Layer(layer, operator, **{name: None if x is None else float(x) for name, x in figures.items()})
+
+    data["layers"] = [layer(**row) for row in data["layers"]]
+    data["model_layers"] = [ModelLayer(**x) for x in data["model_layers"]]
+    data |= {"result": data["result"] and decode_result(data["result"]), "others": list(map(_decode, data["others"]))}
+    return Explanation(**data, reproducer="a saved explanation holds no part of the model")
+
+
+def read(path: files.PathLike) -> Explanation:
+    return _decode(files.read_json(path, FORMAT, _VERSION)[1])

@@ -8,6 +8,7 @@ from workbench.core import files, late
 from workbench.core.errors import WorkbenchError
 from workbench.core.recipe import Recipe
 from workbench.reports import optimization_file
+from workbench.reports.model_layer import ModelLayer
 from workbench.reports.outline import MEASUREMENT_SUFFIXES, Outline, Outlined, save_measurement
 from workbench.reports.result import Result
 
@@ -66,6 +67,7 @@ class Optimization(Outlined):
     not_tried: list[str] = field(default_factory=list)  # whole sentences
     notes: list[str] = field(default_factory=list)  # among them, how the data was split
     seconds: float = 0.0
+    model_layers: list[ModelLayer] = field(default_factory=list)  # in the winner's formats
     writer: EngineWriter | None = field(default=None, compare=False, metadata={"saved": False})
     # The batches that the winner was fitted to, with which `wb.build` makes the same weights again.
     calibration: Any = field(default=None, compare=False, metadata={"saved": False})
@@ -89,6 +91,10 @@ class Optimization(Outlined):
     def plot(self) -> Any:
         """Draw size or speed against the share of the budget that each build uses, and each layer's format."""
         return late.optimization_figure(self)
+
+    def map(self) -> Any:
+        """Draw the module tree, sized by bytes and coloured by the winner's formats."""
+        return late.model_map(best=self)
 
     def save_report(self, path: files.PathLike) -> Path:
         """Write the findings as .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
@@ -117,6 +123,7 @@ def read(path: files.PathLike) -> Optimization:
     data = optimization_file.read(path)
     data["builds"] = [MeasuredBuild(**x) for x in data["builds"]]
     data["layers"] = [LayerFormat(**x) for x in data["layers"]]
+    data["model_layers"] = [ModelLayer(**x) for x in data.get("model_layers", ())]
     return Optimization(**data)
 
 

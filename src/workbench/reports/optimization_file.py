@@ -15,7 +15,7 @@ def encode(found: Any) -> Data:
     data = {x.name: getattr(found, x.name) for x in fields(found) if x.metadata.get("saved", True)}
     data |= {name: encode_result(data[name]) for name in _RESULTS}
     data["builds"] = [asdict(build) | {"loss": finite(build.loss)} for build in found.builds]
-    return data | {"layers": list(map(asdict, found.layers))}
+    return data | {name: list(map(asdict, data[name])) for name in ("layers", "model_layers")}
 
 
 def read(path: files.PathLike) -> Data:

@@ -50,6 +50,11 @@ def write(path: files.PathLike, text: str) -> Path:
     return files.existing(path)
 
 
+def figures_of(subject: Any) -> list[Any]:
+    """Return the figures of a result's page: its plot, and the map of the model if it has one."""
+    return [subject.plot(), subject.map()] if hasattr(subject, "map") else [subject.plot()]
+
+
 MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")
 
 
@@ -62,6 +67,6 @@ def save_measurement(
         ".json": lambda: json.dumps(header | encode(subject), indent=1) + "\n",
         ".csv": lambda: late.as_csv(subject.to_frame()),
         ".md": lambda: late.as_markdown(subject.outline()),
-        ".html": lambda: late.as_page([subject.outline()], subject.plot()),
+        ".html": lambda: late.as_page([subject.outline()], *figures_of(subject)),
     }
     return write(path, render[file_type(path, what, MEASUREMENT_SUFFIXES)]())

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import files, late
+from workbench.reports.model_layer import ModelLayer
 from workbench.reports.outline import Outline, Outlined, save_measurement
 from workbench.reports.wording import figure
 
-FORMAT, _VERSION = "inference-workbench profile", 1
+FORMAT, _VERSION = "inference-workbench profile", 2
 COPIES, CASTS, BETWEEN = "(copies)", "(casts)", "(between operators)"
 _MOST_SHOWN = 25
 
@@ -34,6 +35,7 @@ class Profile(Outlined):
     latency_ms: float  # with no profiler, in turns with the profiled calls
     rows: list[LayerTime]  # in the order in which they ran
     notes: list[str] = field(default_factory=list)
+    model_layers: list[ModelLayer] = field(default_factory=list)
 
     @property
     def total_ms(self) -> float:
@@ -49,6 +51,10 @@ class Profile(Outlined):
     def plot(self, why: Any = None) -> Any:
         """Draw the slowest layers. Given what `explain` returned, draw each layer's error beside it."""
         return late.profile_figure(self, why)
+
+    def map(self, why: Any = None) -> Any:
+        """Draw the module tree, sized by time. Given what `explain` returned, it is coloured by each layer's error."""
+        return late.model_map(why, self)
 
     def save(self, path: files.PathLike) -> Path:
         """Write .json (which `wb.load_report` reads), .csv, .md or a self-contained .html page."""
@@ -71,4 +77,5 @@ class Profile(Outlined):
 def read(path: files.PathLike) -> Profile:
     _, data = files.read_json(path, FORMAT, _VERSION)
     data["rows"] = [LayerTime(**x) for x in data["rows"]]
+    data["model_layers"] = [ModelLayer(**x) for x in data.get("model_layers", ())]
     return Profile(**data)

@@ -9,7 +9,16 @@ from workbench.core import files, late, sources
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.recipe import Recipe, as_recipe
-from workbench.reports import latency, optimization, optimization_file, profile, ranking, report_file, tuning
+from workbench.reports import (
+    explanation,
+    latency,
+    optimization,
+    optimization_file,
+    profile,
+    ranking,
+    report_file,
+    tuning,
+)
 from workbench.reports.outline import Outline, Outlined, file_type, write
 from workbench.reports.request import Request
 from workbench.reports.result import Result
@@ -228,9 +237,10 @@ class Report(Outlined):
 def load_report(path: files.PathLike) -> Any:
     """Read a report that was saved as JSON: everything but the output tensors.
 
-    It also reads a tuning, a profile, or what `optimize` found.
+    It also reads a tuning, a profile, an explanation, or what `optimize` found.
     """
     readers = {tuning.FORMAT: tuning.read, profile.FORMAT: profile.read, optimization_file.FORMAT: optimization.read}
+    readers[explanation.FORMAT] = explanation.read
     try:
         reader = readers.get(files.format_of(path))
         return reader(path) if reader else Report(**report_file.read(path))

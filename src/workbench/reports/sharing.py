@@ -9,7 +9,7 @@ from workbench.core.codes import Note
 
 Subject = TypeVar("Subject")
 
-_LAYER_NAMES = ("recipe", "layers", "worst_output")  # ONNX writes them like paths
+_LAYER_NAMES = ("recipe", "layers", "model_layers", "worst_output")  # ONNX writes them like paths
 _MESSAGES = ("host", "log", "reason", "notes", "changes", "regressions")  # elsewhere, a host's name is a coincidence
 
 

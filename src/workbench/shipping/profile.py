@@ -11,6 +11,7 @@ from workbench.backends import registry
 from workbench.backends.engines.profiling import KernelTime
 from workbench.comparison import timing
 from workbench.comparison.compare import Comparison
+from workbench.comparison.model_layers import model_layers
 from workbench.core import progress
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
@@ -43,7 +44,7 @@ def profile(
             refusal.raise_any_error()
         outcome = comparison.setup.run(comparison.task_on(trial, "profiling", _measure))
     outcome.raise_any_error()
-    return outcome.value
+    return replace(outcome.value, model_layers=model_layers(comparison.model, trial.built_with, chosen))
 
 
 def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:

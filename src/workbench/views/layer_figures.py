@@ -8,6 +8,7 @@ import torch
 from workbench.core.precisions import precision_of
 from workbench.reports.explanation import Explanation, Layer
 from workbench.views import decoding_figures, style
+from workbench.views.model_tree import NOT_QUANTISED, unquantised_layers
 
 _MOST_LABELS = 40
 
@@ -26,7 +27,7 @@ def explanation_figure(why: Explanation) -> go.Figure:
     x = list(range(len(rows)))
     names = [style.plain(f"{row.layer} ({row.operator})") for row in rows]
     blamed = [_blamed(rows, fault) for fault in (why, *why.others)]
-    guilty = [any(row is x for x in blamed) for row in rows]
+    guilty = [any(row is x for faulty in blamed for x in faulty) for row in rows]
 
     def drawn(name: str) -> list[float | None]:
         return [None if (error := getattr(row, name)) is None else style.on_error_axis(error) for row in rows]
@@ -35,9 +36,14 @@ def explanation_figure(why: Explanation) -> go.Figure:
     own = drawn("own_error")
     bars = go.Bar(x=x, y=[y if flag else None for y, flag in zip(own, guilty, strict=True)], hovertext=names)
     figure.add_trace(bars.update(name="the culprit's own error", marker_color=style.LIMIT), 1, 1)
-    dots = go.Scatter(x=x, y=[None if flag else y for y, flag in zip(own, guilty, strict=True)], hovertext=names)
-    ring = {"color": style.BACKEND, "symbol": "circle-open", "size": 10}
-    figure.add_trace(dots.update(name="own error of the others", mode="markers", marker=ring), 1, 1)
+    untouched = unquantised_layers(why)
+    for name, is_untouched, colour, symbol in (
+        ("own error of the others", False, style.BACKEND, "circle-open"),
+        (NOT_QUANTISED, True, style.REFERENCE, "x-thin-open"),
+    ):
+        if places := [n for n in x if not guilty[n] and (rows[n].layer in untouched) == is_untouched]:
+            dots = go.Scatter(x=places, y=[own[n] for n in places], hovertext=[names[n] for n in places], name=name)
+            figure.add_trace(dots.update(mode="markers", marker={"color": colour, "symbol": symbol, "size": 10}), 1, 1)
     inherited = go.Scatter(
         x=x, y=drawn("accumulated_error"), name="error in place, with what it inherits", hovertext=names
     )
@@ -80,8 +86,9 @@ def explanation_figure(why: Explanation) -> go.Figure:
     return figure.update_xaxes(zeroline=False).update_yaxes(type="log", title="magnitude", row=2)
 
 
-def _blamed(rows: list[Layer], why: Explanation) -> Layer | None:
-    """Return the row of the operator at fault, or else of its layer."""
-    inside = [row for row in rows if row.layer.partition(": ")[0] == why.culprit]
-    operators = [row for row in inside if row.operator == why.operator]
-    return max(operators or inside, key=lambda row: (row.effect or 0, row.own_error or 0), default=None)
+def _blamed(rows: list[Layer], why: Explanation) -> list[Layer]:
+    """Return the culprit's own row, and that of the operator in it that is at fault."""
+    own = [row for row in rows if row.layer == why.culprit]
+    inside = [row for row in rows if row.layer.startswith(f"{why.culprit}: ")]
+    operators = [row for row in inside if row.operator == why.operator] or ([] if own else inside)
+    return own + sorted(operators, key=lambda row: (row.effect or 0, row.own_error or 0))[-1:]

@@ -86,9 +86,10 @@ def as_html(outline: Outline, chosen: Sequence[bool] = ()) -> str:
     return _TABLE.render(it=outline, rows=zip(outline.rows[1:], colours, chosen or [False] * count, strict=True))
 
 
-def as_page(outlines: Sequence[Outline], figure: Any = None) -> str:
+def as_page(outlines: Sequence[Outline], *figures: Any) -> str:
     """Return an HTML page that works offline."""
-    drawn = figure.to_html(full_html=False, config={"displaylogo": False}) if figure else ""
+    settings = {"full_html": False, "config": {"displaylogo": False}}
+    drawn = "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for index, figure in enumerate(figures))
     return PAGE.render(title=outlines[0].title, body="<hr>".join(map(as_html, outlines)) + drawn)
 
 

@@ -9,6 +9,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.reports.profile import LayerTime, Profile
 from workbench.reports.tuning import Setting, Tuning
 from workbench.views import style
+from workbench.views.model_tree import NOT_QUANTISED, unquantised_layers
 
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "pentagon", "hexagon")
 
@@ -61,15 +62,21 @@ def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
     if why:
         titles.append("What does each layer lose alone?")
     figure = style.panels(titles, height=130 + 20 * len(rows), shared_yaxes=True, horizontal_spacing=0.04)
-    places, words = list(range(len(rows))), [style.plain(f"{x.layer}: {', '.join(x.operators)}") for x in rows]
+    places, names = list(range(len(rows))), [style.plain(f"{x.layer}: {', '.join(x.operators)}") for x in rows]
     bars: dict[str, Any] = {"y": places, "orientation": "h", "showlegend": False}
     shades = [style.REFERENCE if x.layer.startswith("(") else style.BACKEND for x in rows]
-    figure.add_trace(go.Bar(x=[x.ms for x in rows], hovertext=words, marker_color=shades, **bars), 1, 1)
+    figure.add_trace(go.Bar(x=[x.ms for x in rows], hovertext=names, marker_color=shades, **bars), 1, 1)
     figure.update_xaxes(title="ms", col=1).update_yaxes(tickvals=places, ticktext=[_short(x) for x in rows])
     if why is None:
         return figure
     errors = {x.layer: x.kl if by_kl else x.own_error for x in why.layers}
     found = [_error_of(row, {name: x for name, x in errors.items() if x is not None}) for row in rows]
+    untouched = unquantised_layers(why)
+    skipped = [place for place, row in zip(places, rows, strict=True) if untouched.issuperset(row.layers)]
+    found = [None if place in skipped else error for place, error in enumerate(found)]
+    words = go.Scatter(x=[0] * len(skipped), y=skipped, text=f" {NOT_QUANTISED}", mode="text", hoverinfo="skip")
+    figure.add_trace(words.update(textposition="middle right", textfont_color="#5b6472", showlegend=False), 1, 2)
+    figure.update_xaxes(rangemode="nonnegative", col=2)
     if not any(found):
         title = "explain measured none of these layers"
         if why.result and why.result.status == "agrees":
