@@ -1,6 +1,7 @@
 """Keep the items that a build is calibrated on apart from the items that it is judged on."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import xxhash
@@ -49,6 +50,13 @@ def filled_with(inputs: Inputs, rows: Sequence[int]) -> Inputs:
         return inputs
     repeated = torch.tensor(rows)[torch.arange(count) % len(rows)]
     return trees.map_arrays(lambda x: x[repeated] if x.shape[:1] == (count,) else x, inputs)
+
+
+def table_filled_with(table: Any, rows: Sequence[int]) -> Any:
+    """Do the same for the user's own DataFrame or array, if there is one."""
+    if table is None:
+        return None
+    return getattr(table, "iloc", table)[[rows[index % len(rows)] for index in range(len(table))]]
 
 
 class PartOfTheInputs(list[Inputs]):

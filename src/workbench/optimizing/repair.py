@@ -1,7 +1,6 @@
 """The search of `optimize` from a given backend and precision, for the fewest layers to keep in a wider format."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +20,7 @@ from workbench.optimizing import costs, harms, losses
 from workbench.optimizing.clock import Clock
 from workbench.optimizing.contest import is_faster
 from workbench.optimizing.ladder import Ladder, Move
+from workbench.optimizing.repair_data import Division, divisions
 from workbench.optimizing.repaired import Repair
 from workbench.reports.result import Result
 
@@ -44,7 +44,8 @@ def repair(
         case = JudgedTrial.of(model, inputs, backend, precision, settings)
         kept_as = case.trial.target.kept_as
         if case.result.status == "agrees":
-            return _finish(case, case.result, [], f"It agrees as it is, with no layer kept {kept_as}.")
+            summary = f"It agrees as it is, with no layer kept {kept_as}."
+            return _finish(case, case.result, Division.with_nothing_held_out(case), summary)
         if obstacle := _obstacle(case):
             return Repair(case.result, summary=f"No repair was found: {obstacle}.")
         return _search_and_check(case, clock)
@@ -141,63 +142,35 @@ class _Fewest:
 
 def _search_and_check(case: JudgedTrial, clock: Clock) -> Repair:
     """If the held-out inputs refute the first answer, they join the search."""
-    whole, ranked = case.comparison, list[harms.Harms]()
-    for held_out in dict.fromkeys([_held_out(case), ()]):
-        search = _Fewest(case, _leaving_out(case, held_out), ranked)
+    ranked = list[harms.Harms]()
+    for division in divisions(case):
+        search = _Fewest(division.case, division.search, ranked)
         clock.run(search.run)
+        if search.recipe is None and division.case is not case and not clock.ran_out:
+            ranked.clear()  # The fault may show only on the groups that were held out.
+            continue
         if search.recipe is None:
             ending = f" within {clock.limit:g} s" if clock.ran_out else f": {search.problem}"
             return Repair(case.result, summary=f"No repair was found{ending}.")
-        trial = replace(case.trial, recipe=search.recipe, is_repair=True, timing=whole.settings.timing)
-        if held_out and case.calls and case.calls.data:
-            trial = replace(trial, batches=held_out)
-        [result] = whole.run([trial])
+        trial = replace(case.trial, recipe=search.recipe, is_repair=True, timing=case.comparison.settings.timing)
+        [result] = division.verdict.run([replace(trial, batches=division.batches)])
         if result.status != "differs":
             break
     summary = search.summary
     if clock.ran_out:
         summary += f" The time limit of {clock.limit:g} s cut the search short, so fewer may do."
-    return _finish(case, result, held_out, summary)
+    return _finish(case, result, division, summary)
 
 
-def _held_out(case: JudgedTrial) -> tuple[int, ...]:
-    """Hold out the last third of the inputs, or every other batch of data. The worst stays in, to show the fault."""
-    calls, result = case.calls, case.result
-    if calls is None:
-        return ()
-    if not calls.data:
-        spare = [index for index in range(len(calls.samples)) if index != result.worst_input]
-        return tuple(spare[len(spare) - math.ceil(len(spare) / 3) :])
-    batches = calls.data.judged(case.trial)
-    first = batches.index(result.worst_batches[0]) % 2 if result.worst_batches else 0
-    return tuple(batches[1 - first :: 2])
-
-
-def _leaving_out(case: JudgedTrial, held_out: Sequence[int]) -> Comparison:
-    """Return a comparison on the other calls or batches, which is calibrated as the whole one is."""
-    whole = case.comparison
-    if not held_out:
-        return whole
-    keys = enumerate(whole.workload.item_keys())
-    part = whole.workload.only({number: list(range(len(batch))) for number, batch in keys if number not in held_out})
-    part.calibration = whole.workload.plan(whole.model, case.trial).calibration
-    return Comparison(whole.setup, part)
-
-
-def _finish(case: JudgedTrial, result: Result, held_out: Sequence[int], summary: str) -> Repair:
-    comparison, calls = case.comparison, case.calls
-    fix = Repair(result, result.kept_in_fp32, summary=summary, comparison=comparison)
-    on_data = calls.data if calls and held_out else None
-    if on_data:
-        fix.held_out = [f"{on_data.count_items(held_out):,} items"]
-    elif calls:
-        fix.held_out = [calls.samples[index].label for index in held_out]
+def _finish(case: JudgedTrial, result: Result, division: Division, summary: str) -> Repair:
+    comparison = division.verdict
+    fix = Repair(result, result.kept_in_fp32, held_out=division.held_out, summary=summary, comparison=comparison)
     if result.status == "unchecked":
         fix.summary += f" The final check could not confirm it: {result.reason}."
     elif result.status != "agrees":
         fix.summary += f" It is not repaired: on the final check it {result.status}."
-    elif held_out:
-        agrees = "agrees" if on_data else "also agrees"
+    elif fix.held_out:
+        agrees = "agrees" if case.calls and case.calls.data else "also agrees"
         fix.summary += f" It {agrees} on {', '.join(fix.held_out)}, which the search did not use."
     elif result.is_repair:
         advice = "check it on other data" if comparison.workload.streams else "pass more_inputs to check it on others"
@@ -205,7 +178,7 @@ def _finish(case: JudgedTrial, result: Result, held_out: Sequence[int], summary:
     if comparison.workload.decodes:
         _weigh_against_unrepaired(fix, case)
     elif comparison.settings.timing:
-        _time_against_fp32(fix, case, tuple(held_out) if on_data else None)
+        _time_against_fp32(fix, case, division)
     return fix
 
 
@@ -222,9 +195,10 @@ def _weigh_against_unrepaired(fix: Repair, case: JudgedTrial) -> None:
             fix.summary += f" It gives {result.speed} against {first.speed}."
 
 
-def _time_against_fp32(fix: Repair, case: JudgedTrial, batches: tuple[int, ...] | None) -> None:
-    comparison, result = case.comparison, fix.result
-    [fix.baseline] = comparison.run([replace(comparison.trial(case.trial.backend, Recipe(FP32.name)), batches=batches)])
+def _time_against_fp32(fix: Repair, case: JudgedTrial, division: Division) -> None:
+    comparison, result = division.verdict, fix.result
+    plain = comparison.trial(case.trial.backend, Recipe(FP32.name))
+    [fix.baseline] = comparison.run([replace(plain, batches=division.batches)])
     if fix.baseline.samples_ms and fix.baseline.hardware == result.hardware:
         comparison.time_in_turns([result, fix.baseline])
         if result.samples_ms:

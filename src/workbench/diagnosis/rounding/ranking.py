@@ -19,7 +19,7 @@ def investigate(case: JudgedTrial) -> Explanation | None:
         return None
     outcome = comparison.setup.run(comparison.task_on(case.trial, "explaining", simulation.rank, _SECONDS_TO_MEASURE))
     case.check_search(outcome)
-    ranking: simulation.Ranking = outcome.value
+    ranking: simulation.RankedLayers = outcome.value
     layers, observed, notes = ranking.layers, result.metrics["kl"].value, [_how_it_was_measured(ranking)]
     if not layers or not (ranking.kl > _LEAST_SHARE * observed or ranking.kl == observed):  # Both may be infinite.
         notes += ["So most of the divergence has another source.", TRY_ONE_PASS]
@@ -28,7 +28,7 @@ def investigate(case: JudgedTrial) -> Explanation | None:
     return Explanation(None, worst.layer, "lost precision", remedy, worst.operator, layers=layers, notes=notes)
 
 
-def _how_it_was_measured(ranking: simulation.Ranking) -> str:
+def _how_it_was_measured(ranking: simulation.RankedLayers) -> str:
     count = len(ranking.layers)
     rest = ", and the rest estimated from gradients" if ranking.measured < count else ""
     return (
@@ -37,7 +37,7 @@ def _how_it_was_measured(ranking: simulation.Ranking) -> str:
     )
 
 
-def _remedy(case: JudgedTrial, ranking: simulation.Ranking) -> str:
+def _remedy(case: JudgedTrial, ranking: simulation.RankedLayers) -> str:
     """Build the model with its worst layer kept, if the simulation says that this may be enough."""
     trial, worst = case.trial, ranking.layers[0].layer
     if ranking.kl_without_worst <= (case.result.metrics["kl"].max_drop or 0) and trial.asked in trial.backend.mixed:

@@ -34,7 +34,7 @@ _MOST_CACHED = 4e9  # bytes of weights, above which the rounded copies are not c
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RankedLayers:
     layers: list[Layer]  # by the KL divergence that each causes alone, largest first
     measured: int  # how many of them were measured; the rest are estimated
     kl: float  # when all layers round
@@ -126,7 +126,7 @@ class RoundingSimulation:
         return {path: found[path] / tokens for path in sorted(found, key=lambda path: -found[path])}
 
 
-def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -> Ranking:
+def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -> RankedLayers:
     """Estimate every layer's divergence, and measure the largest ones for about `seconds`."""
     simulation = RoundingSimulation(model, workload, trial)
     caused, deadline, measured = simulation.estimates(), time.monotonic() + seconds, 0
@@ -137,4 +137,4 @@ def rank(model: Model, workload: PromptWorkload, trial: Trial, seconds: float) -
         caused[path], measured = simulation.kl([path]), measured + 1
     kinds = {path: "Embedding" if isinstance(x, nn.Embedding) else "Linear" for path, x in simulation.layers.items()}
     layers = [Layer(path, kinds[path], kl=caused[path]) for path in sorted(caused, key=lambda path: -caused[path])]
-    return Ranking(layers, measured, simulation.kl(caused), simulation.kl(caused, [x.layer for x in layers[:1]]))
+    return RankedLayers(layers, measured, simulation.kl(caused), simulation.kl(caused, [x.layer for x in layers[:1]]))

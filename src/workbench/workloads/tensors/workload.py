@@ -148,7 +148,11 @@ class TensorWorkload(Workload):
         return [held_out.filled_with(inputs, rows) if self.expected is None else inputs for inputs, rows in calls]
 
     def only(self, items: Items) -> Self:
-        calls = [replace(self.samples[n], inputs=x) for n, x in zip(items, self._inputs_of(items), strict=True)]
+        calls = []
+        for (number, rows), inputs in zip(items.items(), self._inputs_of(items), strict=True):
+            whole = self.samples[number]
+            table = whole.table if inputs is whole.inputs else held_out.table_filled_with(whole.table, rows)
+            calls.append(replace(whole, inputs=inputs, table=table))
         expected = self.expected and [self.expected[number] for number in items]
         return replace(self, samples=calls, given=calls, expected=expected, notes=[])
 
