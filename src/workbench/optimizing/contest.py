@@ -16,6 +16,7 @@ from workbench.reports.result import Result
 _MARGIN = 0.9  # of the budget, that a build may use on the search's data
 _SAFE_LOSS = 0.5  # of the budget: such a build is checked at once, so that there is an answer early
 _TIE = {SIZE: 1.01, SPEED: 1.03}
+_TIE_BETWEEN_BACKENDS = 1.03  # Their files hold the same weights in slightly other ways, and may differ much in speed.
 _MOST_IN_LINE = 4
 _MOST_RIVALS = 4  # that are timed in turns
 _NOISE_AFTER_REFUSAL = (0.25, 0.5, 0.8)  # the least, the usual and the most that is allowed of the refused build's
@@ -63,7 +64,10 @@ class Contest:
     def measure(self, backend: Backend, recipe: Recipe) -> Entry:
         if (backend, recipe) not in self.entries:
             progress.stop_if_cancelled()
-            [result] = self.search.run([replace(self.search.trial(backend, recipe), briefly=True)])
+            trial = replace(self.search.trial(backend, recipe), briefly=True)
+            if self.goal == SIZE and not recipe.is_preset:  # Time only decides between backends, by their presets.
+                trial = replace(trial, timing=False)
+            [result] = self.search.run([trial])
             self.entries[backend, recipe] = Entry(backend, recipe, result)
         return self.entries[backend, recipe]
 
@@ -78,7 +82,8 @@ class Contest:
         return max(losses.excess_of(entry.rough, self.settings, margin), by_noise)
 
     def is_better(self, entry: Entry, other: Entry) -> bool:
-        return self.cost(entry) * _TIE[self.goal] < self.cost(other)
+        tie = _TIE[self.goal] if entry.backend is other.backend else _TIE_BETWEEN_BACKENDS
+        return self.cost(entry) * tie < self.cost(other)
 
     def promising(self) -> list[Entry]:
         """Return the unchecked builds that meet the budget on the search's data and beat the leader, the best first."""
