@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 
 from workbench.backends.base import Backend
 from workbench.comparison.compare import Comparison
+from workbench.comparison.results import result_of
+from workbench.comparison.trial import time_briefly
 from workbench.core import progress
 from workbench.core.recipe import Recipe
+from workbench.judging.verdict import Evidence, present, verdict_of
 from workbench.optimizing import losses
 from workbench.optimizing.held_out_checks import HeldOutChecks
 from workbench.reports import latency
@@ -20,6 +23,7 @@ _TIE_BETWEEN_BACKENDS = 1.03  # Their files hold the same weights in slightly ot
 _MOST_IN_LINE = 4
 _MOST_RIVALS = 4  # that are timed in turns
 _NOISE_AFTER_REFUSAL = (0.25, 0.5, 0.8)  # the least, the usual and the most that is allowed of the refused build's
+_ONLY_TIMED = verdict_of(Evidence(doubts=present("it was only timed, and not judged")))
 
 
 @dataclass(eq=False)
@@ -30,6 +34,7 @@ class Entry:
     held_out: Result | None = None
     passed_over: str = ""  # why it did not win, although it agrees on the held-out data
     lacks_evidence: bool = False
+    is_only_timed: bool = False
 
     @property
     def result(self) -> Result:
@@ -62,14 +67,46 @@ class Contest:
         self.baseline = self.leader = next(iter(self.entries.values()))
 
     def measure(self, backend: Backend, recipe: Recipe) -> Entry:
-        if (backend, recipe) not in self.entries:
-            progress.stop_if_cancelled()
-            trial = replace(self.search.trial(backend, recipe), briefly=True)
-            if self.goal == SIZE and not recipe.is_preset:  # Time only decides between backends, by their presets.
-                trial = replace(trial, timing=False)
-            [result] = self.search.run([trial])
-            self.entries[backend, recipe] = Entry(backend, recipe, result)
-        return self.entries[backend, recipe]
+        """Judge a build on the search's data. For size, time only decides between backends, by their presets."""
+        entry = self.entries.get((backend, recipe))
+        if entry and not entry.is_only_timed:
+            return entry
+        progress.stop_if_cancelled()
+        trial = replace(self.search.trial(backend, recipe), briefly=True)
+        needs_timing = trial.timing and not entry and (self.goal == SPEED or recipe.is_preset)
+        [result] = self.search.run([replace(trial, timing=needs_timing)])
+        if entry is None:
+            return self.entries.setdefault((backend, recipe), Entry(backend, recipe, result))
+        entry.rough, entry.is_only_timed = replace(result, samples_ms=entry.rough.samples_ms), False
+        return entry
+
+    def time(self, backend: Backend, recipe: Recipe) -> Entry:
+        """Time a build without judging it, which takes far less than a pass over the data."""
+        trial = self.search.trial(backend, recipe)
+        if entry := self.entries.get((backend, recipe)):
+            return entry
+        if not self.search.workload.streams or self.search.refusal(trial):
+            return self.measure(backend, recipe)
+        progress.stop_if_cancelled()
+        outcome = self.search.setup.run(self.search.task_on(trial, trial.label, time_briefly))
+        if outcome.failure:
+            entry = Entry(backend, recipe, result_of(self.search.workload, trial, outcome))
+        else:
+            rough = Result(backend.name, trial.asked, _ONLY_TIMED.status, _ONLY_TIMED.reason, recipe=trial.built_with)
+            rough.samples_ms, rough.hardware = outcome.value
+            entry = Entry(backend, recipe, rough, is_only_timed=True)
+        return self.entries.setdefault((backend, recipe), entry)
+
+    def judge_fast_builds(self) -> None:
+        """Judge the reduced builds that were only timed, from the fastest, for as long as they could win."""
+        timed = [x for x in self.entries.values() if x.is_only_timed and x.recipe.target.reduced]
+        for entry in sorted(timed, key=self.cost):
+            if not self.is_better(self.best_so_far(), entry) and self.is_better(entry, self.leader):
+                self.measure(entry.backend, entry.recipe)
+
+    def best_so_far(self) -> Entry:
+        """Return the leader, or a better build that the held-out data has yet to judge."""
+        return min([self.leader, *self.promising()], key=self.cost)
 
     def cost(self, entry: Entry) -> float:
         cost = entry.rough.size_mb if self.goal == SIZE else entry.rough.latency_ms
@@ -77,6 +114,8 @@ class Contest:
 
     def excess(self, entry: Entry) -> float:
         """Return the factor by which its noise must fall before it is worth a question to the held-out data."""
+        if entry.is_only_timed:  # There is nothing to choose about a plain build, so it goes there at once.
+            return math.inf if entry.recipe.target.reduced else 0.0
         margin = _MARGIN if losses.deciding_metric(entry.rough) or self.search is not self.verdict else 1.0
         by_noise = entry.noise / self.most_noise if 0 < self.most_noise < math.inf else 0.0
         return max(losses.excess_of(entry.rough, self.settings, margin), by_noise)

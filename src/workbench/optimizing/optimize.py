@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.backends import registry
-from workbench.backends.base import WEIGHTS_ONLY, Backend
+from workbench.backends.base import WEIGHTS_ONLY, Backend, TorchBackend
 from workbench.comparison.choices import backend_list, pairs_to_try, recipe_list
 from workbench.comparison.compare import Comparison
 from workbench.core import progress
@@ -25,6 +25,7 @@ from workbench.workloads.settings import Settings
 
 _SHARE_FOR_PRESETS, _SHARE_FOR_LAYERS = 0.5, 0.6  # of the time that is left; the rest is for the held-out checks
 _MOST_REFINED = 3  # presets whose layers are chosen one by one
+_RAN = ("agrees", "unchecked", "differs")
 _FOR_SIZE = (*WEIGHTS_ONLY, "fp16")
 
 
@@ -127,7 +128,14 @@ class _Search:
         usual = [Recipe(x) for x in names if self._calibration is not None or not precision_of(x).calibrated]
         recipes = dict.fromkeys([self._plain, *(named or usual)] if self._goal == SPEED else named or usual)
         pairs = [(backend, recipe) for recipe in recipes for backend in self._backends]
+        if self._goal == SPEED and not named:
+            pairs.sort(key=lambda pair: self._turn_for_speed(*pair))
         return pairs if named else [pair for pair in pairs if not whole.refusal(whole.trial(*pair))]
+
+    def _turn_for_speed(self, backend: Backend, recipe: Recipe) -> tuple[bool, bool, int]:
+        """Plain builds come first, and then those that are likely to be fast. Uncompiled torch is slow at int8."""
+        target = recipe.target
+        return recipe != self._plain, target.quantised and isinstance(backend, TorchBackend), target.bits
 
     def _try_presets(self) -> None:
         contest = self._contest
@@ -137,10 +145,13 @@ class _Search:
             self._layers = verdict.setup.run(task).value or []
         while self._presets_left:
             backend, recipe = self._presets_left[0]
-            if not self._is_needless(recipe):
+            if self._goal == SPEED:
+                self._presets_tried.append(contest.time(backend, recipe))
+            elif not self._is_needless(recipe):
                 self._presets_tried.append(contest.measure(backend, recipe))
             del self._presets_left[0]
             if not self._presets_left or self._presets_left[0][1] != recipe:
+                contest.judge_fast_builds()
                 contest.check_safe_builds()
 
     def _is_needless(self, recipe: Recipe) -> bool:
@@ -155,10 +166,11 @@ class _Search:
     def _choose_layers(self) -> None:
         """Raising layers only adds cost, so a preset is worth refining only if it is as good as the best so far."""
         contest, self._has_chosen_layers = self._contest, False
-        ran = ("agrees", "unchecked", "differs")
-        left = [x for x in self._presets_tried if x.rough.status in ran and x.recipe.target.repairable]
+        contest.judge_fast_builds()
+        judged = [x for x in self._presets_tried if x.rough.status in _RAN and not x.is_only_timed]
+        left = [x for x in judged if x.recipe.target.repairable]
         for _ in range(_MOST_REFINED if self._split.search else 0):
-            best = min([contest.leader, *contest.promising()], key=contest.cost)
+            best = contest.best_so_far()
             left = [x for x in left if not contest.is_better(best, x) and contest.is_better(x, contest.baseline)]
             if not left:
                 break
