@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import language
 import numpy as np
@@ -10,9 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
+from workbench.backends.pytorch.eager import Eager
 from workbench.core import progress
 from workbench.inputs import held_out
-from workbench.optimizing import splits
+from workbench.optimizing import clock, splits
 from workbench.workloads import workload_for
 from workbench.workloads.settings import Settings
 from workbench.workloads.setup import Setup
@@ -113,6 +115,47 @@ def test_a_build_that_is_faster_wins():
 def test_the_time_limit_leaves_an_answer_and_a_list_of_what_was_not_tried():
     best = wb.optimize(mlp(), torch.randn(8, 16), **SIZE | {"time_limit": 1e-3})
     assert best.result.status == "agrees" and "time limit" in best.summary and "int4_weights" in best.not_tried[0]
+
+
+def test_the_time_limit_stops_a_build_that_is_under_way_and_keeps_an_earlier_one(monkeypatch):
+    class Stuck(Eager):
+        name = "stuck_in_bf16"
+
+        def build(self, plan):
+            if plan.target.name == "bf16":
+                progress.step("stuck")
+                time.sleep(3600)
+            return super().build(plan)
+
+    now = SimpleNamespace(monotonic=lambda: 0.0)
+
+    def show(text, done):
+        if "stuck" in text.split(": ")[-1].split():
+            now.monotonic = lambda: 5000.0
+
+    wb.register_backend(Stuck())
+    monkeypatch.setattr(clock, "time", now)
+    with progress.watching(progress.Watcher(show)):
+        best = wb.optimize(
+            mlp(), torch.randn(8, 16), **SIZE | {"backends": "stuck_in_bf16"}, precisions=["fp16", "bf16"]
+        )
+    assert best.result.status == "agrees" and "time limit" in best.summary and "bf16" in best.not_tried[0], best
+    assert [x.recipe.name for x in best.builds] == ["fp32", "fp16"]
+
+
+def test_on_a_dataset_a_build_whose_time_cannot_win_is_not_judged():
+    class Slow(wb.Backend):
+        name = "slow_but_in_fp16"
+
+        def build(self, plan):
+            module, seconds = self.module(plan), {"fp32": 0.03, "fp16": 0, "bf16": 0.09}[plan.target.name]
+            return lambda x: time.sleep(seconds) or module(x)
+
+    wb.register_backend(Slow())
+    data = DataLoader(TensorDataset(torch.randn(64, 16)), 8)
+    best = wb.optimize(mlp(), data, backends="slow_but_in_fp16", precisions=["bf16", "fp16"], device="cpu")
+    assert [(x.recipe.name, x.status) for x in best.builds[1:]] == [("bf16", "unchecked"), ("fp16", "agrees")], best
+    assert best.recipe.name == "fp16" and best.builds[1].latency_ms > 90
 
 
 @pytest.mark.parametrize("by_keyboard", [False, True])

@@ -43,6 +43,24 @@ def test_a_winner_loses_over_twice_the_budget_in_at_most_one_run_in_twenty(items
     assert np.mean([winners_drop(random, items, just_bad, churn) > 2 * BUDGET for _ in range(RUNS)]) <= 0.05
 
 
+@pytest.mark.parametrize("spoilt_share", [1, 0.2, 0.02])
+def test_the_same_holds_for_an_error_that_may_lie_in_a_few_items(spoilt_share):
+    random, items, added = np.random.default_rng(0), 1000, (1 + 2.01 * BUDGET) ** 2 - 1
+
+    def result():
+        theirs, is_spoilt = random.normal(size=items), random.random(items) < spoilt_share
+        ours = theirs + is_spoilt * random.normal(0, math.sqrt(added / spoilt_share), items)
+        values = (math.sqrt(np.mean(x**2)) for x in (ours, theirs))
+        metric = intervals.metric_of("rmse", *values, items, False, lower_is_better=True)
+        metric = intervals.of_errors(metric, ours**2, theirs**2, is_root=True).finished(exact=False, max_drop=BUDGET)
+        return Result("eager", "int8", "differs" if metric.drop > BUDGET else "agrees", metrics={"rmse": metric})
+
+    def lets_one_through(checks):
+        return any(checks.are_open and checks.accept(result()) for _ in range(2))
+
+    assert np.mean([lets_one_through(HeldOutChecks()) for _ in range(RUNS)]) <= 0.05
+
+
 def test_a_good_build_is_still_accepted():
     random = np.random.default_rng(0)
     assert np.mean([winners_drop(random, 1000, [0.1 * BUDGET], 0.002) > 0 for _ in range(100)]) > 0.9

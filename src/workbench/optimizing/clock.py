@@ -29,12 +29,16 @@ class Clock:
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
+    @property
+    def left(self) -> float:
+        return self.limit - self.elapsed
+
     def run(self, work: Callable[[], object], share: float = 1.0, headline: Callable[[], str] = str) -> None:
         """Do the work until it ends, or has used this share of the time that is left. Cancel still raises.
 
         The progress bar shows the `headline` before each step.
         """
-        outer, left = progress.current(), self.limit - self.elapsed
+        outer, left = progress.current(), self.left
         end = time.monotonic() + share * left if left > 0 else -math.inf
 
         def show(text: str, _: float) -> None:

@@ -1,6 +1,6 @@
 """Find the fastest or the smallest build that is still right: presets first, then a format for each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,11 @@ from workbench.recipes.weight_formats import WeightLayer
 from workbench.reports.optimization import GOALS, SIZE, SPEED, Optimization
 from workbench.workloads.settings import Settings
 
-_SHARE_FOR_PRESETS, _SHARE_FOR_LAYERS = 0.5, 0.6  # of the time that is left; the rest is for the held-out checks
+_SHARE_FOR_PRESETS = 0.4  # of the time that is left, after which no further preset is started until the others are done
+_LEAST_FOR_CHECKS, _MOST_FOR_CHECKS = (
+    0.2,
+    0.5,
+)  # of the time that is left, kept for the held-out data
 _MOST_REFINED = 3  # presets whose layers are chosen one by one
 _RAN = ("agrees", "unchecked", "differs")
 _FOR_SIZE = (*WEIGHTS_ONLY, "fp16")
@@ -89,7 +93,7 @@ class _Search:
         except (Cancelled, KeyboardInterrupt):
             is_cancelled = True
         ending = "It was cancelled" if is_cancelled else ""
-        if self._clock.ran_out and not is_cancelled:
+        if self._clock.left <= 0 and (self._clock.ran_out or self._presets_left) and not is_cancelled:
             ending = f"The time limit of {self._clock.limit:g} s cut the search short"
         found = findings.gather(contest, self._layers, ending, self._not_tried())
         unit = "prompt" if contest.verdict.workload.decodes else "item"
@@ -99,23 +103,27 @@ class _Search:
 
     def _improve(self) -> None:
         contest, clock = self._contest, self._clock
+        for_checks, is_settled = clock.elapsed, False  # The first answer has shown about how long checks take.
 
         def headline() -> str:
             return f"best so far: {findings.in_brief(contest.leader.result, self._goal)}"
 
-        clock.run(self._try_presets, _SHARE_FOR_PRESETS, headline)
-        is_settled = False
+        def explore(work: Callable[[], None]) -> None:
+            kept = min(max(for_checks / max(clock.left, 1e-9), _LEAST_FOR_CHECKS), _MOST_FOR_CHECKS)
+            clock.run(work, 1 - kept, headline)
 
         def check() -> None:
             nonlocal is_settled
             is_settled = contest.check_best_builds()
 
-        while not is_settled and contest.checks.are_open and clock.elapsed < clock.limit:
-            clock.run(self._choose_layers, _SHARE_FOR_LAYERS, headline)
+        while True:
+            if self._presets_left:
+                explore(self._try_presets)
+            explore(self._choose_layers)
             clock.run(check, headline=headline)
-            if is_settled and self._presets_left:  # They were cut short, and the later steps have left some time.
-                is_settled = False
-                clock.run(self._try_presets, _SHARE_FOR_LAYERS, headline)
+            is_done = is_settled and self._has_chosen_layers and not self._presets_left
+            if is_done or not contest.checks.are_open or clock.left <= 0:
+                return
 
     def _presets(self, whole: Comparison, named: list[Recipe]) -> list[tuple[Backend, Recipe]]:
         """Return the pairs to start from. Those that were named are kept even if they cannot work, to say why."""
@@ -138,7 +146,7 @@ class _Search:
         return recipe != self._plain, target.quantised and isinstance(backend, TorchBackend), target.bits
 
     def _try_presets(self) -> None:
-        contest = self._contest
+        contest, enough = self._contest, (1 - _SHARE_FOR_PRESETS) * self._clock.left
         if not self._layers:
             verdict, trial = contest.verdict, contest.verdict.trial(contest.baseline.backend, self._plain)
             task = verdict.task_on(trial, "listing the layers", costs.weight_layers)
@@ -153,6 +161,8 @@ class _Search:
             if not self._presets_left or self._presets_left[0][1] != recipe:
                 contest.judge_fast_builds()
                 contest.check_safe_builds()
+                if self._clock.left < enough:
+                    return
 
     def _is_needless(self, recipe: Recipe) -> bool:
         """For size, the backends differ little, so a wider format is tried only until one build in it has run."""
