@@ -135,12 +135,11 @@ def test_the_time_limit_stops_a_build_that_is_under_way_and_keeps_an_earlier_one
 
     wb.register_backend(Stuck())
     monkeypatch.setattr(clock, "time", now)
+    settings = SIZE | {"backends": "stuck_in_bf16", "precisions": ["fp16", "bf16"]}
     with progress.watching(progress.Watcher(show)):
-        best = wb.optimize(
-            mlp(), torch.randn(8, 16), **SIZE | {"backends": "stuck_in_bf16"}, precisions=["fp16", "bf16"]
-        )
+        best = wb.optimize(mlp(), torch.randn(8, 16), **settings)
     assert best.result.status == "agrees" and "time limit" in best.summary and "bf16" in best.not_tried[0], best
-    assert [x.recipe.name for x in best.builds] == ["fp32", "fp16"]
+    assert [x.recipe.name for x in best.builds] == ["fp32", "fp16"] and best.recipe.name == "fp16"
 
 
 def test_on_a_dataset_a_build_whose_time_cannot_win_is_not_judged():

@@ -26,6 +26,7 @@ from workbench.inputs.arguments import Sample, sample
 from workbench.inputs.datasets.base import Batch, Dataset, fixed_batch_size
 from workbench.inputs.datasets.identity import ItemsFingerprint
 from workbench.inputs.datasets.streams import count_items
+from workbench.inputs.datasets.windows import Window
 from workbench.loaders.model import Model
 
 _MOST_TO_CALIBRATE = 128  # items
@@ -81,12 +82,14 @@ class Recording:
         return [self.batches[index].inputs for index in batches]
 
     def item_keys(self) -> list[Sequence[Hashable]]:
-        """Return each item's group or digest. The items of a batch that cannot be divided share one key."""
+        """Return each row's group, long text or digest. The rows of a batch that cannot be divided share one key."""
         keys: list[Sequence[Hashable]] = []
         for batch in self.batches:
             digests = held_out.item_digests(batch.inputs)
             is_divisible = len(digests) >= batch.count
-            keys.append((batch.groups or digests[: batch.count]) if is_divisible else digests[:1] * batch.count)
+            texts = [x.item for x in batch.details or () if isinstance(x, Window)]
+            own = batch.groups or texts or digests[: batch.count]
+            keys.append(own if is_divisible else digests[:1] * batch.count)
         return keys
 
     def only(self, rows_by_batch: Mapping[int, list[int]]) -> "Recording":
@@ -97,7 +100,8 @@ class Recording:
             batch.sources = self.sources[batch.first : batch.first + batch.count]
             columns = {name: getattr(batch, name) for name in ("labels", "sources", "groups", "details")}
             chosen = {name: [x[row] for row in rows] for name, x in columns.items() if x is not None}
-            part.add(replace(batch, inputs=held_out.filled_with(batch.inputs, rows), count=len(rows), **chosen))
+            inputs, table = held_out.filled_with(batch.inputs, rows), held_out.table_filled_with(batch.table, rows)
+            part.add(replace(batch, inputs=inputs, table=table, count=len(rows), **chosen))
         return part
 
 

@@ -61,6 +61,7 @@ class Evaluation:
     pair_in_order: bool
     expected: DiskList = field(default_factory=DiskList)
     groups: list[Any] = field(default_factory=list)  # of each item in the dataset, if they have groups
+    skipped: frozenset[int] = frozenset()  # batches that are never scored, so the reference need not run them
 
     @property
     def numbers_decide(self) -> bool:
@@ -69,6 +70,9 @@ class Evaluation:
     def record_reference(self, call: Call) -> None:
         """Fill `expected`."""
         for index, batch in self._counting(range(len(self.batches))):
+            if index in self.skipped:
+                self.expected.append(_Expected(None, False, [], {}, False, False))
+                continue
             outputs = call(index, Sample(batch.name, batch.inputs, table=batch.table))
             focus = self.focus.on(batch.inputs)
             answers = self._answers(outputs, batch)

@@ -134,7 +134,7 @@ class DatasetWorkload(TensorWorkload):
             self.criterion.learn(reference.outputs)
         rules = self.criterion, setup.settings.max_drop, self.limits, self.focus
         self.evaluation = Evaluation(self.recording.batches, *rules, noise, self.numeric.external)
-        self.evaluation.groups = self.recording.groups
+        self.evaluation.groups, self.evaluation.skipped = self.recording.groups, self.searched_batches
         if not self.streams:
             self.evaluation.record_reference(lambda index, _: reference.outputs[index])
             return

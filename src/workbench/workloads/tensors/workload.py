@@ -49,6 +49,7 @@ class TensorWorkload(Workload):
     expected: list[Any] | None = None
     numeric: Judge | None = None  # once the reference has run
     runs: ReferenceRuns | None = None
+    shared: list[tuple[ReferenceRuns, Judge]] = field(default_factory=list)  # with the parts that have these samples
     needs_other_layout: bool = False  # the inputs suit the reference, and the model wants their channels elsewhere
     given: list[Sample] = field(default_factory=list)  # with any edge cases that the reference rejects
 
@@ -154,24 +155,27 @@ class TensorWorkload(Workload):
             table = whole.table if inputs is whole.inputs else held_out.table_filled_with(whole.table, rows)
             calls.append(replace(whole, inputs=inputs, table=table))
         expected = self.expected and [self.expected[number] for number in items]
-        return replace(self, samples=calls, given=calls, expected=expected, notes=[])
+        return replace(self, samples=calls, given=calls, expected=expected, shared=[], notes=[])
 
     def without(self, items: Items) -> Self:
         return replace(self, searched=held_out.digests_of(self._inputs_of(items)), notes=list(self.notes))
 
     def reference(self, setup: Setup) -> None:
         self.identity = setup.frozen.identity
-        self.runs = ReferenceRuns(setup, setup.device, per_step=self.streams)
-        self.numeric = self.runs.judge_for(self.samples, self.expected, self.limits, self.focus)
+        if not self.shared:
+            runs = ReferenceRuns(setup, setup.device, per_step=self.streams)
+            self.shared.append((runs, runs.judge_for(self.samples, self.expected, self.limits, self.focus)))
+        [(self.runs, judge)] = self.shared
+        self.numeric = replace(judge, reference=replace(judge.reference))
         reference, self.samples, self.focus = self.numeric.reference, self.numeric.samples, self.numeric.focus
         if not self.streams:  # A few batches of a dataset may well hold nothing.
             reference.weigh_evidence(self.focus)
         self.reference_name, self.stateful = reference.name, reference.stateful or bool(reference.unusable)
-        self.notes += reference.notes + self.runs.notes
+        self.notes += [note for note in reference.notes + self.runs.notes if note not in self.notes]
 
     def for_workers(self) -> Self:
         limits = replace(self.limits, accept=None)
-        return replace(self, limits=limits, expected=None, numeric=None, runs=None, given=[], notes=[])
+        return replace(self, limits=limits, expected=None, numeric=None, runs=None, shared=[], given=[], notes=[])
 
     def calibration_for(self, trial: Trial) -> Any:
         if self.calibration is None and self.holds_out and trial.built_with.needs_calibration:
