@@ -31,6 +31,7 @@ MARKS = {
     "10_language_model": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
 }
 SHIPPING = "11_ready_to_ship"  # which precision wins depends on timings, so it has a test of its own
+BEST_FILE = "12_best_file"  # the search chooses the precision, so it has a test of its own
 OTHER_CHOICES = {
     "01_onnx_precision": "openvino int8_calib",
     "02_strided_tensors": "eager bf16",
@@ -56,8 +57,8 @@ def run(name, tmp_path, edit=None, without=None, **parameters):
 
 
 def test_every_notebook_is_listed_and_has_the_same_form():
-    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == [*DEFAULTS, SHIPPING]
-    for name in (*DEFAULTS, SHIPPING):
+    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == [*DEFAULTS, SHIPPING, BEST_FILE]
+    for name in (*DEFAULTS, SHIPPING, BEST_FILE):
         path = ROOT / f"notebooks/{name}.ipynb"
         assert {"backend", "precision", "device"} <= papermill.inspect_notebook(path).keys()
         cells = nbformat.read(path, 4).cells
@@ -157,6 +158,16 @@ def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
     assert (tmp_path / "out/bundle/model.onnx").exists()
     [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if "wb.diff" in x.source]
     assert "The model changed" in str(cell.outputs) and "not compared" not in str(cell.outputs)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_best_file_of_the_search_model_is_under_a_third_of_its_size(tmp_path):
+    printed = run(BEST_FILE, tmp_path, folder=str(tmp_path / "out"))
+    found = wb.load_report(tmp_path / "out/findings.json")
+    assert found.result.size_mb < found.baseline.size_mb / 3 and found.result.metric.name == "recall_at_10"
+    assert wb.load_recipe(tmp_path / "out/bundle/recipe.json") == found.recipe
+    assert "OK: this machine gives the verified answers" in printed
 
 
 def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):

@@ -50,6 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     diff = saves(command(commands.diff, gate), ".md, JUnit .xml or .html")
     for name in ("before", "after"):
         diff.add_argument(name, metavar=name.upper(), help="a report that was saved as .json")
+    optimize = command(commands.optimize, model, several, threaded)
+    optimize.add_argument("--goal", metavar="G", default="speed", help="speed or size (default: speed)")
+    optimize.add_argument("--time-limit", metavar="S", type=float, default=300, help="seconds (default: 300)")
+    optimize.add_argument("--out", metavar="DIR", required=True, help="the bundle's folder")
+    optimize.add_argument(
+        "--report", metavar="FILE", action="append", default=[], help="save .json, .csv, .md or .html; repeatable"
+    )
     tune = saves(command(commands.tune, model, several), ".json, .csv, .md or .html")
     counts: dict[str, Any] = {"metavar": "N", "type": int, "nargs": "+", "action": "extend"}
     tune.add_argument("--threads", **counts, help="(default: powers of two)")

@@ -20,14 +20,17 @@ def _start_fork_server() -> None:
     forkserver.get_ready("workbench.comparison.trial")
 
 
-def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str, ...]) -> None:
+def _files_read(arguments: argparse.Namespace) -> list[str]:
+    return sources.files_of(*(vars(arguments).get(name) for name in _FILES_READ))
+
+
+def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str, ...], flag: str = "out") -> None:
     """Check the paths to save to before the work starts, so that it cannot be lost."""
     from workbench.reports.outline import file_type
 
-    for path in arguments.out:
+    for path in (paths := vars(arguments)[flag]):
         file_type(path, what, suffixes)
-    read = sources.files_of(*(vars(arguments).get(name) for name in _FILES_READ))
-    sources.protect(read, (Path(path).expanduser() for path in arguments.out))
+    sources.protect(_files_read(arguments), (Path(path).expanduser() for path in paths))
 
 
 def _exit_code(problems: list[str]) -> int:
@@ -89,6 +92,27 @@ def diff(arguments: argparse.Namespace) -> int:
     for path in arguments.out:
         change.save(path)
     return _exit_code(change.regressions)
+
+
+def optimize(arguments: argparse.Namespace) -> int:
+    """Search for the fastest or smallest file that is still right, and bundle it. Ctrl-C keeps the best so far."""
+    _start_fork_server()
+    from workbench.reports.outline import MEASUREMENT_SUFFIXES
+    from workbench.shipping.bundle.folder import check_usable
+
+    _check_outputs(arguments, "search's report", MEASUREMENT_SUFFIXES, "report")
+    check_usable(Path(arguments.out).expanduser().absolute(), _files_read(arguments))
+    model, inputs, settings = request(arguments)
+    search = {"backends": arguments.backend, "precisions": arguments.precision, "time_limit": arguments.time_limit}
+    found = wb.optimize(model, inputs, goal=arguments.goal, **search, **settings)
+    agrees = found.result.status == "agrees"
+    if agrees:
+        print(found, flush=True)
+    for path in arguments.report:
+        found.save_report(path)
+    if agrees:
+        print(f"The bundle is in {found.save_bundle(arguments.out)}.")
+    return _exit_code([] if agrees else [found.summary])
 
 
 def tune(arguments: argparse.Namespace) -> int:

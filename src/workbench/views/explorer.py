@@ -25,11 +25,13 @@ from workbench.inputs.prompting import is_for_decoding, prompts
 from workbench.loaders import load
 from workbench.optimizing.repair import can_repair
 from workbench.reports.diff import as_report
+from workbench.reports.optimization import Optimization
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.shipping import bundle
 from workbench.views import panel
 from workbench.views.explorer_view import ExplorerView
+from workbench.views.optimize_row import OptimizeRow
 from workbench.views.recipe_picker import RecipePicker
 from workbench.views.save_row import SaveRows
 from workbench.views.session import Key, Session
@@ -82,6 +84,7 @@ class Explorer(panel.Panel):
         self.time_limit = widgets.FloatText(time_limit, description="Time limit, s", layout={"width": "170px"})
         self._saves = SaveRows.of(self.save, self._save_engine, self.save_bundle, self._start)
         self.shipping = ShippingRow(self.tune, self.profile, self.diff)
+        self.optimizer = OptimizeRow(self.optimize, self._current_best, self._start)
         self.sources = SourcePicker([model, inputs, session.settings.get("reference")], self.load, self._guarded)
         self._loaded, self._view = self.sources.state, ExplorerView(figure)
         self._lay_out(
@@ -94,6 +97,7 @@ class Explorer(panel.Panel):
             panel.row(self.explain_button, self.repair_button, self.time_limit),
             *self._view.findings,
             *self._saves,
+            self.optimizer,
             self.shipping,
             *self._view.figures,
         )
@@ -109,6 +113,11 @@ class Explorer(panel.Panel):
     def result(self) -> Result | None:
         """The result for the pickers' choice, if it has been run."""
         return self._session.result(self._key)
+
+    @property
+    def best(self) -> Optimization | None:
+        """What Optimize found on the chosen device."""
+        return self._session.optimizations.get(self.device.value)
 
     @property
     def _key(self) -> Key:
@@ -134,6 +143,19 @@ class Explorer(panel.Panel):
         """Search among the backends and precisions of Run all."""
         chosen = {"backends": [x.name for x in self._all[0]] or None, "precisions": self._all[1] or None}
         self._ship(lambda: self._session.tune(self.device.value, **chosen, **self.shipping.search))
+
+    def optimize(self) -> None:
+        def search() -> None:
+            self._follow_sources()
+            chosen = {"backends": [x.name for x in self._all[0]] or None, "precisions": self._all[1] or None}
+            limits = {"goal": self.optimizer.goal.value, "time_limit": self.optimizer.time_limit.value}
+            self._session.optimize(self.device.value, **chosen, **limits)
+
+        self._start(search)
+
+    def _current_best(self) -> Optimization:
+        self._drop_stale()
+        return self._session.optimizations[self.device.value]
 
     def profile(self) -> None:
         self._ship(lambda: self._session.profile(self._key))
@@ -262,11 +284,12 @@ class Explorer(panel.Panel):
             panel.offer(control, tried and can_repair(model, tried))
         self._saves.offer(model, self.report, self._session.engine_result(self._key))
         buttons = self.run_all_button, self.explain_button, self.repair_button, self.sources.load_button
-        for button in (*buttons, *self.shipping.buttons, *(row.button for row in self._saves)):
+        for button in (*buttons, *self.shipping.buttons, *self.optimizer.buttons, *(row.button for row in self._saves)):
             button.disabled = not idle
         self.run_button.disabled = bool(obstacle) or not idle
         self._view.draw(self._session, self._key, result, obstacle, idle=idle)
+        self.optimizer.draw(model, self.best)
         self.shipping.draw(self._session, self._key)
 
     def _summary(self) -> str:
-        return self._view.summary(self._session, self._key[2])
+        return self._view.summary(self._session, self._key[2]) + (self.best._repr_html_() if self.best else "")

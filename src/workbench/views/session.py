@@ -19,10 +19,12 @@ from workbench.inputs.datasets import as_dataset
 from workbench.inputs.prompting import is_for_decoding
 from workbench.loaders import files_now, load, reloaded
 from workbench.loaders.model import Model
+from workbench.optimizing.optimize import optimize
 from workbench.optimizing.repair import repair
 from workbench.optimizing.repaired import Repair
 from workbench.reports.diff import Diff, diff
 from workbench.reports.explanation import Explanation
+from workbench.reports.optimization import Optimization
 from workbench.reports.profile import Profile
 from workbench.reports.report import Report
 from workbench.reports.result import Result
@@ -55,6 +57,7 @@ class Session:
         self.explanations: dict[Key, Explanation] = {}
         self.repairs: dict[Key, Repair] = {}
         self.tunings: dict[str, Tuning] = {}  # by device
+        self.optimizations: dict[str, Optimization] = {}  # by device
         self.profiles: dict[Key, Profile] = {}
         self.baseline: Report | None = None
         self._content: list[str | None] = []
@@ -65,7 +68,7 @@ class Session:
 
     @property
     def has_results(self) -> bool:
-        return bool(self.reports or self.tunings or self.profiles)
+        return bool(self.reports or self.tunings or self.optimizations or self.profiles)
 
     def result(self, key: Key) -> Result | None:
         return next((x for x in self._on_backend(key) if x.variant == key[1].name), None)
@@ -132,6 +135,7 @@ class Session:
     def forget(self) -> bool:
         had_results = self.has_results
         self.reports, self.explanations, self.repairs, self.tunings, self.profiles = {}, {}, {}, {}, {}
+        self.optimizations = {}
         return had_results
 
     def comparison(self, device: str) -> Comparison:
@@ -175,6 +179,10 @@ class Session:
     def tune(self, device: str, **search: Any) -> None:
         self.forget_if_edited()
         self.tunings[device] = tune(self.model, self.inputs, device=device, **self.settings | search)
+
+    def optimize(self, device: str, **search: Any) -> None:
+        self.forget_if_edited()
+        self.optimizations[device] = optimize(self.model, self.inputs, device=device, **self.settings | search)
 
     def profile(self, key: Key) -> None:
         self.forget_if_edited()

@@ -21,6 +21,19 @@ _AS_FIRST_RELEASED = {  # how the two scripts look in a bundle that has no diges
     "check.py": r'"""Does this machine give the answers.*verified answers\."\)\n',
     "requirements.txt": r"numpy==\S+\n((torch|torchao|onnxruntime|openvino)(-gpu\S*)?==\S+\n)+",
 }
+# What a bundle may come to hold, whatever its backend and preprocessing are.
+_POSSIBLE_FILES = re.compile(
+    r"check\.py|requirements\.txt|(settings|recipe|\w*processor_config)\.json|tokenizer.*|model\.(?!py$).*"
+)
+
+
+def check_usable(folder: Path, made_from: list[str]) -> None:
+    """Refuse a folder that could not take a bundle, before a long search is spent on that bundle."""
+    is_new = not folder.exists()
+    with draft_in(folder):
+        to_replace(folder, [x.name for x in folder.iterdir() if _POSSIBLE_FILES.fullmatch(x.name)], made_from)
+    if is_new:
+        folder.rmdir()
 
 
 @contextlib.contextmanager
