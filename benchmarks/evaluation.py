@@ -71,7 +71,7 @@ def scoring_time(evaluate_on: Callable[[int], object], few: int, many: int) -> f
 def ranking() -> None:
     """The plain loop tokenizes and scores on both sides, and takes scikit-learn's NDCG of each query."""
     model, random, candidates = wb.load(RERANKER), np.random.default_rng(0), 16
-    texts, queries = SENTENCES.read_text().splitlines(), 24
+    original, texts, queries = wb.load(RERANKER), SENTENCES.read_text().splitlines(), 24
     pairs = pd.DataFrame(
         {"query": np.repeat(texts, candidates), "passage": random.choice(texts, len(texts) * candidates)}
     )
@@ -79,7 +79,7 @@ def ranking() -> None:
 
     def evaluate_on(count: int) -> None:
         data = wb.inputs.dataset(pairs[: count * candidates], batch_size=candidates)
-        wb.compare(model, data, backends=["eager"], precisions=["fp32"], reference=RERANKER, device="cpu", timing=False)
+        wb.compare(model, data, backends=["eager"], precisions=["fp32"], reference=original, device="cpu", timing=False)
 
     def plain() -> None:
         for _, rows in 2 * list(pairs[: queries * candidates].groupby("query")):

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from models import Then, one
+from models import Then, one, onnx_file
+from onnx import helper
 from sklearn import metrics
 from torch import nn
 
 import workbench as wb
+from workbench.cli import main
 
 
 def linear(weight):
@@ -48,6 +50,17 @@ def test_a_small_continuous_error_gets_a_narrow_interval_and_a_picture(houses, t
             expected = getattr(metrics, measure)(houses.target, answers(MODEL, houses))
             assert result.metrics[name].reference == pytest.approx(expected, rel=1e-6)
         assert set(result.plot().data[1].x) <= set(houses.target)
+
+
+def test_one_command_gives_the_rmse_on_a_parquet_file(houses, tmp_path):
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], {"w": MODEL.weight.detach().T}
+    model = onnx_file(tmp_path / "model.onnx", nodes, {"x": ["n", 3]}, {"y": ["n", 1]}, weights)
+    houses.rename(columns={"target": "price"}).assign(street=houses.index // 2).to_parquet(tmp_path / "houses.parquet")
+    choices = "--task regression --label price --group street --backend onnxruntime --precision fp32 --no-timing"
+    files = ["--inputs", tmp_path / "houses.parquet", "--out", tmp_path / "report.json"]
+    assert main(["compare", *map(str, [model, *files]), *choices.split(), "--device", "cpu"]) == 0
+    [result] = wb.load_report(tmp_path / "report.json")
+    assert result.metric.value == pytest.approx(metrics.root_mean_squared_error(houses.target, answers(MODEL, houses)))
 
 
 def test_a_few_spoilt_items_differ_and_come_first(houses):
