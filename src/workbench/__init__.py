@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from workbench.comparison.compare import compare
     from workbench.comparison.suite import compare_suite
     from workbench.core.recipe import Recipe, load_recipe
+    from workbench.diagnosis.correction.wrapping import wrap
     from workbench.diagnosis.explain import explain
     from workbench.judging.tasks.own_metric import metric
     from workbench.loaders.model import Model
@@ -59,6 +60,7 @@ _HOMES = {
     "Check": "reports.suite",
     "compare_suite": "comparison.suite",
     "explain": "diagnosis.explain",
+    "wrap": "diagnosis.correction.wrapping",
     "repair": "optimizing.repair",
     "optimize": "optimizing.optimize",
     "Explorer": "views.explorer",
@@ -93,6 +95,7 @@ __all__ = [
     "register_backend",
     "repair",
     "tune",
+    "wrap",
 ]
 
 

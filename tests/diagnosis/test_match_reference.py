@@ -29,10 +29,6 @@ def found(why):
     return [(x.cause, x.culprit) if x.culprit != "(model)" else x.cause for x in (why, *why.others) if x.cause]
 
 
-def code_of(why):
-    return why.remedy.partition("\n")[2]
-
-
 class Towers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -61,8 +57,8 @@ def test_bgr_with_255_is_mended_by_the_code_in_the_remedy(tmp_path):
     path = export(Around(model, before=lambda image: image.flip(1) / 255), x, tmp_path / "m.onnx")
     why = explain(path, x, model)
     assert found(why) == ["preprocessing"] and "BGR" in why.remedy and "255 times" in why.remedy
-    exec(code_of(why), scope := {"torch": torch, "inputs": {"x": x}})
-    torch.testing.assert_close(run(path, scope["inputs"]["x"]), model(x), atol=1e-5, rtol=0)
+    exec(why.code, scope := {})
+    torch.testing.assert_close(run(path, scope["before"]({"x": x})["x"]), model(x), atol=1e-5, rtol=0)
 
 
 def test_a_mean_and_deviation_of_ones_own_are_fitted(tmp_path):
@@ -141,7 +137,7 @@ def test_two_torch_models_and_a_reference_in_train_mode(tmp_path):
     assert found(explain(stale(model, "8"), x, model, "eager")) == [("different weights", "8")]
     path = export(model, x, tmp_path / "m.onnx")
     why = explain(path, x, model.train())
-    assert why.cause == "train mode" and "The reference is in train mode" in why.remedy
+    assert why.cause == "train mode" and "Sequential is in train mode" in why.remedy
 
 
 @pytest.mark.slow

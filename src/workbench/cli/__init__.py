@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = command(commands.explain, model, one)
     explain.add_argument("--reproducer", metavar="DIR", help="save the smallest failing piece here")
     explain.add_argument(
-        "--repair", metavar="FILE", help="also keep layers in a wider format until it agrees, and save that engine"
+        "--repair", metavar="FILE", help="also correct the model, or widen layers until it agrees, and save that engine"
     )
     command(commands.doctor)
     lab = command(commands.lab)

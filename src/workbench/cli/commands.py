@@ -170,7 +170,9 @@ def explain(arguments: argparse.Namespace) -> int:
     if arguments.reproducer and why.culprit:
         print(f"The reproducer is in {why.save_reproducer(arguments.reproducer)}.")
     if arguments.repair:
-        print(fix := wb.repair(*call[:3], arguments.precision or "fp32", **settings))
+        print(
+            fix := why.correct() if why.can_correct else wb.repair(*call[:3], arguments.precision or "fp32", **settings)
+        )
         if fix.result.status == "agrees":
             print(f"The engine is in {fix.save(arguments.repair)}.")
     return 0 if why.result and why.result.status == "agrees" else 1

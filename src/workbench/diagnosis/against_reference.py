@@ -6,6 +6,7 @@ from workbench.backends.base import EXPORT_OPTIMISER
 from workbench.core.precisions import AS_IS
 from workbench.core.recipe import ROOT
 from workbench.diagnosis import causes, reproducer
+from workbench.diagnosis.correction.edits import code_of, edits_for
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import Fault, Pair, find_faults
 from workbench.diagnosis.match_reference.pair import with_inputs_mended
@@ -18,7 +19,7 @@ def explain_difference(pair: Pair) -> Explanation | None:
     if not pair.verdict(at=pair.limits).reason:
         return None
     if not pair.verdict().reason:
-        remedy = f"It holds {pair.holds.name}, and agrees within those limits: check it at {AS_IS.name}."
+        remedy = f"{pair.name} holds {pair.holds.name}, and agrees within those limits: check it at {AS_IS.name}."
         return Explanation(None, ROOT, "lost precision", remedy, reproducer="the file as a whole is the reproducer")
     settled = find_faults(pair)
     if not pair.faults:
@@ -27,7 +28,8 @@ def explain_difference(pair: Pair) -> Explanation | None:
     if settled and outcome and any(fault.cause == "lost state" for fault in pair.faults):
         outcome = f"Apart from the lost state: {outcome[0].lower()}{outcome[1:]}"
     first, *others = (_explanation(pair, fault, outcome, settled=settled) for fault in pair.faults)
-    return replace(first, others=others, notes=[] if settled else pair.notes)
+    edits = edits_for(pair) if settled else None
+    return replace(first, others=others, notes=[] if settled else pair.notes, corrector=edits)
 
 
 def _unexplained(pair: Pair) -> Explanation | None:
@@ -35,11 +37,11 @@ def _unexplained(pair: Pair) -> Explanation | None:
         return None
     why = Explanation(None, ROOT, "unknown", causes.NO_REMEDY, reproducer="no layer was found at fault")
     if isinstance(failure := pair.outputs(), Failure):
-        return replace(why, notes=[f"The model does not run on these inputs, on any backend: {failure.reason}"])
+        return replace(why, notes=[f"{pair.name} does not run on these inputs, on any backend: {failure.reason}"])
     if pair.holds.reduced and pair.theirs and pair.ours:
         gradual = f"No layer makes the error jump: it grows gradually, as rounding to {pair.holds.name} would make it."
         pair.notes.append(f"{gradual} Judge it by a task's metric, or give its original to wb.repair.")
-    return replace(why, notes=["The model itself does not give these outputs, on any backend.", *pair.notes])
+    return replace(why, notes=[f"{pair.name} itself does not give these outputs, on any backend.", *pair.notes])
 
 
 def _outcome(pair: Pair) -> str:
@@ -49,29 +51,22 @@ def _outcome(pair: Pair) -> str:
         return "With this code and a new export, it agrees:"
     if any(fault.layers for fault in pair.faults):
         where = f" on {pair.sample.label}" if len(pair.judge.samples) > 1 else ""
-        mended = "Given the reference's value there" if count == 1 else f"With all {count} faults mended"
-        return f"{mended}, the model agrees{where}."
+        mended = (
+            f"Given the value that {pair.their_name} has there" if count == 1 else f"With all {count} faults mended"
+        )
+        return f"{mended}, {pair.name} agrees{where}."
     if not any(fault.before or fault.after for fault in pair.faults):
         return ""
     samples = [with_inputs_mended(sample, pair.faults) for sample in pair.judge.samples]
     got = pair.experiments.outputs(pair.model, replace(pair.experiments.workload, samples=samples))
     if pair.verdict(got if isinstance(got, Failure) else dict(enumerate(got)), pair.faults, pair.limits).reason:
-        return f"With this code the model itself agrees, but {trial.label} has a fault of its own:"
+        return f"With this code {pair.name} itself agrees, but {trial.label} has a fault of its own:"
     return "With this code, it agrees:"
-
-
-def _code(faults: list[Fault]) -> list[str]:
-    lines = []
-    if before := [line for fault in faults for line in fault.before]:
-        lines += ["# before the call; inputs holds the tensors by name", *before]
-    if after := [line for fault in faults for line in fault.after]:
-        lines += ["# after the call; outputs and reference list each side's tensors", *after]
-    return lines
 
 
 def _explanation(pair: Pair, fault: Fault, outcome: str, *, settled: bool) -> Explanation:
     what = fault.what if fault.tried and settled else f"{fault.what} {outcome}".strip()
-    lines = [what, *_code(pair.faults if fault.before or fault.after else [])]
+    lines = [what, code_of(pair.faults)] if fault.before or fault.after else [what]
     why = Explanation(None, fault.step.layer, fault.cause, "\n".join(lines), fault.step.operator, fault.step.source)
     why.builds, why.reproducer = pair.experiments.builds, "the model and its reference are the smallest that show it"
     why.layers = fault.layers

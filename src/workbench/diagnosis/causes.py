@@ -14,6 +14,7 @@ from workbench.core import progress, trees
 from workbench.core.codes import Code
 from workbench.core.errors import InputError
 from workbench.core.recipe import ROOT, Recipe
+from workbench.diagnosis import source_search
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.search import Finding
 from workbench.judging import numeric
@@ -218,6 +219,8 @@ def _tracing(experiments: Experiments, finding: Finding) -> Diagnosis | None:
         outputs = experiments.outputs(experiments.model, alone)
         if isinstance(outputs, Failure) or experiments.judge.one(outputs[0], experiments.trial.precision, index).reason:
             return None
+    if line := source_search.frozen_line(experiments.model, samples[0], samples[failing]):
+        finding.step.source = line
     remedy = _other_backend(experiments) or "Build one engine for each such input: built on it, it agrees."
     return "frozen by tracing", remedy
 

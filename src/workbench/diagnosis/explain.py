@@ -14,6 +14,8 @@ from workbench.core.recipe import Recipe
 from workbench.diagnosis import cache_fault, drift, layer_search, table_rows
 from workbench.diagnosis.case import JudgedTrial
 from workbench.diagnosis.causes import NO_REMEDY
+from workbench.diagnosis.correction.correct import Corrector
+from workbench.diagnosis.correction.edits import Edits
 from workbench.diagnosis.rounding import ranking
 from workbench.loaders.model import Model
 from workbench.reports.explanation import Explanation
@@ -35,6 +37,8 @@ def explain(
             why = Explanation(cause="unknown", remedy=NO_REMEDY, notes=notes)
     for found in (why, *why.others):
         found.result = case.result
+    if isinstance(why.corrector, Edits):
+        why.corrector = Corrector(why.corrector, case, inputs, settings)
     if not why.model_layers:  # An explanation of a random reference has that model's layers.
         why.model_layers = model_layers(case.comparison.model, case.trial.built_with, case.trial.backend)
     return why

@@ -17,6 +17,7 @@ from workbench.backends.graph import Step, Values
 from workbench.core import progress
 from workbench.core.errors import Unsupported, root_cause
 from workbench.core.recipe import ROOT
+from workbench.diagnosis import source_search
 from workbench.diagnosis.experiments import Experiments, Failure
 from workbench.diagnosis.modules import ModuleSteps, ModuleTree, WithLayerOutputs
 from workbench.diagnosis.nodes import NodeSteps
@@ -194,16 +195,22 @@ def _into_graph(
             window = [worst.step]
         elif len(level.steps) == 1:  # the piece is this operator, even if it behaves once cut out of its module
             finding.step.operator = level.steps[0].operator
-            finding.step.source = level.steps[0].source or finding.step.source
+            finding.step.source = _source_of(experiments, finding, level, level.steps[0])
             return
         else:
             window = _shortest_window(experiments, level, enough)
     if window:
         step = next((x for x in reversed(window) if x.operator != "getitem"), window[-1])
-        step.source = step.source or finding.step.source
+        step.source = _source_of(experiments, finding, level, step)
         finding.narrow(step, level, window)
         finding.single = len(window) == 1
         finding.involved = [] if finding.single else [f"{x.layer} ({x.operator})" for x in window]
+
+
+def _source_of(experiments: Experiments, finding: Finding, level: Steps, step: Step) -> str:
+    piece, value = finding.piece, level.values[0].get(step.keys[0])
+    exact = step.source and source_search.line_of(piece.model, piece.samples[experiments.failing], step, value)
+    return exact or step.source or finding.step.source
 
 
 def _graph_rows(experiments: Experiments, level: Steps, found: list[Suspect]) -> list[Layer]:

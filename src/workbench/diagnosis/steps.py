@@ -94,10 +94,15 @@ def users_line(frames: Iterable[tuple[str, int | None]]) -> str:
 
 def running_line() -> str:
     """Return the line of the user's model that is running now."""
+    return users_line(running_frames())
+
+
+def running_frames() -> list[tuple[str, int]]:
+    """Return the file and line of each call that is running inside the model, the outermost first."""
     frames = itertools.takewhile(
         lambda x: x[0].f_code is not Model.call.__code__, traceback.walk_stack(sys._getframe())
     )
-    return users_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+    return [(frame.f_code.co_filename, line) for frame, line in frames][::-1]
 
 
 def line_in(stack_trace: str) -> str:

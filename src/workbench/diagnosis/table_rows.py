@@ -57,7 +57,7 @@ def _examine(model: Model, calls: WorstCalls, other: Model | None) -> Explanatio
                 return replace(why, reproducer="the file and the rows that differ are the smallest that show it")
     if not (other and other.is_estimator or model.has_strings):
         return None
-    notes = ["The file itself does not give these outputs, on any backend."]
+    notes = [f"{model.name} itself does not give these outputs, on any backend."]
     if rows.wrong.any():
         first = ", ".join(map(str, np.flatnonzero(rows.wrong)[:5]))
         notes.append(f"{rows.count} differ, among them {first}. No missing value or category accounts for them.")

@@ -43,6 +43,7 @@ class Model:
     checkpoint_precision = FP32.name  # the precision of a transformers model's published weights
     fixed_types: dict[str, torch.dtype] = {}  # the types of the float inputs that no precision converts, by path
     weights_file = ""  # the checkpoint that `weights=` named
+    made_from: list[str] = []  # the files of the model that this one is an edited copy of
     processor: Any = None  # what `preprocess` was made from: a transformers processor, or timm's settings
     read_by: Any = None  # the backend that recognised its file, if that is not a built-in one
     _format = FP32.name  # the coarsest number format in a file
@@ -73,7 +74,7 @@ class Model:
         """Return the files that it was read from. Those of a folder are left out, since an export may well go there."""
         named, stamps = self.read_from or ("", ())
         found = [] if os.path.isdir(named) else [file for file, _, _ in stamps]
-        return [*found, *filter(None, [self.weights_file])]
+        return [*found, *filter(None, [self.weights_file]), *self.made_from]
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.description}{f' taking {self.signature.describe()}' if self.signature else ''}>"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,9 +81,47 @@ class Explanation(Outlined):
     reproducer: dict[str, bytes] | str = field(default="nothing was found to be wrong", metadata={"saved": False})
     others: list["Explanation"] = field(default_factory=list)  # further faults, independent of this one
     model_layers: list[ModelLayer] = field(default_factory=list)
+    # What `correct` calls. It holds code, so it is never read from a file.
+    corrector: Any = field(default=None, compare=False, metadata={"saved": False})
+
+    @property
+    def can_correct(self) -> bool:
+        return self.corrector is not None
+
+    @property
+    def code(self) -> str:
+        """The functions that mend the inputs and outputs, for all the faults together. `wb.wrap` takes them."""
+        return next(filter(None, ((x.remedy or "").partition("\n")[2] for x in (self, *self.others))), "")
+
+    def correct(self) -> Any:
+        """Apply the remedies to a copy of the model, and check it. The answer has `model`, `result` and `save`."""
+        if not self.corrector:
+            instead = self._how_to_apply() or self.remedy or "Nothing was found to be wrong."
+            raise WorkbenchError(f"This explanation cannot make a corrected model. {instead}")
+        return self.corrector()
+
+    def _how_to_apply(self) -> str:
+        if self.corrector:
+            return "correct() makes a corrected copy and checks it. On the command line, add --repair FILE."
+        own = ", ".join(f"{name}={name}" for name in ("before", "after") if f"def {name}(" in self.code)
+        calls = [f"wb.wrap(model, inputs, {own}) gives a model to check."] if own else []
+        if "def after_reference(" in self.code:
+            calls.append("wb.wrap(reference, inputs, after=after_reference) gives a reference to check against.")
+        return " ".join(["Run the code.", *calls]) if calls else ""
+
+    def _further_faults(self) -> Iterator[str]:
+        """Describe each of the others. Several faults share one piece of code, which is shown once."""
+        is_shown = "\n" in (self.remedy or "")
+        for other in self.others:
+            text, _, code = (other.remedy or "").partition("\n")
+            source = f", in {source_lines.quoted(other.source)}" if other.source else ""
+            text = f"{other.cause} at {other.culprit}{source}. {text}"
+            if code:
+                text = f"{text.rstrip(':.')}. Its code is above." if is_shown else f"{text}\n{code}"
+                is_shown = True
+            yield text
 
     def outline(self) -> Outline:
-        others = [f"{x.cause} at {x.culprit}. {(x.remedy or '').partition(chr(10))[0]}" for x in self.others]
         lines = [
             ("Deviation", repr(self.result)),
             ("Culprit", f"{self.culprit} ({self.operator})" if self.operator else self.culprit or "none"),
@@ -90,7 +129,8 @@ class Explanation(Outlined):
             ("Source", source_lines.quoted(self.source)),
             ("Cause", f"{self.cause}: {CAUSES.get(self.cause, '')}".rstrip(": ") if self.cause else ""),
             ("Remedy", self.remedy or ""),
-            *(("Also", other) for other in others),
+            *(("Also", other) for other in self._further_faults()),
+            ("Apply", self._how_to_apply()),
             *(("Note", note) for note in self.notes),
         ]
         return Outline(facts=[(name, text) for name, text in lines if text])
@@ -111,7 +151,7 @@ class Explanation(Outlined):
     def save(self, path: files.PathLike) -> Path:
         """Write .json, which `wb.load_report` reads, or a self-contained .html page."""
         first, *others = (dataclasses.replace(x, source=source_lines.quoted(x.source)) for x in (self, *self.others))
-        shared = shareable(dataclasses.replace(first, others=others))
+        shared = shareable(dataclasses.replace(first, others=others, corrector=None))
         if file_type(path, "diagnosis", (".json", ".html")) == ".html":
             outline = dataclasses.replace(shared.outline(), title="Where does it go wrong?")
             return write(path, late.as_page([outline], *figures_of(shared)))

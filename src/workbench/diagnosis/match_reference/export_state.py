@@ -16,9 +16,10 @@ from workbench.backends.onnxruntime.backend import failing_node
 from workbench.core import trees
 from workbench.core.recipe import ROOT
 from workbench.core.torch_compat import jit_trace
+from workbench.diagnosis import source_search
 from workbench.diagnosis.causes import NoDropout
 from workbench.diagnosis.experiments import Failure
-from workbench.diagnosis.match_reference.pair import Fault, Pair
+from workbench.diagnosis.match_reference.pair import Fault, Pair, as_subject
 from workbench.diagnosis.match_reference.recording import following
 from workbench.diagnosis.steps import users_line
 from workbench.inputs.arguments import Sample
@@ -37,7 +38,7 @@ def mend_dropout(pair: Pair) -> bool:
     got, without = pair.experiments.outputs(file, pair.experiments.workload), pair.outputs()
     if isinstance(got, Failure) or isinstance(without, Failure) or _reproduces(pair, got[pair.failing], without):
         return False
-    what = "The file has a Dropout in train mode. Call model.eval() before exporting."
+    what = f"{pair.name} has a Dropout in train mode. Call model.eval() before exporting."
     pair.add(Fault("train mode", what, step=Step(file.dropouts[0] or ROOT, "Dropout", [])))
     return True
 
@@ -71,10 +72,13 @@ def train_mode(pair: Pair) -> Fault | None:
         with contextlib.suppress(Exception), NoDropout():  # such as a batch norm on one item
             if matches(model, module, sample) and not fresh_copy_matches(model, sample):
                 path, norm = next((x for x in module.named_modules() if _is_norm(x[1])), ("", module))
-                what = "The model was exported in train mode: the reference gives the same outputs after train()."
+                what = (
+                    f"{pair.name} was exported in train mode: {pair.their_name} gives the same outputs after train()."
+                )
                 what += " Call model.eval() before exporting."
                 if model.training:
-                    what = f"The {'reference' if model is pair.other else 'model'} is in train mode. Call eval() on it."
+                    name = pair.their_name if model is pair.other else pair.name
+                    what = f"{as_subject(name)} is in train mode. Call eval() on it."
                 pair.faults = [fault for fault in pair.faults if fault.cause != "train mode"]
                 return Fault("train mode", what, step=Step(path or ROOT, type(norm).__name__, []))
     return None
@@ -132,9 +136,8 @@ def _other_branch(pair: Pair, ours: dict[int, Any]) -> Fault | None:
             got = _call(pair.other, module, pair.their_samples[pair.failing])
             count = count or len(branches.seen)
             if flipped >= 0 and _reproduces(pair, got, ours):
-                what = (
-                    "The file always takes one branch of this `if`: the reference gives the same outputs on that one."
-                )
+                what = f"{pair.name} always takes one branch of this `if`:"
+                what += f" {pair.their_name} gives the same outputs on that one."
                 advice = "Write it with torch.where or torch.cond, and export again."
                 layer, source = branches.seen[flipped]
                 return Fault(_FROZEN, f"{what} {advice}", step=Step(layer, "if", [], source))
@@ -155,9 +158,10 @@ def _traced_again(pair: Pair, example: Sample, ours: dict[int, Any]) -> Fault | 
         got = traced(*trees.tensors(trees.to_host(given.inputs)).values())
         if _reproduces(pair, trees.with_tensors(want, got), ours):
             lines = (users_line([(x.filename, x.lineno)]) for x in caught if x.category.__name__ == "TracerWarning")
-            what = f"The file keeps a size or a branch from {example.label}, where it agrees: the reference, traced on"
-            what += " that, gives the same wrong outputs. Keep sizes out of int() and `if`, and export again."
-            source = next(filter(None, lines), "")
+            what = f"{pair.name} keeps a size, a number or a branch from {example.label}, where it agrees:"
+            what += f" {pair.their_name}, traced on that, gives the same wrong outputs."
+            what += " Keep sizes and values out of int(), .item() and `if`, and export again."
+            source = source_search.frozen_line(other, example, given) or next(filter(None, lines), "")
             return Fault(_FROZEN, what, step=Step(_module_at(pair, source), "", [], source))
     return None
 
@@ -168,7 +172,7 @@ def _module_at(pair: Pair, source: str) -> str:
 
 def _baked_shape(pair: Pair, failure: Failure) -> Fault | None:
     for ours, _ in _agreeing_sizes(pair):
-        what = f"The file leaves a size open, but works only for its example's: it agrees on {ours.label}."
+        what = f"{pair.name} leaves a size open, but works only for its example's: it agrees on {ours.label}."
         advice = "Write that size as -1 or keep it out of int(), and export again."
         node, operator = failing_node(failure.reason)
         return Fault(_FROZEN, f"{what} {advice}", step=Step(node or ROOT, operator, []))

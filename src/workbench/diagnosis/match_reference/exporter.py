@@ -33,7 +33,7 @@ def mend(pair: Pair, *, settled: bool) -> bool:
         return False
     if pair.verdict(_exported(pair, optimise=False)).reason:
         return False
-    what = "The original gives the file's wrong outputs when it is exported with the optimiser."
+    what = f"Exported with the optimiser, {pair.their_name} gives the same wrong outputs as {pair.name}."
     fault = Fault(EXPORT_OPTIMISER.cause, f"{what} {EXPORT_OPTIMISER.remedy}: it then agrees.", tried=True)
     if located := [x for x in pair.faults if x.layers] or [x for x in layers.find(pair)[0] if x.layers]:
         fault = replace(fault, step=located[0].step, layers=located[0].layers, piece=located[0].piece)

@@ -19,9 +19,9 @@ def find(pair: Pair) -> Fault | None:
     inputs = trees.tensors(pair.sample.inputs)
     runnable = []
     for moves in itertools.islice(_orders(inputs), _MOST_TRIED):
-        if not isinstance(outputs := pair.outputs(_fault(moves)), Failure):
+        if not isinstance(outputs := pair.outputs(_fault(pair, moves)), Failure):
             if postprocessing.find(pair, outputs) is not None:
-                return _fault(moves)
+                return _fault(pair, moves)
             runnable.append(moves)
     if not runnable or not pair.theirs or not pair.ours or not pair.ours.inputs.keys() >= inputs.keys():
         return None
@@ -37,7 +37,7 @@ def find(pair: Pair) -> Fault | None:
 
     alike = [moves for moves in runnable if all(inputs[a].shape == inputs[b].shape for a, b in moves.items())]
     most, best = max(((score(moves), moves) for moves in alike), key=lambda x: x[0], default=(0, {}))
-    return _fault(best) if most > healthy_layers(graph.values[0]) else None
+    return _fault(pair, best) if most > healthy_layers(graph.values[0]) else None
 
 
 def _orders(inputs: dict[str, torch.Tensor]) -> Iterator[dict[str, str]]:
@@ -50,7 +50,8 @@ def _orders(inputs: dict[str, torch.Tensor]) -> Iterator[dict[str, str]]:
                     yield dict(zip(names, sources, strict=True))
 
 
-def _fault(moves: dict[str, str]) -> Fault:
+def _fault(pair: Pair, moves: dict[str, str]) -> Fault:
     names, sources = (", ".join(f"inputs[{name!r}]" for name in side) for side in (moves, moves.values()))
-    pairing = ", and ".join(f"its {name!r} is the reference's {source!r}" for name, source in moves.items())
-    return Fault("input order", f"The model's inputs are in another order: {pairing}.", [f"{names} = {sources}"])
+    pairing = ", and ".join(f"its {name!r} is {pair.their_name}'s {source!r}" for name, source in moves.items())
+    what = f"The inputs of {pair.name} are in another order: {pairing}."
+    return Fault("input order", what, [f"{names} = {sources}"])

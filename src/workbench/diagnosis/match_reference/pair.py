@@ -37,7 +37,13 @@ class Fault:
     step: Step = field(default_factory=lambda: Step(ROOT, "", []))
     layers: list[Layer] = field(default_factory=list)  # for a fault in a layer
     piece: Piece | None = None  # the smallest piece that shows the fault
+    extra_steps: dict[int, int] = field(default_factory=dict)  # each output with a step too many -> the reference's
     tried: bool = False  # `what` already says what was tried
+
+
+def as_subject(name: str) -> str:
+    """Return a side's name for the start of a sentence. A file's or a function's own name keeps its spelling."""
+    return f"The {name.removeprefix('the ')}" if name.startswith("the ") else name
 
 
 def with_inputs_mended(sample: Sample, faults: Sequence[Fault]) -> Sample:
@@ -62,6 +68,9 @@ class Pair:
         self.experiments, self.model, self.judge = experiments, experiments.model, experiments.judge
         self.other = original.model if original else None
         self.their_samples = original.samples if original else []
+        self.name, self.their_name = self.model.name, self.other.name if self.other else "the reference"
+        if self.name == self.their_name:
+            self.their_name = f"the original {self.their_name}"
         self.failing, self.faults = experiments.failing, list[Fault]()
         self.holds = precision_of(self.model.holds)
         self.notes: list[str] = []
@@ -144,7 +153,7 @@ class Pair:
         try:
             return recording.record(self.other, self.their_samples[self.failing])
         except Exception as error:
-            self.notes.append(f"The layers of the reference could not be read: {one_line(error, 200)}")
+            self.notes.append(f"The layers of {self.their_name} could not be read: {one_line(error, 200)}")
             return None
 
     @functools.cached_property

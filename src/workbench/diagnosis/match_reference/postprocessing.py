@@ -9,7 +9,7 @@ import torch
 
 from workbench.core import trees
 from workbench.diagnosis.experiments import Failure
-from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair
+from workbench.diagnosis.match_reference.pair import Fault, Outputs, Pair, as_subject
 from workbench.judging import numeric, pairing
 
 # What each step is called, and its code.
@@ -67,7 +67,7 @@ def find(pair: Pair, outputs: Outputs | Failure) -> list[Fault] | None:
             matches[index] = match
         elif places:
             return None
-    faults = _order(matches, places, ours, theirs) + _steps(matches, places)
+    faults = _order(pair, matches, places, ours, theirs) + _steps(pair, matches, places)
     return faults if faults and not pair.verdict(outputs, faults).reason else None
 
 
@@ -122,24 +122,29 @@ def _lines(match: _Match, name: str) -> list[str]:
     return [f"{name} = {code.replace('{x}', name)}" for _, code in match.steps]
 
 
-def _order(matches: dict[int, _Match], places: dict[int, int], ours: list[str], theirs: list[str]) -> list[Fault]:
+def _order(
+    pair: Pair, matches: dict[int, _Match], places: dict[int, int], ours: list[str], theirs: list[str]
+) -> list[Fault]:
     moved = {index: x.ours for index, x in matches.items() if x.ours != places.get(index, x.ours)}
     if not moved:
         return []
     moves = {places[index]: source for index, source in moved.items()}
     moves |= dict(zip(sorted({*moves.values()} - {*moves}), sorted({*moves} - {*moves.values()}), strict=True))
     targets, sources = (", ".join(f"outputs[{n}]" for n in side) for side in (moves, moves.values()))
-    right = ", and ".join(f"its {ours[source]} is the reference's {theirs[index]}" for index, source in moved.items())
-    what = f"The model's outputs are in another order: {right}."
+    right = ", and ".join(
+        f"its {ours[source]} is {pair.their_name}'s {theirs[index]}" for index, source in moved.items()
+    )
+    what = f"The outputs of {pair.name} are in another order: {right}."
     return [Fault("output order", what, after=[f"{targets} = {sources}"])]
 
 
-def _steps(matches: dict[int, _Match], places: dict[int, int]) -> list[Fault]:
+def _steps(pair: Pair, matches: dict[int, _Match], places: dict[int, int]) -> list[Fault]:
     words, lines = [], []
     for index, match in matches.items():
         if match.steps:
             names, lacks = " and ".join(name for name, _ in match.steps), match.side == "outputs"
-            has, other = ("reference", "model") if lacks else ("model", "reference")
-            words.append(f"The {has} ends with {names}, which the {other} lacks.")
+            has, other = (pair.their_name, pair.name) if lacks else (pair.name, pair.their_name)
+            words.append(f"{as_subject(has)} ends with {names}, which {other} lacks.")
             lines += _lines(match, f"{match.side}[{places.get(index, match.ours) if lacks else index}]")
-    return [Fault("postprocessing", " ".join(dict.fromkeys(words)), after=lines)] if lines else []
+    extra = {match.ours: index for index, match in matches.items() if match.side == "reference"}
+    return [Fault("postprocessing", " ".join(dict.fromkeys(words)), after=lines, extra_steps=extra)] if lines else []

@@ -16,7 +16,7 @@ from workbench.core import trees
 from workbench.diagnosis.experiments import Failure
 from workbench.diagnosis.match_reference import postprocessing
 from workbench.diagnosis.match_reference.matching import by_channel, fit_rows, is_float, is_telling
-from workbench.diagnosis.match_reference.pair import Fault, Pair, with_inputs_mended
+from workbench.diagnosis.match_reference.pair import Fault, Pair, as_subject, with_inputs_mended
 
 _LAYERS = re.compile(r"conv(?!ert)|mm$|matmul|gemm|linear$|norm|mvn|einsum|quantize", re.IGNORECASE)
 _LAYOUTS = {"0, 2, 3, 1": "last (NHWC), and these inputs are NCHW", "0, 3, 1, 2": "first (NCHW), and these are NHWC"}
@@ -40,7 +40,7 @@ def layout(pair: Pair) -> Fault | None:
     pictures = [f"inputs[{path!r}]" for path, x in trees.tensors(pair.sample.inputs).items() if x.ndim == 4]
     for order, words in _LAYOUTS.items() if pictures else ():
         lines = [f"{name} = {name}.permute({order}).contiguous()" for name in pictures]
-        fault = Fault("preprocessing", f"The model takes its channels {words}.", lines)
+        fault = Fault("preprocessing", f"{pair.name} takes its channels {words}.", lines)
         if not isinstance(pair.outputs(fault), Failure):
             return fault
     return None
@@ -135,13 +135,13 @@ def _candidates(pair: Pair, position: int, path: str, x: torch.Tensor) -> Iterat
                 usual += [_Map(*_IMAGENET), _Map(*255 * _IMAGENET)]
             maps += [both for one in usual for both in ((maps[0][0], one), (one, maps[0][1]))]
         for ours, theirs in maps:
-            yield _fault(path, x, axis, ours, theirs)
+            yield _fault(pair, path, x, axis, ours, theirs)
             if coloured:
-                yield _fault(path, x, axis, replace(ours, reverses=not ours.reverses), theirs)
-                yield _fault(path, x, axis, ours, replace(theirs, reverses=not theirs.reverses))
+                yield _fault(pair, path, x, axis, replace(ours, reverses=not ours.reverses), theirs)
+                yield _fault(pair, path, x, axis, ours, replace(theirs, reverses=not theirs.reverses))
 
 
-def _fault(path: str, x: torch.Tensor, axis: int, ours: _Map, theirs: _Map) -> Fault:
+def _fault(pair: Pair, path: str, x: torch.Tensor, axis: int, ours: _Map, theirs: _Map) -> Fault:
     """Do what the reference does, and undo what the model does."""
     name, lines, words = f"inputs[{path!r}]", [], []
     flip, same_order = f"{name} = {name}.flip({axis})", ours.reverses == theirs.reverses
@@ -150,26 +150,30 @@ def _fault(path: str, x: torch.Tensor, axis: int, ours: _Map, theirs: _Map) -> F
         if abs((factor := float(scale.mean())) - 1) > 1e-5:
             change = f"* {factor:.6g}" if abs(factor) > 1 else f"/ {1 / factor:.6g}"
             lines += [f"{name} = {name} {change}"]
-            words += [f"The model takes inputs that are {factor:.6g} times the reference's."]
+            words += [f"{pair.name} takes inputs that are {factor:.6g} times those of {pair.their_name}."]
         if not same_order:
             lines.append(flip)
     else:
-        steps = (theirs, "reference", "({0} - mean) / std"), (ours, "model", "{0} * std + mean")
+        steps = (theirs, pair.their_name, "({0} - mean) / std"), (ours, pair.name, "{0} * std + mean")
         if theirs.reverses:
             lines.append(flip)
+        lacking = []
         for one, side, formula in steps:
             if (one.mean.abs() > 1e-5 * one.std.abs()).any() or not _uniform(torch.cat([one.std, _ONE])):
                 mean, std = _numbers(one.mean.where(one.mean.abs() > 1e-5 * one.std.abs(), 0)), _numbers(one.std)
                 shape = ", ".join(["2, -1", *"1" * (x.ndim - axis - 1)])
                 both = f"torch.tensor([{mean}, {std}]).view({shape})" if len(one.std) > 1 else f"{mean}, {std}"
                 lines += [f"mean, std = {both}", f"{name} = {formula.format(name)}"]
-                words += [f"The {side} standardises its input with a mean of {mean} and a deviation of {std}."]
-        if len(words) == 1:
-            words.append("The other side does not.")
+                numbers = f"a mean of {mean} and a deviation of {std}"
+                words += [f"{as_subject(side)} standardises its input with {numbers}."]
+            else:
+                lacking.append(side)
+        if len(lacking) == 1:
+            words.append(f"{as_subject(lacking[0])} does not.")
         if ours.reverses:
             lines.append(flip)
     if not same_order:
-        words.append("One side takes RGB, and the other BGR.")
+        words.append(f"{pair.name} takes its colours in the reverse order: BGR where {pair.their_name} takes RGB.")
     return Fault("preprocessing", " ".join(words), lines)
 
 

@@ -45,7 +45,7 @@ def _each_alone(model: Model, samples: list[Sample]) -> Outputs | None:
 def _add_kept(pair: Pair, alone: Outputs) -> bool:
     if pair.verdict(alone).reason:
         return False
-    what = "The model carries state from one call to the next, and the reference does not."
+    what = f"{pair.name} carries state from one call to the next, and {pair.their_name} does not."
     remedy = "Reset its state, or load it anew, before each call: a fresh copy agrees on every one."
     pair.add(Fault("kept state", f"{what} {remedy}", step=_holder(pair.model, pair.sample), tried=True))
     return True
@@ -57,7 +57,7 @@ def _add_lost(pair: Pair) -> bool:
         return False
     if not any(pair.judge.one(got, pair.limits, index).reason for index, got in forgetful.items()):
         return False
-    what = "Earlier calls change the reference's answer, but not the model's."
+    what = f"Earlier calls change the answer of {pair.their_name}, but not that of {pair.name}."
     remedy = f"Make the state an input and an output of forward, and export again.{_traced_original(pair)}"
     pair.add(Fault("lost state", f"{what} {remedy}", step=_holder(pair.other, pair.their_samples[0]), tried=True))
     pair.judge = replace(pair.judge, reference=replace(pair.judge.reference, outputs=list(forgetful.values())))
@@ -73,7 +73,7 @@ def _traced_original(pair: Pair) -> str:
         plan = Plan(pair.other, [sample.inputs for sample in pair.their_samples])
         outputs = outputs_of(build_engine(registry.find("torchscript"), plan), pair.their_samples)
         if not pair.verdict(dict(enumerate(outputs)), at="fp32").reason:
-            return " Or run the original on torchscript, where it agrees."
+            return f" Or run {pair.their_name} on torchscript, where it agrees."
     return ""
 
 

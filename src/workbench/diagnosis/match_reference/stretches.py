@@ -38,7 +38,7 @@ def faults_in(pair: Pair, stretch: Stretch) -> list[tuple[Fault, Step]]:
     if precision.reduced and stretch.error < _JUMP * stretch.inherited_error:
         return []
     if changed := _changed_weights(pair, stretch, precision):
-        return [(_weights_fault(_named(pair, ours, theirs)), ours) for ours, theirs in changed]
+        return [(_weights_fault(pair, _named(pair, ours, theirs)), ours) for ours, theirs in changed]
     ours, theirs = (_computing(side, stretch.doubtful) for side in (stretch.ours, stretch.theirs))
     first = next((step for step in ours if not _weights_of(step)), ours[0] if ours else stretch.ours[-1])
     step = _named(pair, first, next((x for x in theirs if not _weights_of(x)), theirs[0] if theirs else None))
@@ -46,19 +46,20 @@ def faults_in(pair: Pair, stretch: Stretch) -> list[tuple[Fault, Step]]:
         what = f"{precision.name} is not enough for {step.layer}. Convert again, with that layer left in fp32."
         return [(Fault(cause, what, step=step), first)]
     if ours and theirs and all(_PRODUCTS.search(x.operator) for x in ours + theirs) and any(map(_weights_of, ours)):
-        return [(_weights_fault(step), first)]  # the same numbers in another order, as in a transposed matrix
+        return [(_weights_fault(pair, step), first)]  # the same numbers in another order, as in a transposed matrix
     has, wants = (", ".join(dict.fromkeys(x.operator for x in side)) for side in (ours, theirs))
     if not theirs:
-        what = f"The model has {has or first.operator} at {step.layer}, where the reference has nothing. Remove it."
+        what = f"At {step.layer}, {pair.name} has {has or first.operator} and {pair.their_name} nothing. Remove it."
     elif _alike(has, wants):
         what = f"Both have {has} at {step.layer}, but with other settings, such as an axis, padding or a constant."
     else:
-        what = f"At {step.layer} the model has {has or first.operator}, where the reference has {wants}."
+        what = f"At {step.layer}, {pair.name} has {has or first.operator}, where {pair.their_name} has {wants}."
     return [(Fault("different operator", what, step=step), first)]
 
 
-def _weights_fault(step: Step) -> Fault:
-    what = f"The weights of {step.layer} are not the reference's. Export again from the reference's checkpoint."
+def _weights_fault(pair: Pair, step: Step) -> Fault:
+    what = f"At {step.layer}, {pair.name} has other weights than {pair.their_name}."
+    what += f" Export again from the checkpoint of {pair.their_name}."
     return Fault("different weights", what, step=step)
 
 
