@@ -111,7 +111,7 @@ class Explanation(Outlined):
 
     def _further_faults(self) -> Iterator[str]:
         """Describe each of the others. Several faults share one piece of code, which is shown once."""
-        is_shown = "\n" in (self.remedy or "")
+        is_shown = bool((self.remedy or "").partition("\n")[2])
         for other in self.others:
             text, _, code = (other.remedy or "").partition("\n")
             source = f", in {source_lines.quoted(other.source)}" if other.source else ""
