@@ -9,11 +9,11 @@ PYTEST := pytest --numprocesses 2 --dist worksteal
 lab: .venv/.lab
 	$(BIN)/workbench lab .
 
-test: .venv/.dev chromium bytecode
+test: .venv/.dev .venv/.llamacpp chromium bytecode
 	$(BIN)/$(PYTEST) -m "not slow" $(ARGS)
 
 # The tests that `make test` leaves out, such as a notebook's runs with other parameters.
-test-slow: .venv/.dev chromium bytecode
+test-slow: .venv/.dev .venv/.llamacpp chromium bytecode
 	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 # What `pip install` gives a user today: the wheel, with the newest libraries that it allows.
@@ -54,3 +54,8 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/.lab
+
+# llama.cpp compiles for several minutes, so `make lab` leaves it out. Its library for pictures is not needed.
+.venv/.llamacpp: pyproject.toml constraints.txt | $(BIN)/python
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) '.[llamacpp]'
+	touch $@

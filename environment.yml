@@ -5,8 +5,9 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
+  - c-compiler
   - cxx-compiler
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[audio]
+      - --editable .[audio,llamacpp]

@@ -10,6 +10,7 @@ import torch
 
 from workbench.backends.decoding.decoder import Decoder, ExportedDecoder, ModuleDecoder
 from workbench.backends.decoding.decoding_step import step_plans
+from workbench.backends.decoding.file_check import FileCheck, LanguageOriginal
 from workbench.backends.engines.engine import Engine
 from workbench.backends.graph import Graph
 from workbench.backends.onnx_conversion.onnx_export import OPTIMISER
@@ -24,6 +25,7 @@ from workbench.loaders import load
 from workbench.loaders.language import encoder_path
 from workbench.loaders.model import Model
 from workbench.recipes.plan import Plan
+from workbench.recipes.weight_formats import Format, WeightLayer, stored_bytes
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Backend:
     devices: tuple[str, ...] = ("cpu", "cuda")
     formats: tuple[str, ...] = ("torch", "torchscript", "exported")  # the `Model.kind`s that it takes
     decodes = True  # whether the backend takes prompts
+    only_decodes = False  # whether it takes nothing else
     exports = False  # whether a build starts from an ONNX export, which can be made ahead of the trial
     traces = False  # whether a build runs the model on the device and is cached, so that it can be made ahead
     requires: tuple[str, ...] = ()  # modules
@@ -64,6 +67,11 @@ class Backend:
     @property
     def option_names(self) -> list[str]:
         return [*(switch.name for switch in self.switches), *self.choices]
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether `optimize` tries it by default."""
+        return self.quick
 
     def takes(self, model: Model) -> bool:
         return model.kind in self.formats
@@ -94,6 +102,10 @@ class Backend:
             raise Unsupported(f"A {self.name} engine cannot be saved.")
         return built  # type: ignore[return-value]
 
+    def check_file(self, model: Model, original: LanguageOriginal) -> FileCheck:
+        """Hold the tokenizer and settings of a file that `holds_tokenizer` against its original's, in a worker."""
+        return FileCheck()
+
     def module(self, plan: Plan) -> torch.nn.Module:
         """Return a fresh torch module at the plan's precision, on its device."""
         return prepare(plan if plan.target.reduced or not plan.model.is_engine else plan.unconverted())
@@ -118,6 +130,10 @@ class Backend:
             raise Unsupported(f"{self.name} cannot take {model.description}")
         if model.device and precision_of(precision).reduced:
             raise Unsupported(f"{model.description} is compiled already, so its precision cannot change")
+
+    def stored_bytes(self, layer: WeightLayer, to: Format | None) -> float:
+        """Return about what a layer's rounded weights take in this backend's file."""
+        return stored_bytes(layer, to)
 
     def suffix(self, model: Model) -> str:
         """Return the suffix of a saved engine, which is empty if it cannot be saved."""

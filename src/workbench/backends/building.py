@@ -12,8 +12,10 @@ import torch
 
 from workbench.backends import registry
 from workbench.backends.base import Backend
+from workbench.backends.decoding.decoder import Decoder
 from workbench.backends.decoding.decoding_step import example_call
 from workbench.backends.decoding.generator import Generator
+from workbench.backends.decoding.past_decoder import PastDecoder, step_plan
 from workbench.backends.engines.callable import CallableEngine
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.flat import FlatEngine
@@ -42,10 +44,11 @@ def load_engine(
     model = load(path)
     backend, device = registry.native(model), device_for(model, device)
     saved = saved_settings(model)
-    plan = Plan(model, [], device=device, identity="not cached", decoding=bool(saved), threads=thread_count(threads))
-    if saved:
-        reader = PromptReader.of(model, chat=saved["chat"])
-        return build_here(plan, functools.partial(build_generator, backend, plan, reader, saved["batch_size"]))
+    decoding = bool(saved or model.holds_tokenizer)
+    plan = Plan(model, [], device=device, identity="not cached", decoding=decoding, threads=thread_count(threads))
+    if decoding:
+        reader, batch_size = PromptReader.of(model, chat=saved.get("chat", False)), saved.get("batch_size", 1)
+        return build_here(plan, functools.partial(build_generator, backend, plan, reader, batch_size))
     return build_here(plan, functools.partial(build_engine, backend, plan))
 
 
@@ -92,7 +95,11 @@ def _plan_for(backend: Backend, plan: Plan) -> Plan:
 
 
 def build_generator(backend: Backend, plan: Plan, reader: PromptReader, batch_size: int) -> Generator:
-    engine = Generator(backend.decoder(_plan_for(backend, plan)), reader, batch_size)
+    if plan.model.past and not plan.model.is_python:  # Such a file is one step, which any backend can build and call.
+        decoder: Decoder = PastDecoder(build_engine(backend, step_plan(plan)), plan.model.past)
+    else:
+        decoder = backend.decoder(replace(_plan_for(backend, plan), reader=reader))
+    engine = Generator(decoder, reader, batch_size)
     engine.backend = backend.name
     return engine
 

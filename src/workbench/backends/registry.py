@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.backends.base import Backend
+from workbench.backends.llamacpp.backend import LlamaCpp
 from workbench.backends.onnxruntime.backend import OnnxRuntime
 from workbench.backends.onnxruntime.tensorrt import TensorRt
 from workbench.backends.openvino.backend import OpenVino
@@ -18,7 +19,9 @@ from workbench.core.file_formats import FileFormat
 from workbench.core.precisions import AS_IS, FP32, FP64, precision_of
 from workbench.loaders.model import Model
 
-BUILT_IN = {x.name: x for x in (Eager(), TorchScript(), Compile(), Aoti(), OnnxRuntime(), OpenVino(), TensorRt())}
+BUILT_IN = {
+    x.name: x for x in (Eager(), TorchScript(), Compile(), Aoti(), OnnxRuntime(), OpenVino(), TensorRt(), LlamaCpp())
+}
 BACKENDS: dict[str, Backend] = dict(BUILT_IN)
 
 
@@ -87,9 +90,12 @@ def require(backend: Backend, model: Model, precision: str, device: str, decodin
     if decoding and not backend.decodes:
         able = ", ".join(name for name, other in BACKENDS.items() if other.decodes)
         raise Unsupported(f"{backend.name} does not decode with a cache; {able} do")
+    if backend.only_decodes and not decoding:
+        raise Unsupported(f"{backend.name} only continues prompts: make them with wb.inputs.prompts")
     if decoding and precision_of(precision).calibrated:
         raise Unsupported("decoding has no fixed ranges of activations: try int8_weights, or int8")
-    if decoding and not model.is_python and precision_of(conversion(backend, model, precision)).converts:
+    is_saved_engine = not (model.is_python or model.is_language_file)
+    if decoding and is_saved_engine and precision_of(conversion(backend, model, precision)).converts:
         raise Unsupported(f"this engine decodes as it was saved, at {model.stored_at}")
     backend.check(model, as_declared(backend, conversion(backend, model, precision)), device)
 

@@ -11,7 +11,7 @@ def format_and_bytes(layer: WeightLayer, recipe: Recipe, backend: Backend) -> tu
     if target.by_layer:
         to = format_for(recipe, layer)
         name = FP32.name if to is None else INT8_WEIGHTS.name if to.bits > target.bits else None
-        return name or recipe.choice_for(*layer.names) or target.name, stored_bytes(layer, to)
+        return name or recipe.choice_for(*layer.names) or target.name, backend.stored_bytes(layer, to)
     takes_convolutions = target.calibrated and not isinstance(backend, TorchBackend)
     is_passed_over = layer.role is Role.EMBEDDING or (layer.role is Role.CONVOLUTION and not takes_convolutions)
     if recipe.keeps_in_fp32(*layer.names) or (target.quantised and is_passed_over):

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         help=f"{precision}; repeatable (default: those that suit the device)",
     )
-    one.add_argument("--backend", metavar="B", default="onnxruntime", help="(default: onnxruntime)")
+    one.add_argument("--backend", metavar="B", help="(default: onnxruntime, or llamacpp for a GGUF file)")
     one.add_argument("--precision", metavar="P", help=f"{precision} (default: fp32, or as_is for a quantised file)")
     for part in (threaded := argparse.ArgumentParser(add_help=False), one):
         part.add_argument("--threads", metavar="N", type=int, help="on the CPU (default: as many as torch takes)")

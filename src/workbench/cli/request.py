@@ -10,6 +10,8 @@ import workbench as wb
 from workbench.core import files
 from workbench.core.tasks import TASKS
 
+_ON_ONE_BACKEND = ("profile", "bundle", "explain")
+
 
 def model_arguments() -> argparse.ArgumentParser:
     model = argparse.ArgumentParser(add_help=False)
@@ -83,6 +85,8 @@ def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
     from workbench.workloads.settings import settings_among
 
     model, inputs, settings = wb.load(arguments.model), arguments.inputs, settings_among(vars(arguments))
+    if arguments.backend is None and arguments.run.__name__ in _ON_ONE_BACKEND:
+        arguments.backend = "llamacpp" if model.holds_tokenizer else "onnxruntime"
     settings["feedback"] = dict(arguments.feedback) if arguments.feedback else None
     if arguments.weights and arguments.reference and not model.is_python:
         settings["reference"] = wb.load(arguments.reference, weights=arguments.weights)
@@ -98,7 +102,10 @@ def request(arguments: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
             wb.inputs.dataset(source, **reading) if arguments.column or arguments.label or arguments.limit else source
         )
         sizes = {name: x for name in ("new_tokens", "batch_size") if (x := vars(arguments)[name]) is not None}
-        inputs = wb.inputs.prompts(source, model, chat=arguments.chat, **sizes)
+        if model.is_language_file and arguments.reference:
+            settings["reference"] = wb.load(settings["reference"])
+        reader = settings["reference"] if model.is_language_file and arguments.reference else model
+        inputs = wb.inputs.prompts(source, reader, chat=arguments.chat, **sizes)
     elif arguments.new_tokens is not None or arguments.chat:
         raise wb.WorkbenchError("--new-tokens and --chat are for decoding: give --prompts.")
     elif any(value is not None for value in reading.values()):

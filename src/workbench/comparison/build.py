@@ -35,7 +35,7 @@ def build(
     options = registry.checked_options([chosen], options)
     settings = Settings(device, more_inputs, calibration, options=options, threads=threads)
     setup = Setup(model, settings)
-    registry.require(chosen, setup.model, recipe.precision, setup.device)
+    registry.require(chosen, setup.model, recipe.precision, setup.device, chosen.only_decodes)
     workload = workload_for(setup, inputs)
     plan = workload.plan(setup.model, Trial(chosen, recipe, setup.device, options))
     plan = replace(plan, threads=settings.threads, log=BuildLog([*setup.notes, *workload.notes]))

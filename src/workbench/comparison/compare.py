@@ -22,6 +22,7 @@ from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.precisions import precision_of
 from workbench.core.recipe import Recipe
 from workbench.core.snapshot import Snapshot
+from workbench.loaders.model import Model
 from workbench.reports import latency
 from workbench.reports.report import Report
 from workbench.reports.request import Request
@@ -114,6 +115,14 @@ class Comparison:
         setup = Setup(model, settings)
         return cls(setup, workload_for(setup, inputs))
 
+    def with_file(self, copy: Model) -> "Comparison":
+        """Return the comparison of a changed copy of a language-model file. The reference does not run again."""
+        self.run_reference()
+        setup = self.setup.with_model(copy)
+        changed = Comparison(setup, self.workload.for_file(setup))
+        changed.keep_reference()
+        return changed
+
     # 2. Choose the trials.
 
     def trials(self, backends: list[Backend], recipes: list[Recipe]) -> list[Trial]:
@@ -150,7 +159,11 @@ class Comparison:
                 self.workload.reference(self.setup)
             except ReferenceCrashed as crash:
                 self._reference_crash = crash.outcome
-            self._frozen_workload = Snapshot.of(self.workload.for_workers())
+            return self.keep_reference()
+        return self._frozen_workload
+
+    def keep_reference(self) -> Snapshot:
+        self._frozen_workload = Snapshot.of(self.workload.for_workers())
         return self._frozen_workload
 
     # 4. Run each trial in a worker, and take the verdict on it.

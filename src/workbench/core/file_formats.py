@@ -8,7 +8,7 @@ from typing import Any
 from workbench.core.errors import WorkbenchError
 
 # The suffixes of other tools' formats.
-_FOREIGN = {".ort", ".engine", ".plan", ".trt", ".tflite", ".pte", ".mlmodel", ".mlpackage", ".gguf", ".safetensors"}
+_FOREIGN = {".ort", ".engine", ".plan", ".trt", ".tflite", ".pte", ".mlmodel", ".mlpackage", ".safetensors"}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError
 
 PathLike = str | os.PathLike[str]
+TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
 
 

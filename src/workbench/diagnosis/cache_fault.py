@@ -4,6 +4,7 @@ from workbench.backends import registry
 from workbench.core.codes import Code
 from workbench.core.recipe import Recipe
 from workbench.diagnosis.case import JudgedTrial
+from workbench.loaders.past_layout import POSITIONS
 from workbench.reports.explanation import Explanation
 from workbench.workloads.trial import Trial
 
@@ -15,6 +16,10 @@ def investigate(case: JudgedTrial) -> Explanation | None:
     if case.result.code not in CAUSE_BY_CODE:
         return None
     comparison, trial = case.comparison, case.trial
+    layout = comparison.model.past
+    if case.result.code == Code.PADDING_FAULT and layout and POSITIONS not in layout.inputs:
+        remedy = f"It has no input {POSITIONS}, so it counts the padding. Export it with that input, or never pad."
+        return Explanation(culprit="(cache)", cause=CAUSE_BY_CODE[case.result.code], remedy=remedy)
     plain = Trial(registry.native(comparison.model), Recipe(comparison.settings.reference_precision), trial.device)
     [own] = comparison.run([plain])
     if own.code in CAUSE_BY_CODE:

@@ -45,7 +45,8 @@ class JudgedTrial:
             registry.require(chosen, comparison.model, recipe.precision, comparison.device, comparison.workload.decodes)
         trial = replace(comparison.trial(chosen, recipe), timing=False)
         [result] = comparison.run([trial])
-        if result.status == "unavailable":
+        can_be_read = comparison.model.holds_tokenizer and comparison.setup.other  # without its runtime
+        if result.status == "unavailable" and not can_be_read:
             raise Unavailable(result.reason)
         return cls(comparison, replace(trial, stateful=comparison.workload.stateful), result)
 

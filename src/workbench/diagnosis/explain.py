@@ -40,7 +40,9 @@ def explain(
     if isinstance(why.corrector, Edits):
         why.corrector = Corrector(why.corrector, case, inputs, settings)
     if not why.model_layers:  # An explanation of a random reference has that model's layers.
-        why.model_layers = model_layers(case.comparison.model, case.trial.built_with, case.trial.backend)
+        setup = case.comparison.setup
+        layered = setup.original if setup.model.holds_tokenizer else setup.model  # A GGUF file has no graph.
+        why.model_layers = model_layers(layered, case.trial.built_with, case.trial.backend)
     return why
 
 
@@ -58,6 +60,26 @@ def _nothing_to_search(case: JudgedTrial) -> Explanation | None:
     return None
 
 
+def _gguf_file(case: JudgedTrial) -> Explanation | None:
+    if not case.comparison.model.holds_tokenizer:
+        return None
+    from workbench.diagnosis.gguf import causes
+
+    advice = f"Pass the model that {case.comparison.model.name} was converted from as reference=."
+    notes = [] if case.comparison.setup.other else [advice]
+    return causes.investigate(case) or Explanation(cause="unknown", remedy=NO_REMEDY, notes=notes)
+
+
+def _decoder_file(case: JudgedTrial) -> Explanation | None:
+    """An ONNX decoder is searched on one call of it, which reads the prompt that diverges most."""
+    setup, call = case.comparison.setup, case.comparison.workload.worst_step(case.comparison.model, case.result)
+    if call is None or case.result.status != "differs":
+        return None
+    settings = {"reference": setup.other, "device": setup.device, "executor": setup.settings.executor}
+    why = explain(setup.model, call, case.trial.backend.name, case.trial.built_with, **settings)
+    return replace(why, notes=[*why.notes, "This is about one call, on the worst prompt."]) if why.cause else None
+
+
 def _random_reference(case: JudgedTrial) -> Explanation | None:
     """Explain a random `reference=` in place of the model, since nothing can be compared with it."""
     setup = case.comparison.setup
@@ -72,7 +94,9 @@ def _random_reference(case: JudgedTrial) -> Explanation | None:
 # Each investigation returns None if it does not apply to the case. The first explanation is the answer.
 INVESTIGATIONS: tuple[Callable[[JudgedTrial], Explanation | None], ...] = (
     _nothing_to_search,
+    _gguf_file,
     cache_fault.investigate,
+    _decoder_file,
     _random_reference,
     drift.investigate,
     table_rows.investigate,

@@ -129,7 +129,7 @@ def sample(model: Model, given: Any, label: str) -> Sample:
     result.inputs = trees.map_leaves(convert, inputs)
     if model.signature:
         model.signature.check(model.signature.flatten(result.inputs))
-    elif isinstance(model, TorchModel):
+    elif isinstance(model, TorchModel) and not model.past:
         _check_call(model, result.inputs)
     elif not model.variadic and (unknown := result.inputs.keys() - set(model.names)):
         raise InputError(f"There is no input {min(unknown)!r}. The model takes: {', '.join(model.names)}.")

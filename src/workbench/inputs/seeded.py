@@ -12,11 +12,14 @@ from workbench.core.errors import InputError
 from workbench.core.signature import Inputs, Spec
 from workbench.loaders import hub, load
 from workbench.loaders.model import Model
+from workbench.loaders.past_layout import IDS, PastLayout
+
+_PAST_TOKENS = 8
 
 
 def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None, seed: int = 0) -> Inputs:
     """Draw inputs by name. `sizes` maps a dynamic dimension's name to its size, or an input's name to its shape."""
-    model, sizes = load(model), dict(sizes or {})
+    model, sizes_given, sizes = load(model), bool(sizes), dict(sizes or {})
     declared = model.signature.inputs if model.signature else model.hints or _guess(model, sizes)
     specs = {name: spec for name, spec in declared.items() if isinstance(spec, Spec) or not model.signature}
     if texts := [name for name, spec in specs.items() if spec and spec.text]:
@@ -30,7 +33,16 @@ def random(model: Any, *, sizes: Mapping[str, int | Sequence[int]] | None = None
     memory.require(sum(counts[name] * dtypes[name].itemsize for name in specs), "Inputs of that size")
     generator = torch.Generator().manual_seed(seed)
     values = declared | {name: _fill(model, name, shapes[name], dtypes[name], generator) for name in specs}
+    if model.past and model.is_language_file and not sizes_given:
+        return _decoding_step(model.past, values, generator)
     return _nest(values, model)
+
+
+def _decoding_step(layout: PastLayout, drawn: Inputs, seed: torch.Generator) -> Inputs:
+    """The mask and the positions of a decoder's file have to fit its past and its tokens together."""
+    ids = drawn[IDS]
+    past = [torch.randn(x.shape, generator=seed).to(x.dtype) for x in layout.empty_past(len(ids), _PAST_TOKENS)]
+    return layout.call(ids, torch.ones(len(ids), _PAST_TOKENS + ids.shape[1], dtype=torch.long), past)
 
 
 def _nest(values: dict[str, Any], model: Model) -> Inputs:
@@ -109,6 +121,8 @@ def _ids(model: Model) -> int:
     """Return how many ids are safe to draw from."""
     if model.tokenizer is not None:
         return model.tokenizer.vocab_size
+    if model.past and model.past.vocabulary:
+        return model.past.vocabulary
     source = getattr(model, "source", None)
     tables = source.modules() if isinstance(source, nn.Module) else ()
     return next((table.num_embeddings for table in tables if isinstance(table, nn.Embedding | nn.EmbeddingBag)), 2)

@@ -1,7 +1,9 @@
 """A model's rules of generation as plain data, which a saved engine can keep."""
 
+import contextlib
 import copy
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,6 +72,25 @@ def settings_of(module: Any) -> GenerationSettings:
         settings.encoder_context = settings.context or getattr(config, "n_positions", None)
         settings.context = getattr(config, "max_target_positions", settings.context)
     return settings
+
+
+def settings_beside(file: Path, vocabulary: int | None) -> GenerationSettings | None:
+    """Read the settings that optimum leaves beside a decoder's file, or in the folder above. It may have none."""
+    if folder := folder_with_config(file):
+        from transformers import AutoConfig, GenerationConfig
+
+        with contextlib.suppress(OSError, ValueError, AttributeError, InputError):  # It may be another model's.
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            has_own = (folder / "generation_config.json").exists()
+            given = GenerationConfig.from_pretrained(folder) if has_own else GenerationConfig.from_model_config(config)
+            if not config.is_encoder_decoder and vocabulary in (None, config.get_text_config().vocab_size):
+                return settings_of(SimpleNamespace(config=config, generation_config=given))
+    return GenerationSettings(vocabulary, None, []) if vocabulary else None
+
+
+def folder_with_config(file: Path) -> Path | None:
+    folders = [file.parent, file.parent.parent] if file.parent.name == "onnx" else [file.parent]
+    return next((folder for folder in folders if (folder / "config.json").is_file()), None)
 
 
 def is_whisper(module: Any) -> bool:

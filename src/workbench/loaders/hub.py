@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub, or in a folder of the same layout: timm, transformers and ONNX."""
+"""Models on the Hugging Face hub, or in a folder of the same layout: timm, transformers, ONNX and GGUF."""
 
 import re
 from collections.abc import Iterator
@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from workbench.core import progress
+from workbench.core import files, progress
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32, float_precision
 from workbench.core.signature import ANY_SIZE, Spec
 from workbench.core.tasks import task_of
 from workbench.loaders import sentence_encoder
+from workbench.loaders.identify import identify
 from workbench.loaders.missing_weights import runs_without
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import OnnxModel
@@ -55,6 +56,8 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def _load(repository: Repository, file: str) -> Model:
+    if file.lower().endswith(".gguf"):
+        return _gguf(repository, file)
     config = repository.json("config.json") or {}
     stages = [] if file or "pretrained_cfg" in config else sentence_encoder.stages_of(repository)
     inside = f"{stages[0]['path']}/".lstrip("/") if stages else ""
@@ -90,6 +93,17 @@ def _onnx(repository: Repository, name: str) -> Model:
     if not (path := repository.file(name)):
         raise WorkbenchError(f"Found neither torch weights nor {name} in {repository.name}. Check the name.")
     return OnnxModel(path, fetch=lambda sidecar: repository.file(str(PurePosixPath(name).parent / sidecar)))
+
+
+def _gguf(repository: Repository, name: str) -> Model:
+    """The file has its own tokenizer and settings, so nothing else of the repository counts."""
+    names = [name]
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name):
+        names = [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)] or names
+    first, *_ = [files.existing(repository.required(part)) for part in names]
+    model = identify(first).read(first)
+    model.name, model.origin = f"{repository.name}/{name}", repository.origin(name)
+    return model
 
 
 def _timm(repository: Repository) -> Model:

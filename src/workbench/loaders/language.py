@@ -8,8 +8,8 @@ from typing import Any
 
 from workbench.core import cache, files, privacy, progress
 from workbench.core.errors import InputError, WorkbenchError, one_line
-from workbench.loaders.generation import GenerationSettings, settings_of
-from workbench.loaders.model import Model
+from workbench.loaders.generation import GenerationSettings, folder_with_config, settings_of
+from workbench.loaders.model import FileModel, Model
 from workbench.loaders.python import TorchModel
 
 _FORMAT, _VERSION = "inference-workbench decoding settings", 2
@@ -19,6 +19,14 @@ _PARTS = {"tokenizer": "AutoTokenizer", "feature_extractor": "AutoFeatureExtract
 def generation_settings_of(model: Model) -> GenerationSettings:
     if saved := saved_settings(model):
         return GenerationSettings(**saved["rules"])
+    if model.generation:
+        return model.generation
+    if model.past and not model.is_python:
+        model.past.require_usable(model.name)
+        raise InputError(
+            f"{model.name} does not say how it generates. "
+            "Make the prompts for its original, and pass that as reference=."
+        )
     module: Any = model.source if isinstance(model, TorchModel) else None
     if not hasattr(module, "can_generate") or not module.can_generate():
         raise InputError(
@@ -34,6 +42,8 @@ def part_of(model: Model, part: str) -> Any:
     """
     if (found := getattr(model, part)) is not None:
         return found
+    if model.holds_tokenizer:
+        return model.own_tokenizer if part == "tokenizer" else None
     import transformers
 
     read = getattr(transformers, _PARTS[part]).from_pretrained
@@ -42,7 +52,8 @@ def part_of(model: Model, part: str) -> Any:
             for name, text in texts.items():
                 (folder / Path(name).name).write_text(text, encoding="utf-8")
             return read(folder, trust_remote_code=False)
-    if origin := getattr(getattr(model, "source", None), "name_or_path", ""):
+    beside = folder_with_config(model.path) if isinstance(model, FileModel) and model.is_language_file else None
+    if origin := beside or getattr(getattr(model, "source", None), "name_or_path", ""):
         with contextlib.suppress(OSError, ValueError), progress.captured():
             found = read(origin, local_files_only=True, trust_remote_code=False)
     # Without its files, transformers makes an empty tokenizer.

@@ -15,6 +15,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import Unsupported
 from workbench.core.precisions import AS_IS, FP32, precision_of
 from workbench.core.signature import Inputs, Signature, Spec
+from workbench.loaders.past_layout import PastLayout
 
 
 class Model:
@@ -28,6 +29,11 @@ class Model:
     is_scripted = False  # It runs in TorchScript's interpreter, and is saved with its nested inputs.
     is_converted = False  # It is a graph in another library's operators, which an exporter has made.
     is_estimator = False  # It is a fitted scikit-learn object, which takes a table and serves only as a reference.
+    is_language_file = False  # It is a decoder that another tool wrote. It takes prompts as its reference reads them.
+    holds_tokenizer = False  # Its file has a tokenizer and settings of its own, which `Backend.check_file` compares.
+    generation: Any = None  # the `GenerationSettings` of such a file, if it tells them
+    past: PastLayout | None = None  # the inputs of an ONNX file that takes past keys and values
+    own_tokenizer: Any = None  # the tokenizer in such a file
     has_strings = False  # Some of its inputs or outputs are strings.
     takes_missing_values = False  # It has a rule of its own for NaN, as trees and imputers do.
     missing_text = ""  # what stands for a missing value among strings
@@ -97,6 +103,11 @@ class Model:
         raise Unsupported(f"this backend needs a torch model, and {self.name} is {self.description}")
 
     @property
+    def config(self) -> Any:
+        """A transformers model's configuration, or the settings in a language-model file."""
+        return getattr(getattr(self, "source", None), "config", None)
+
+    @property
     def stored_at(self) -> str:
         """The precision of an engine that the workbench saved."""
         return self.signature.precision if self.signature else "fp32"
@@ -140,6 +151,10 @@ class Model:
     def beside(self, model: "Model") -> tuple["Model", "Model"]:
         """Return a model and this reference of it, each told what it needs to know of the other."""
         return model, self
+
+    def takes_as_prompts(self, inputs: Any) -> bool:
+        """Say whether these inputs are read as prompts, though `wb.inputs.prompts` did not make them."""
+        return self.is_language_file
 
     def with_same_draws(self) -> Self:
         marked = copy.copy(self)

@@ -1,7 +1,9 @@
 """ONNX files. They are opened as protobuf, since onnx_ir refuses any that has a map type."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -12,12 +14,14 @@ from workbench.core import cache, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.file_formats import FileFormat
-from workbench.core.files import existing, first_bytes
+from workbench.core.files import TENSOR_FILES, existing, first_bytes
 from workbench.core.precisions import precision_of
 from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
 from workbench.loaders import onnx_contents, onnx_draws
+from workbench.loaders.generation import settings_beside
 from workbench.loaders.identify import is_safetensors
 from workbench.loaders.model import FileModel, Model
+from workbench.loaders.past_layout import PastLayout
 
 _TORCH_NAMES = {
     "FLOAT": "float32",
@@ -85,6 +89,15 @@ class OnnxModel(FileModel):
         self.has_strings = any(spec.text for spec in (*inputs.values(), *optional.values(), *outputs.values()))
         self.class_names, self.missing_text = onnx_contents.class_names(proto), onnx_contents.missing_text(proto)
         self.takes_missing_values = onnx_contents.takes_missing_values(proto)
+        self.past = PastLayout.of(self.signature)
+        if self.past and not self.past.obstacle:
+            self.is_language_file, self.generation = True, settings_beside(path, self.past.vocabulary)
+
+    def takes_as_prompts(self, inputs: Any) -> bool:
+        """Named tensors, in memory or in a file, are one call of it."""
+        if isinstance(inputs, str | os.PathLike):
+            return self.is_language_file and Path(inputs).suffix.lower() not in TENSOR_FILES
+        return self.is_language_file and isinstance(inputs, list)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> "OnnxModel":

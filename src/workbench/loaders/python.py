@@ -1,5 +1,6 @@
 """Models that are Python objects: an nn.Module, a function, or `file.py:function`."""
 
+import copy
 import functools
 import importlib.util
 import inspect
@@ -19,6 +20,7 @@ from workbench.core.fingerprint import closure, is_user_module, used_globals
 from workbench.core.precisions import FP32, float_precision
 from workbench.loaders import source_modules
 from workbench.loaders.model import Model
+from workbench.loaders.past_original import FileInterface
 from workbench.loaders.source_reads import Stamps
 from workbench.loaders.tasks import task_and_classes
 
@@ -60,9 +62,21 @@ class TorchModel(Model):
 
     def module(self, device: str = "cpu") -> nn.Module:
         """A large transformers model never writes to its weights. A worker uses them where they are mapped."""
-        if not (self.from_transformers and self.is_large):
-            return _as_module(snapshot.duplicate(self.source, device))
-        return snapshot.duplicate(self.source, device, lambda x: x.to(device, copy=not cache.scratch_root))
+        if self.from_transformers and self.is_large:
+            module = snapshot.duplicate(self.source, device, lambda x: x.to(device, copy=not cache.scratch_root))
+        else:
+            module = _as_module(snapshot.duplicate(self.source, device))
+        if self.past:
+            FileInterface(module, self.past)
+        return module
+
+    def beside(self, model: Model) -> tuple[Model, Model]:
+        """Beside a file that takes past keys and values, a language model learns to take them in the same form."""
+        if not (model.past and model.is_language_file and hasattr(self.source, "generation_config")):
+            return model, self
+        original = copy.copy(self)
+        original.past, original.names, original.by_position = model.past, list(model.past.inputs), 0
+        return model, original
 
     def size(self) -> int:
         return sum(parameter.numel() * parameter.itemsize for parameter in _as_module(self.source).parameters())

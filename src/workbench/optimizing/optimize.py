@@ -77,12 +77,14 @@ class _Search:
             verdict = Comparison(setup, workload.without(self._split.used))
         self._contest, self._plain = Contest(search, verdict, goal), _plain_recipe(whole)
         self._backends = [backend for backend, _ in pairs_to_try(setup, workload, backends, [self._plain])]
+        others = [] if backends else _further_backends(whole, self._plain)
+        self._backends += [x for x in others if x.is_searched and x not in self._backends]
         self._presets_left = self._presets(whole, named)
         self._presets_tried: list[Entry] = []
         self._choices: dict[Entry, LayerChoice] = {}
         self._layers: list[WeightLayer] = []
         self._has_chosen_layers = False
-        self._others = [] if backends else _slow_backends(whole, self._plain)
+        self._others = [x.name for x in others if x not in self._backends and not x.only_decodes]
 
     def run(self) -> Optimization:
         contest, is_cancelled = self._contest, False
@@ -217,6 +219,7 @@ def _plain_recipe(whole: Comparison) -> Recipe:
     return Recipe(reference if precision_of(reference).reduced else model.first_precision)
 
 
-def _slow_backends(whole: Comparison, plain: Recipe) -> list[str]:
-    slow = (backend for backend in registry.BACKENDS.values() if not backend.quick)
-    return [backend.name for backend in slow if not whole.refusal(whole.trial(backend, plain))]
+def _further_backends(whole: Comparison, plain: Recipe) -> list[Backend]:
+    """Return those that could take the model, and that `compare` does not try by default."""
+    further = (backend for backend in registry.BACKENDS.values() if not backend.quick)
+    return [backend for backend in further if not whole.refusal(whole.trial(backend, plain))]

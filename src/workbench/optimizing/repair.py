@@ -15,6 +15,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.precisions import FP32, REPAIRABLE, precision_of
 from workbench.core.recipe import ROOT, Recipe, as_recipe
 from workbench.diagnosis.case import JudgedTrial
+from workbench.loaders import load
 from workbench.loaders.model import Model
 from workbench.optimizing import costs, harms, losses
 from workbench.optimizing.clock import Clock
@@ -38,6 +39,11 @@ def repair(
 ) -> Repair:
     """Search for `time_limit` seconds; the final check and timing come on top. Takes `compare`'s other arguments."""
     clock = Clock(time_limit)
+    if (model := load(model)).holds_tokenizer:
+        from workbench.optimizing.mending import mend
+
+        with progress.bar():
+            return mend(JudgedTrial.of(model, inputs, backend, precision, settings), clock)
     if not as_recipe(precision).target.repairable:
         raise WorkbenchError(f"repair keeps layers in fp32, so it is for {', '.join(REPAIRABLE)}. Try wb.explain.")
     with progress.bar():
@@ -55,6 +61,8 @@ def can_repair(model: Model, result: Result) -> bool:
     """Return whether a search makes sense."""
     if result.code in _BEYOND_REPAIR:
         return False
+    if model.holds_tokenizer:
+        return result.status in ("differs", "failed")
     wrong = result.status == "differs" or (result.status in ("failed", "unsupported") and _is_refused(result))
     return wrong and result.precision in registry.find(result.backend).mixed and model.can_keep_layers
 
@@ -165,6 +173,7 @@ def _search_and_check(case: JudgedTrial, clock: Clock) -> Repair:
 def _finish(case: JudgedTrial, result: Result, division: Division, summary: str) -> Repair:
     comparison = division.verdict
     fix = Repair(result, result.kept_in_fp32, held_out=division.held_out, summary=summary, comparison=comparison)
+    fix.raised_to_8_bits = result.raised_to_8_bits
     if result.status == "unchecked":
         fix.summary += f" The final check could not confirm it: {result.reason}."
     elif result.status != "agrees":

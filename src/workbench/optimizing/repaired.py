@@ -1,5 +1,6 @@
 """What `repair` returns."""
 
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,13 +21,13 @@ class Repair(Outlined):
     held_out: list[str] = field(default_factory=list)  # the inputs that the search did not use
     summary: str = ""
     comparison: Comparison | None = None  # if there is an engine to save
-
-    @property
-    def raised_to_8_bits(self) -> list[str]:
-        return self.result.raised_to_8_bits
+    raised_to_8_bits: list[str] = field(default_factory=list)
 
     def save(self, path: files.PathLike) -> Path:
         """Write the repaired engine in its runtime's own format, which runs without the workbench."""
+        if self.comparison and self.result.status == "unavailable":  # A GGUF file is mended without its runtime too.
+            warnings.warn(f"The mended file was not checked: {self.result.reason}", stacklevel=2)
+            return save_engine(self.comparison, self.result, path)
         return save_engine(self._to_save(), self.result, path)
 
     def save_bundle(self, folder: files.PathLike) -> Path:

@@ -47,6 +47,7 @@ class Plan:
     identity: str = ""  # the model's fingerprint, which is computed if it is not given
     decoding: bool = False  # whether the engine is to generate text with a key-value cache
     threads: int | None = None  # the number of CPU threads; None follows torch's setting
+    reader: Any = field(default=None, compare=False, repr=False)  # the prompts' tokenizer and rules, when decoding
     log: BuildLog = field(default_factory=BuildLog, compare=False, repr=False)
     part_of: "Plan | None" = field(default=None, repr=False)  # the plan of the model that a decoding step wraps
 

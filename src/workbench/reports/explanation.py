@@ -46,6 +46,10 @@ CAUSES = {
     "missing values": "the file treats NaN otherwise than its reference does",
     "categories": "the file has other names or another order for the categories of a column",
     "rounded inputs": "the file takes float32, and its estimator depends on the digits that this loses",
+    "tokenizer": "the file's tokenizer gives other tokens than the original's",
+    "chat template": "the file's chat template writes another prompt than the original's",
+    "settings": "a setting in the file is not that of the original's configuration",
+    "runtime": "the file holds the original's model, and the runtime computes something else with it",
     "cannot run": "the backend cannot build or run this layer",
     "unknown": "no experiment settled it",
 }

@@ -8,7 +8,7 @@ from workbench.core.errors import InputError
 from workbench.inputs import datasets
 from workbench.inputs.datasets import as_dataset, tables
 from workbench.inputs.datasets.typed_tables import is_frame
-from workbench.inputs.prompting import as_prompts, is_for_decoding
+from workbench.inputs.prompting import as_prompts, for_a_language_file, is_for_decoding
 from workbench.loaders.model import Model
 from workbench.workloads.base import Workload
 from workbench.workloads.dataset.workload import DatasetWorkload
@@ -25,6 +25,8 @@ def workload_for(setup: Setup, inputs: Any) -> Workload:
         if task is not None or is_for_decoding(inputs) or as_dataset(inputs) is not None:
             raise InputError("feedback goes with plain inputs and more_inputs, and not with a task, data or prompts.")
         return FeedbackWorkload.of(setup, inputs)
+    if setup.model.takes_as_prompts(inputs) or (setup.model.is_language_file and is_for_decoding(inputs)):
+        return PromptWorkload.of(setup, for_a_language_file(inputs, setup.model, setup.original))
     if prompts := as_prompts(inputs, setup.model, task):
         return PromptWorkload.of(setup, prompts)
     has_no_task = task is None and not (setup.model.task or setup.original.task)

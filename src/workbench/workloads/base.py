@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from workbench.backends.base import Backend
+from workbench.backends.decoding.file_check import FileCheck
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.serving import Serving
 from workbench.core.errors import WorkbenchError
@@ -55,6 +56,7 @@ class Workload(abc.ABC):
     stateful: bool = True  # a call may change the next one's outputs, unless the reference has shown otherwise
     streams: bool = False  # it may hold any amount of data, so a check is slow and a time-out is for each step
     decodes: bool = False  # its engines generate with a key-value cache
+    file_check: FileCheck = FileCheck()  # of a model whose file holds a tokenizer, once the reference has run
     imports: tuple[str, ...] = ()  # what its workers need beside the backend's modules
 
     @property
@@ -98,6 +100,10 @@ class Workload(abc.ABC):
     def reference(self, setup: Setup) -> None:
         """Run the reference in workers, and keep what it gives. This comes before any trial."""
 
+    def for_file(self, setup: Setup) -> Self:
+        """Return the workload for a changed copy of a language-model file, with the reference's answers."""
+        raise NotImplementedError
+
     def for_workers(self) -> Self:
         """Return the workload without what only the user's process needs."""
         return self
@@ -136,6 +142,10 @@ class Workload(abc.ABC):
 
     def worst_calls(self, setup: Setup, trial: Trial, result: Result) -> WorstCalls | None:
         """Return the calls in whose activations a search can look for a fault, if there are such calls."""
+        return None
+
+    def worst_step(self, model: Model, result: Result) -> Inputs | None:
+        """Return the inputs with which a file that takes past keys and values reads the text that diverges most."""
         return None
 
     @abc.abstractmethod

@@ -116,6 +116,13 @@ class Setup:
         changed.settings = replace(self.settings, **changes)
         return changed
 
+    def with_model(self, model: Model) -> Self:
+        """Return a setup for another model beside the same reference."""
+        changed = self.with_settings()
+        changed.model = model
+        del changed.frozen
+        return changed
+
     def notes_on_reference(self) -> list[str]:
         if self.other:
             return [Note(f"About the reference: {note}", code_of(note)) for note in self.other.notes()]

@@ -12,14 +12,16 @@ from workbench.backends.engines import torch_trace
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.probe import watch
 from workbench.backends.engines.profiling import KernelTime, MakeCall
-from workbench.backends.engines.serving import unsaved_torch_settings
+from workbench.backends.engines.serving import Serving, unsaved_torch_settings
 from workbench.backends.engines.weights import count_weights, module_bytes
 from workbench.backends.torch_conversion.export import module_path
 from workbench.core.arithmetic import arithmetic
 from workbench.core.errors import Unsupported
+from workbench.core.file_formats import FileFormat
 from workbench.core.recipe import ROOT
 from workbench.core.signature import Inputs
 from workbench.loaders.language import encoder_path
+from workbench.loaders.model import Model
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -30,6 +32,9 @@ class Decoder(abc.ABC):
     """A decoder is all that greedy search needs of a runtime. What `step` returns lasts until the next step."""
 
     on_torch_threads = True  # false if the runtime has its own pool of threads
+    quantises_activations = False  # true if its kernels do that even where only the weights were asked for
+    file_format: FileFormat | None = None  # the format that it is saved in, unless it has engines that know that
+    file: Model | None = None  # the file that it runs, if that holds a tokenizer of its own
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.device = plan, plan.device
@@ -76,6 +81,13 @@ class Decoder(abc.ABC):
 
     def save(self, path: Path) -> None:
         raise Unsupported("This backend's decoder cannot be saved.")
+
+    def serving(self) -> Serving:
+        """Return the code for a bundle's check.py.
+
+        Beside `load`, it defines `follow(step, prompt, tokens, memory)`, which yields the logits of each step.
+        """
+        raise Unsupported("This backend's decoder cannot be bundled, since check.py has to hold its cache.")
 
     def unsaved_settings(self) -> list[str]:
         return []

@@ -25,7 +25,7 @@ class Generator(Engine):
     def __init__(self, decoder: Decoder, reader: PromptReader, batch_size: int) -> None:
         super().__init__(decoder.plan)
         self.decoder, self._reader, self._batch_size, self._turn = decoder, reader, batch_size, threading.Lock()
-        self.on_torch_threads = decoder.on_torch_threads
+        self.on_torch_threads, self.file_format = decoder.on_torch_threads, decoder.file_format
 
     def generate(self, texts: Any, new_tokens: int = 64) -> list[str]:
         """Return the greedy continuations of whatever `wb.inputs.prompts` takes, in batches of the size that it was
@@ -34,6 +34,7 @@ class Generator(Engine):
         if not (isinstance(new_tokens, int) and new_tokens > 0):
             raise InputError(f"new_tokens is a whole number above 0, not {new_tokens!r}.")
         items = items_of(texts, self._reader.takes_sound)
+        self._reader.read_ahead([item.content for item in items])
         encoded = [self._reader.encode(item.content, item.place, new_tokens) for item in items]
         self._reader.check_batches(list(map(len, encoded)), self._batch_size)
         with self._turn, plain_torch(self.device):  # there is one cache
@@ -75,5 +76,6 @@ class Generator(Engine):
     def write_file(self, path: Path) -> None:
         reader = self._reader
         self.decoder.save(path)
-        parts = {"tokenizer": reader.tokenizer, "feature_extractor": reader.feature_extractor}
+        tokenizer = None if self.decoder.file else reader.tokenizer
+        parts = {"tokenizer": tokenizer, "feature_extractor": reader.feature_extractor}
         save_settings(path, reader.generation, parts, chat=reader.chat, batch_size=self._batch_size)

@@ -74,7 +74,7 @@ class RoundingSimulation:
         self._seen: list[tuple[str, torch.Tensor, torch.Tensor]] | None = None
         for path, layer in self.layers.items():
             layer.register_forward_hook(functools.partial(self._hook, path))
-        self._prompts = range(min(_MOST_PROMPTS, len(workload.prompts)))
+        self.prompts = range(min(_MOST_PROMPTS, len(workload.prompts)))
 
     def _weight(self, path: str, kept: bool) -> torch.Tensor:
         weight, to = as_matrix(self.layers[path], "weight"), self._formats[path][kept]
@@ -97,7 +97,7 @@ class RoundingSimulation:
 
     def _passes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield the simulation's logits and the reference's, for each prompt."""
-        for number in self._prompts:
+        for number in self.prompts:
             want = self._workload.wanted.expected[number]
             logits = search_of(self._engine, self._workload.prompts, [number]).uncached(torch.tensor([want.tokens]))[0]
             yield logits, want.logits.to(logits.device)

@@ -10,17 +10,16 @@ import torch
 from workbench.core.codes import Code, Note
 from workbench.core.disk_list import DiskList
 from workbench.core.errors import InputError
+from workbench.core.files import TENSOR_FILES
 from workbench.core.fingerprint import fingerprint
 from workbench.core.tasks import task_named
 from workbench.inputs.datasets import identity
 from workbench.inputs.datasets.items import Item
 from workbench.inputs.prompting.reader import PromptReader
-from workbench.inputs.prompting.sources import is_path, items_of, source_of
+from workbench.inputs.prompting.sources import is_path, is_text, items_of, source_of
 from workbench.loaders import load
-from workbench.loaders.language import generation_settings_of
+from workbench.loaders.language import generation_settings_of, part_of
 from workbench.loaders.model import Model
-
-_TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 @dataclass(repr=False)
@@ -31,6 +30,7 @@ class Prompts:
     batch_size: int
     encoded: DiskList = field(default_factory=DiskList)
     sources: list[str] = field(default_factory=list)
+    texts: list[Any] = field(default_factory=list)  # each text or conversation; None for token ids and sounds
     transcripts: list[str] | None = None  # the right ones, if they are known
     notes: list[str] = field(default_factory=list)
     fingerprint: str = ""
@@ -46,10 +46,18 @@ class Prompts:
         part = replace(self, encoded=DiskList(), sources=[self.sources[number] for number in numbers])
         for number in numbers:
             part.encoded.append(self.encoded[number])
+        part.texts = [self.texts[number] for number in numbers]
         part.transcripts = self.transcripts and [self.transcripts[number] for number in numbers]
         part.fingerprint = fingerprint(self.fingerprint, list(numbers))
         part.items_fingerprint = fingerprint(self.items_fingerprint, list(numbers))
         return part
+
+    def read_by(self, model: Model) -> "Prompts":
+        """Return the same prompts in the tokens of another model."""
+        given = [self.encoded[number] if text is None else text for number, text in enumerate(self.texts)]
+        sizes = {"new_tokens": self.new_tokens, "batch_size": self.batch_size}
+        tokenizer = None if part_of(model, "tokenizer") is not None else self.reader.tokenizer
+        return replace(prompts(given, model, chat=self.reader.chat, tokenizer=tokenizer, **sizes), name=self.name)
 
     def __repr__(self) -> str:
         return f"<Prompts: {self.name}, {len(self):,} of them, each with up to {self.new_tokens} new tokens>"
@@ -83,7 +91,9 @@ def prompts(
     made = Prompts(name, reader, new_tokens, batch_size, fingerprint=fingerprint(new_tokens, batch_size))
     if reader.takes_sound and items[0].label is not None:
         made.transcripts = [item.label for item in items]
+    reader.read_ahead([item.content for item in items])
     for item in items:
+        made.texts.append(item.content if is_text(item.content) else None)
         made.encoded.append(encoded := reader.encode(item.content, item.place, new_tokens))
         lengths.append(len(encoded))
         made.sources.append(source_of(item.content))
@@ -108,11 +118,20 @@ def as_prompts(given: Any, model: Model, task: Any = None) -> Prompts | None:
         return given
     if not task_named(task or model.task).needs.decoding or isinstance(given, Mapping | tuple | torch.Tensor | None):
         return None
-    if is_path(given, takes_sound=True) and Path(given).suffix.lower() in _TENSOR_FILES:
+    if is_path(given, takes_sound=True) and Path(given).suffix.lower() in TENSOR_FILES:
         return None
     generation = generation_settings_of(model)
     room = min(200, (generation.context or 256) - len(generation.lead_in) - 1)  # more than 30 seconds of speech need
     return prompts(given, model, new_tokens=room, batch_size=getattr(given, "batch_size", None) or 1)
+
+
+def for_a_language_file(given: Any, file: Model, original: Model) -> Prompts:
+    """Return the prompts for a file that another tool wrote, in the tokens of its original."""
+    if isinstance(given, Prompts):
+        return given.read_by(original) if given.reader.is_a_files_own and original is not file else given
+    if given is None or isinstance(given, Mapping):
+        raise InputError(f"{file.name} is a language model: give it prompts, such as a list of texts or a .txt file.")
+    return prompts(given, original)
 
 
 def _template_note(reader: PromptReader, items: list[Item]) -> str:

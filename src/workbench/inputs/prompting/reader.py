@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workbench.core.errors import InputError, one_line
 from workbench.inputs import audio
-from workbench.inputs.prompting.sources import is_conversation
+from workbench.inputs.prompting.sources import is_conversation, is_text
 from workbench.loaders.generation import GenerationSettings
 from workbench.loaders.language import generation_settings_of, part_of
 from workbench.loaders.model import Model
@@ -25,6 +25,7 @@ class PromptReader:
     tokenizer: Any
     feature_extractor: Any
     chat: bool = False  # a plain text is a user's message
+    is_a_files_own: bool = False  # it comes from a language-model file, so it may be as wrong as that file
 
     @classmethod
     def of(cls, model: Model, tokenizer: Any = None, chat: bool = False) -> "PromptReader":
@@ -33,11 +34,20 @@ class PromptReader:
         tokenizer = part_of(model, "tokenizer") if tokenizer is None else tokenizer
         if tokenizer is None and generation.config.get("stop_strings"):
             raise InputError("The model's stop_strings need a tokenizer: pass tokenizer= to wb.inputs.prompts.")
-        return cls(generation, tokenizer, extractor, chat)
+        return cls(generation, tokenizer, extractor, chat, model.is_language_file)
 
     @property
     def takes_sound(self) -> bool:
         return self.feature_extractor is not None
+
+    def read_ahead(self, contents: Sequence[Any]) -> None:
+        """A file's own tokenizer runs in a worker, so it gets all the prompts at once."""
+        if hasattr(self.tokenizer, "read_ahead"):
+            self.tokenizer.read_ahead([self.as_given_to_tokenizer(x) for x in contents if is_text(x)])
+
+    def as_given_to_tokenizer(self, content: Any) -> Any:
+        """Return a plain text, or the messages for the chat template."""
+        return [{"role": "user", "content": content}] if self.chat and isinstance(content, str) else content
 
     def encode(self, content: Any, place: str, new_tokens: int) -> torch.Tensor:
         """Return the token ids of a prompt, or the features of a sound."""
@@ -85,7 +95,7 @@ class PromptReader:
     def token_ids(self, content: Any, place: str) -> torch.Tensor:
         if self.feature_extractor is not None:
             raise InputError(f"{place} is no sound file. This model takes WAV or FLAC files.")
-        if self.is_templated(content) or isinstance(content, str):
+        if is_text(content):
             content = self._tokenize(content, place)
         try:
             ids = torch.as_tensor(content).cpu()
@@ -107,7 +117,7 @@ class PromptReader:
             return self.tokenizer(content, verbose=False)["input_ids"] if content else []
         if not self.tokenizer.chat_template:
             raise InputError(f"{place} needs a chat template, and this tokenizer has none.")
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = self.as_given_to_tokenizer(content)
         try:
             return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         except Exception as error:

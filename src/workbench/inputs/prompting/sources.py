@@ -92,6 +92,10 @@ def is_conversation(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and isinstance(content[0], Mapping)
 
 
+def is_text(content: Any) -> bool:
+    return isinstance(content, str) or is_conversation(content)
+
+
 def source_of(content: Any) -> str:
     if is_conversation(content):
         return str(content[-1].get("content"))

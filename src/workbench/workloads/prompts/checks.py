@@ -11,7 +11,6 @@ from workbench.backends.decoding.decoder import TensorCacheDecoder
 from workbench.backends.decoding.generator import Generator
 from workbench.core import trees
 from workbench.core.disk_list import DiskList
-from workbench.core.errors import Unsupported
 from workbench.inputs.prompting import Prompts
 from workbench.inputs.prompting.reader import batch_of
 from workbench.loaders.language import encoder_path
@@ -21,7 +20,7 @@ from workbench.workloads.trial import Trial
 
 _PROMPTS, _TOKENS = 2, 16
 _OTHER_ROUNDING = 2  # times the divergence here, which another machine's rounding may reach
-_CHECK = '''def follow(step, prompt, tokens, memory):
+_FOLLOW = '''def follow(step, prompt, tokens, memory):
     """The logits of each step, when it is `tokens` that are chosen.
 
     To generate, feed each step's argmax instead, after the rules in SETTINGS["generation_config"].
@@ -36,7 +35,8 @@ _CHECK = '''def follow(step, prompt, tokens, memory):
         ids, offset = np.int64([[token]]), offset + ids.shape[1]
 
 
-def faults(tests):
+'''
+_CHECK = """def faults(tests):
     step = load(str(HERE / SETTINGS["engine"]), SETTINGS["runtime"])
     encoder = SETTINGS["encoder"] and load(str(HERE / SETTINGS["encoder"]), SETTINGS["encoder_runtime"])
     changed = count = 0
@@ -51,7 +51,7 @@ def faults(tests):
         changed, count = changed + int(np.sum(ours.argmax(-1) != theirs.argmax(-1))), count + len(ours)
     if changed > (allowed := SETTINGS["max_changed_tokens"]):
         yield f"the top token changes at {changed} of {count} steps, where {allowed} may"
-'''
+"""
 
 
 def save(engine: Generator, prompts: Prompts, wanted: DiskList, trial: Trial, result: Result, path: Path) -> Checks:
@@ -75,6 +75,7 @@ def save(engine: Generator, prompts: Prompts, wanted: DiskList, trial: Trial, re
     np.savez_compressed(path.with_name("tests.npz"), **tests)
     encoder = encoder_path(path).name if generation.has_encoder else None
     contents.settings |= {"engine": path.name, "encoder": encoder, "max_kl": limits, "stop_tokens": generation.stop}
+    contents.settings["longest_text"] = max(len(prompts.encoded[item]) for item in longest) + _TOKENS
     contents.settings |= {"generation_config": generation.config, "lead_in": generation.lead_in}
     contents.settings["max_changed_tokens"] = _allowed_changes(result, sum(lengths[item] for item in longest))
     return contents
@@ -88,9 +89,11 @@ def _allowed_changes(result: Result, steps: int) -> int:
 
 def _save_engine(engine: Generator, path: Path) -> Checks:
     if not isinstance(engine.decoder, TensorCacheDecoder):
-        raise Unsupported(f"A {engine.backend} decoder cannot be bundled, since check.py has to hold its cache.")
+        serving = engine.decoder.serving()
+        engine.write(path)
+        return Checks(serving, {}, _CHECK)
     engine.write(path)
     step, *encoder = (part.serving() for part in engine.decoder.parts())
     held = "float16" if engine.decoder.dtype.itemsize == 2 and not step.settings.get("bf16") else "float32"
     settings = {"cache": engine.decoder.cache_shapes, "cache_type": held}
-    return Checks(step, settings | {"encoder_runtime": encoder[0].settings if encoder else None}, _CHECK)
+    return Checks(step, settings | {"encoder_runtime": encoder[0].settings if encoder else None}, _FOLLOW + _CHECK)

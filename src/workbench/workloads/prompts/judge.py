@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Self
 
+from workbench.backends.decoding.file_check import FileCheck
 from workbench.core.codes import Code, Note
 from workbench.core.precisions import FP32, precision_of
 from workbench.inputs.prompting import Prompts
@@ -94,7 +95,8 @@ class PromptJudge:
     def _cache_fault(self, trial: Trial, found: Decoded) -> Note | None:
         reference = precision_of(self.reference_precision)  # Against a half one, a build's own rounding may not show.
         least_rounding = reference.slice_tolerance / 6 if reference.reduced else 0.0
-        return cache_check.fault(found.cache_errors, trial.target, least_rounding)
+        target = replace(trial.target, activations="int8") if found.quantises_activations else trial.target
+        return cache_check.fault(found.cache_errors, target, least_rounding)
 
     def _with_words(self, by_kl: Evidence, prompts: Prompts, trial: Trial, *, is_exact: bool) -> Evidence:
         """Add the word error rate, and let it decide if that was asked for."""
@@ -117,6 +119,17 @@ class PromptJudge:
             notes += tuple(Note(f"It meets the metric, but {fault}.", Code.NUMERIC_FAULT) for fault in by_kl.faults)
         too_few = None if wer.has_evidence else Note(too_few_items(wer), Code.TOO_FEW_ITEMS)
         return replace(by_kl, faults=(), doubts=present(None if words else _NO_WORDS, too_few), notes=notes)
+
+
+def with_file_check(evidence: Evidence, check: FileCheck) -> Evidence:
+    """A wrong tokenizer or setting counts even if the file could not be run. It comes first, as the likely cause."""
+    faults, notes = tuple(x.fault for x in check.differences), (*evidence.notes, *check.notes)
+    if faults and evidence.error:
+        return Evidence(
+            faults=faults, notes=(*notes, Note(f"Its logits were not checked: {evidence.error}", Code.PROMPTS))
+        )
+    doubts = (*evidence.doubts, *present(check.doubt))
+    return replace(evidence, faults=(*faults, *evidence.faults), doubts=doubts, notes=notes)
 
 
 def _held_out(unseen: list[bool]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from workbench.backends.decoding.file_check import FileCheck
 from workbench.backends.decoding.generator import Generator
 from workbench.backends.decoding.greedy import GreedySearch
 from workbench.backends.decoding.token_choice import TokenChoice
@@ -37,6 +38,8 @@ class Decoded:
     cache_errors: list[CacheErrors] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)  # when it is left to itself
     first_token_ms: float | None = None
+    quantises_activations: bool = False
+    file_check: FileCheck = FileCheck()  # of a file that this trial wrote
 
 
 def batches_of(prompts: Prompts) -> Iterator[range]:
@@ -57,7 +60,8 @@ def first_search(engine: Engine, prompts: Prompts) -> GreedySearch:
 
 def follow(engine: Engine, prompts: Prompts, wanted: DiskList) -> Decoded:
     """`wanted` holds the `Expected` of each prompt."""
-    found = Decoded()
+    assert isinstance(engine, Generator)
+    found = Decoded(quantises_activations=engine.decoder.quantises_activations)
     for batch in batches_of(prompts):
         _check_batch(engine, prompts, wanted, batch, found)
     return found

@@ -7,8 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
+from workbench.backends import registry
 from workbench.backends.base import Backend
 from workbench.backends.building import build_generator, decoding_plan
+from workbench.backends.decoding.file_check import FileCheck, LanguageOriginal
 from workbench.backends.decoding.generator import Generator
 from workbench.backends.engines.engine import Engine
 from workbench.core.codes import Code, Note
@@ -26,7 +30,7 @@ from workbench.recipes.plan import Plan
 from workbench.reports.result import Result
 from workbench.workloads.base import AsPublished, Checks, Description, Items, Workload
 from workbench.workloads.prompts import checks, steps
-from workbench.workloads.prompts.judge import PromptJudge
+from workbench.workloads.prompts.judge import PromptJudge, with_file_check
 from workbench.workloads.prompts.reference import Continuations, run_reference
 from workbench.workloads.prompts.steps import Decoded
 from workbench.workloads.settings import Settings
@@ -45,6 +49,7 @@ _FOR_A_FORWARD_PASS = (
     "outputs",
 )
 _NO_FIT_WITH_AN_ENCODER = "A model that decodes after an encoder cannot be fitted to data: use method='nearest'."
+_SECONDS_FOR_A_FILE_CHECK = 60  # for each step, one of which runs a stranger's template
 _IMPORTS = ("transformers.cache_utils", "transformers.masking_utils", "transformers.generation.utils")
 
 
@@ -53,12 +58,15 @@ class PromptWorkload(Workload):
     prompts: Prompts
     prompt_judge: PromptJudge
     wanted: Continuations = field(default_factory=Continuations)  # once the reference has run
+    original: LanguageOriginal | None = None  # likewise, if a file's tokenizer and settings may be held against it
 
     @classmethod
     def of(cls, setup: Setup, prompts: Prompts) -> Self:
         settings = setup.settings
         _refuse_unused(settings, is_speech_model=prompts.reader.takes_sound)
         for side in filter(None, (setup.model, setup.other)):
+            if side is setup.model and side.is_language_file:  # The verdict reports another vocabulary.
+                continue
             if generation_settings_of(side).vocabulary != prompts.reader.generation.vocabulary:
                 raise WorkbenchError(
                     f"{side.name} has another vocabulary than the model that the prompts were made for."
@@ -119,6 +127,23 @@ class PromptWorkload(Workload):
         self.reference_name = f"{setup.other.name} ({name})" if setup.other else name
         if self.prompts.batch_size == 1 and not self.prompts.reader.takes_sound:
             self.notes.append(Note("Padding was not checked: that takes a batch_size above 1.", Code.PROMPTS))
+        contents = [self.prompts.reader.as_given_to_tokenizer(x) for x in self.prompts.texts if x is not None]
+        self.original = LanguageOriginal(self.prompts.reader, setup.original.config, contents)
+        if setup.other:
+            self.file_check = self._check_file(setup)
+
+    def _check_file(self, setup: Setup) -> FileCheck:
+        """This has a worker of its own, since it needs no runtime and may explain why the file does not run."""
+        if not setup.model.holds_tokenizer:
+            return FileCheck()
+        backend, label = registry.native(setup.model), "the file's tokenizer and settings"
+        limits = {"imports": backend.imports(setup.model, setup.model.holds), "per_step": True}
+        limits |= {"timeout": min(setup.settings.timeout, _SECONDS_FOR_A_FILE_CHECK)}
+        outcome = setup.run(setup.task(label, backend.check_file, setup.frozen.snapshot, self.original, **limits))
+        return outcome.value or FileCheck(doubt=f"its tokenizer and settings could not be checked: {outcome.reason}")
+
+    def for_file(self, setup: Setup) -> Self:
+        return replace(self, identity=setup.frozen.identity, file_check=self._check_file(setup))
 
     def calibration_for(self, trial: Trial) -> list[Inputs] | None:
         """Return the batches that this trial's build is fitted to, if it is fitted."""
@@ -139,7 +164,11 @@ class PromptWorkload(Workload):
         seed(0)
         self.timed_call(engine)()  # This compiles the step.
         built()
-        return self._follow_reference(engine)
+        found = self._follow_reference(engine)
+        assert isinstance(engine, Generator)
+        if (file := engine.decoder.file) and self.original and not engine.plan.model.holds_tokenizer:
+            found.file_check = trial.backend.check_file(file, self.original)
+        return found
 
     def _follow_reference(self, engine: Engine) -> Decoded:
         return Decoded() if self.wanted.unusable else steps.follow(engine, self.prompts, self.wanted.expected)
@@ -157,7 +186,20 @@ class PromptWorkload(Workload):
 
     def judge(self, trial: Trial, observed: Decoded, as_published: AsPublished | None = None) -> Evidence:
         unseen = calibration.unseen_prompts(self.prompts, self.calibration_for(trial) or [])
-        return self.prompt_judge.evidence(self.prompts, self.wanted, trial, observed, as_published, unseen)
+        evidence = self.prompt_judge.evidence(self.prompts, self.wanted, trial, observed, as_published, unseen)
+        return with_file_check(with_file_check(evidence, observed.file_check), self.file_check)
+
+    def judge_error(self, trial: Trial, error: WorkbenchError) -> Evidence:
+        is_refused = isinstance(error, Unsupported)  # Another backend says nothing about the file.
+        return with_file_check(Evidence(error), FileCheck() if is_refused else self.file_check)
+
+    def worst_step(self, model: Model, result: Result) -> Inputs | None:
+        if not (model.past and result.decoding and result.decoding.continuations):
+            return None
+        kls = [sum(continuation.kl) for continuation in result.decoding.continuations]
+        worst = kls.index(max(kls))
+        ids = torch.cat([self.prompts.encoded[worst], torch.tensor(self.wanted.tokens[worst][:-1]).long()])
+        return model.past.first_call(ids[None, : model.past.fixed_size(1)])
 
     def save_with_checks(self, model: Model, trial: Trial, result: Result, path: Path) -> Checks:
         engine = self.engine(trial.backend, self.plan(model, trial))
