@@ -12,7 +12,6 @@ import torch
 from common import SCRATCH
 
 from workbench.backends.openvino.backend import runtime
-from workbench.comparison.baseline_benchmark import BaselineBenchmark
 from workbench.comparison.timing import measure
 from workbench.reports.latency import rivals
 
@@ -32,7 +31,7 @@ def main() -> None:
 
     def check(name: str, call: Callable[[], Any]) -> None:
         error = (torch.as_tensor(call()).float() - reference).abs().max()
-        [timings[call]] = measure([call], "cpu", [BaselineBenchmark(lockstep=False)])
+        [timings[call]] = measure([call], "cpu")
         print(name, error, statistics.median(timings[call]))
 
     check("eager fp32", lambda: model(x))
@@ -66,7 +65,7 @@ def main() -> None:
 
     ranked = sorted(timings, key=lambda call: statistics.median(timings[call]))
     if len(close := [ranked[index] for index in rivals([timings[call] for call in ranked])]) > 1:
-        in_turns = measure(close, "cpu", [BaselineBenchmark(lockstep=False) for _ in close])
+        in_turns = measure(close, "cpu")
         print("in turns", list(map(statistics.median, in_turns)))
 
 

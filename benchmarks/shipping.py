@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import venv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,23 +38,20 @@ def beside_a_busy_process() -> Iterator[None]:
 
 
 def gate() -> None:
-    """Nine convolutions for six are the 1.5x slowdown. Each run is held against one of five quiet baselines."""
-    x = torch.randn(1, 32, 56, 56)
-
-    def reports(layers: int, count: int) -> list[Any]:
-        choices: dict[str, Any] = {"backends": "onnxruntime", "precisions": "fp32", "device": "cpu", "threads": threads}
-        return [wb.compare(convolutions(layers), x, **choices) for _ in range(count)]
-
-    def alarms(runs: list[Any]) -> int:
-        return sum(bool(wb.diff(*pair).regressions) for pair in zip(itertools.cycle(baselines), runs))
-
+    """Twelve convolutions for ten are the 1.2x slowdown. The baseline is the bundle of the ten."""
+    x, bundle = torch.randn(1, 32, 56, 56), SCRATCH / "baseline"
+    wb.build(convolutions(10), x, "onnxruntime", device="cpu").save_bundle(bundle)
     for threads in (1, 2):
-        baselines, quiet, slower = reports(6, 5), reports(6, 15), reports(9, 10)
-        with beside_a_busy_process():
-            busy = reports(6, 15)
-        false = alarms(quiet), alarms(busy)
-        print(f"{threads} thread(s): false alarms in 15 quiet and 15 busy runs: {false}  (target 0)")
-        print(f"{threads} thread(s): slowdowns caught in 10 runs: {alarms(slower)}  (target 9)", flush=True)
+        for layers, runs, target in ((12, 10, "9 regressions"), (10, 15, "no false alarm")):
+            begin = time.perf_counter()
+            with beside_a_busy_process():
+                model = convolutions(layers)
+                changes = [wb.gate(model, x, baseline=bundle, device="cpu", threads=threads) for _ in range(runs)]
+            seconds = (time.perf_counter() - begin) / runs
+            outcomes = dict(Counter(change.outcome for change in changes))
+            ratios = " ".join(change.pairs[0].speed.partition(" ")[0] for change in changes)
+            print(f"{threads} thread(s), {layers} layers for 10: {outcomes}  (target {target})")
+            print(f"    {seconds:.0f} s a run; it measured {ratios}", flush=True)
 
 
 def loop(call: Callable[[], object], calls: int) -> list[float]:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from workbench.reports.diff import diff
     from workbench.reports.report import load_report
     from workbench.reports.suite import Check
+    from workbench.shipping.gate import gate
     from workbench.shipping.profile import profile
     from workbench.shipping.tuning import tune
     from workbench.views.explorer import Explorer
@@ -55,6 +56,7 @@ _HOMES = {
     "metric": "judging.tasks.own_metric",
     "load_report": "reports.report",
     "diff": "reports.diff",
+    "gate": "shipping.gate",
     "tune": "shipping.tuning",
     "profile": "shipping.profile",
     "Check": "reports.suite",
@@ -84,6 +86,7 @@ __all__ = [
     "compare_suite",
     "diff",
     "explain",
+    "gate",
     "inputs",
     "load",
     "load_engine",

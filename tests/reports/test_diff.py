@@ -5,13 +5,14 @@ import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 from models import ROOT, mlp, onnx_chain
 
 import workbench as wb
 from workbench.cli import main
-from workbench.reports.latency import MachineLoad
+from workbench.reports.latency import MachineLoad, Turns
 from workbench.reports.metric import Metric
 
 
@@ -21,9 +22,9 @@ def measured():
     return wb.compare(mlp(), torch.randn(4, 16), backends="torchscript", precisions="bf16", device="cpu", threads=1)
 
 
-def timed(result, ms, yardstick=0.1, waiting=0.0, lockstep=False, spread=0.01):
+def timed(result, ms, waiting=0.0, lockstep=False, spread=0.01):
     samples = [ms * (1 + spread * (block - 4.5) / 4.5) for block in range(10) for _ in range(5)]
-    result.set_timing(samples, MachineLoad([yardstick] * 10, waiting, lockstep))
+    result.set_timing(samples, MachineLoad(waiting, lockstep))
 
 
 @pytest.fixture
@@ -37,32 +38,78 @@ def codes(*reports, **settings):
     return [text.code for text in wb.diff(*reports, **settings).regressions]
 
 
-def test_threads_and_the_yardstick_are_measured_and_saved(measured, tmp_path):
+def test_threads_and_the_machines_load_are_measured_and_saved(measured, tmp_path):
     [result] = loaded = wb.load_report(measured.save(tmp_path / "run.json"))
     assert loaded == measured and result.threads == loaded.request.threads == 1
-    assert len(result.conditions.yardstick_ms) == 10 and min(result.conditions.yardstick_ms) > 0
+    assert 0 <= result.conditions.waiting <= 1
     change = wb.diff(measured, tmp_path / "run.json")
     assert (change.regressions, change.changes) == ([], []) and "No regression" in str(change)
 
 
 @pytest.mark.parametrize(
-    ("after", "slower"),
+    ("before", "after", "outcome"),
     [
-        ({"ms": 3.0}, True),
-        ({"ms": 2.15}, False),
-        ({"ms": 3.0, "yardstick": 0.15}, False),  # the machine slowed down
-        ({"ms": 4.5, "yardstick": 0.15}, True),
-        ({"ms": 2.0, "yardstick": 0.05}, False),  # only the yardstick sped up
-        ({"ms": 3.0, "spread": 0.5}, False),
-        ({"ms": 3.9, "waiting": 0.5}, False),
-        ({"ms": 6.0, "waiting": 0.5}, True),
-        ({"ms": 40.0, "waiting": 0.5, "lockstep": True}, False),
+        ({}, {"ms": 2.15}, "no regression"),
+        ({}, {"ms": 2.1, "waiting": 0.5}, "no regression"),
+        ({}, {"ms": 5.0}, "regression"),
+        ({}, {"ms": 10.0, "waiting": 0.5}, "regression"),
+        ({}, {"ms": 3.0}, "could not tell"),  # the machine may have slowed down
+        ({}, {"ms": 2.0, "spread": 0.5}, "could not tell"),
+        ({}, {"ms": 6.0, "waiting": 0.5}, "could not tell"),
+        ({}, {"ms": 40.0, "waiting": 0.5, "lockstep": True}, "could not tell"),
+        ({"waiting": 0.5}, {"ms": 1.9}, "could not tell"),  # the baseline's own time is too high
     ],
 )
-def test_a_slowdown_must_survive_the_yardstick_and_both_intervals(pair, after, slower):
+def test_two_reports_settle_only_what_their_noise_cannot_explain(pair, before, after, outcome):
+    timed(pair[0].results[0], 2.0, **before)
     timed(pair[1].results[0], **after)
-    assert codes(*pair) == ["slower"] * slower and not codes(*pair, max_slowdown=30)
-    assert ("Speed was not compared" in str(wb.diff(*pair))) == ("lockstep" in after)
+    change = wb.diff(*pair)
+    assert change.outcome == outcome and ("No regression" in str(change)) == (outcome == "no regression")
+    assert codes(*pair) == (["slower"] if outcome == "regression" else [])
+    assert wb.diff(*pair, max_slowdown=30).outcome == "no regression"
+
+
+def in_turns(pair, ratio, noise, rounds=60, seed=0):
+    """The machine's speed swings threefold, and both engines feel it alike."""
+    draw = np.random.default_rng(seed)
+    machine = draw.uniform(1, 3, rounds)
+    for report, ms in zip(pair, (2.0, 2.0 * ratio), strict=True):
+        times = (ms * machine * np.exp(draw.normal(0, noise, rounds))).tolist()
+        report.results[0].set_timing(times, MachineLoad(0.5, False))
+        report.results[0].turns = Turns("one pairing", times)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "noise", "rounds", "outcome"),
+    [(1.0, 0.05, 60, "no regression"), (1.2, 0.05, 60, "regression")]
+    + [(1.2, 0.5, 60, "could not tell"), (1.0, 0.5, 60, "could not tell"), (1.5, 0.01, 5, "could not tell")],
+)
+def test_turns_cancel_the_noise_that_both_engines_share(pair, ratio, noise, rounds, outcome, tmp_path):
+    in_turns(pair, ratio, noise, rounds)
+    saved = [report.save(tmp_path / f"{index}.json") for index, report in enumerate(pair)]
+    assert wb.diff(*pair).outcome == wb.diff(*saved).outcome == outcome
+
+
+def test_turns_from_different_runs_are_not_paired(pair):
+    in_turns(pair, 1.2, 0.01)
+    pair[1].results[0].turns.pairing = "another"
+    assert wb.diff(*pair).outcome == "could not tell"
+
+
+def test_could_not_tell_has_its_own_exit_code_and_shows_in_every_format(pair, tmp_path, capsys):
+    timed(pair[1].results[0], 3.0)
+    saved = [str(report.save(tmp_path / f"{index}.json")) for index, report in enumerate(pair)]
+    assert main(["diff", *saved]) == 3
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[-1].startswith("Could not tell whether torchscript bf16") and "FAILED" not in printed
+    change = wb.diff(*pair)
+    for suffix in (".md", ".html", ".xml"):
+        text = change.save(tmp_path / f"out{suffix}", with_report=True).read_text()
+        assert "Could not tell" in text and "No regression" not in text and "Best on" not in text.split("<script")[0]
+    suites = ElementTree.parse(tmp_path / "out.xml").getroot()
+    assert (suites.get("errors"), suites.get("failures")) == ("1", "0")
+    with pytest.raises(AssertionError, match="Could not tell"):
+        change.assert_no_regression()
 
 
 @pytest.mark.parametrize(("name", "value"), [("hardware", "another CPU"), ("threads", 7)])
@@ -70,6 +117,7 @@ def test_speed_is_not_compared_across_hardware_or_threads(pair, name, value):
     timed(pair[1].results[0], 20.0)
     setattr(pair[1].results[0], name, value)
     assert not codes(*pair) and f"Speed was not compared, since the {name} differ" in str(wb.diff(*pair))
+    assert wb.diff(*pair).outcome == "could not tell"
 
 
 @pytest.mark.parametrize("status", ["differs", "failed", "unsupported", "unavailable", "unchecked"])

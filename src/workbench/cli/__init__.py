@@ -1,4 +1,7 @@
-"""The `workbench` command. It exits with 0 if the model agrees, 1 if it does not, and 2 on bad input."""
+"""The `workbench` command.
+
+It exits with 0 if the model agrees, 1 if it does not, 2 on bad input, and 3 if the gate could not tell.
+"""
 
 import argparse
 import atexit
@@ -46,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = saves(command(commands.compare, model, several, threaded, gate), ".json, .csv, .html, .md or JUnit .xml")
     compare.add_argument("--no-timing", dest="timing", action="store_false", help="only check")
-    compare.add_argument("--baseline", metavar="FILE", help="an earlier report: also fail on a regression from it")
+    compare.add_argument(
+        "--baseline", metavar="EARLIER", help="a bundle, a model or a report: also fail on a regression from it"
+    )
     diff = saves(command(commands.diff, gate), ".md, JUnit .xml or .html")
     for name in ("before", "after"):
         diff.add_argument(name, metavar=name.upper(), help="a report that was saved as .json")

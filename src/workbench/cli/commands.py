@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from workbench.cli.request import request
 from workbench.core import sources
 
 _FILES_READ = ("model", "inputs", "prompts", "weights", "more_inputs", "reference", "calibration", "precision")
+_COULD_NOT_TELL = 3  # the exit code
 
 
 def _start_fork_server() -> None:
@@ -33,13 +35,13 @@ def _check_outputs(arguments: argparse.Namespace, what: str, suffixes: tuple[str
     sources.protect(_files_read(arguments), (Path(path).expanduser() for path in paths))
 
 
-def _exit_code(problems: list[str]) -> int:
-    """Print the problems, which come last and are given nowhere else."""
+def _exit_code(problems: list[str], undecided: Sequence[str] = ()) -> int:
+    """Print what could not be told and then the problems, which come last and are given nowhere else."""
     from workbench.views.outlines import printable
 
-    for problem in problems:
-        print(printable(f"FAILED: {problem}"))
-    return 1 if problems else 0
+    for line in (*undecided, *(f"FAILED: {problem}" for problem in problems)):
+        print(printable(line))
+    return 1 if problems else _COULD_NOT_TELL if undecided else 0
 
 
 def _is_same_file(one: str, other: str) -> bool:
@@ -55,30 +57,33 @@ def compare(arguments: argparse.Namespace) -> int:
     _start_fork_server()
     from workbench.reports import diff as diffs
     from workbench.reports.report import SUFFIXES
+    from workbench.shipping.baseline import open_baseline
     from workbench.views import documents, outlines
 
     _check_outputs(arguments, "report", SUFFIXES)
-    baseline, backends, precisions = None, arguments.backend, arguments.precision
+    choices, change = {"backends": arguments.backend, "precisions": arguments.precision}, None
     if arguments.baseline is not None:
-        baseline = diffs.as_report(arguments.baseline)
         diffs.check_max_slowdown(arguments.max_slowdown or 0)
-        backends = backends or baseline.named_backends or None
-        precisions = precisions or baseline.named_recipes or None
+        baseline = open_baseline(arguments.baseline)
+        sources.protect(baseline.source_files(), (Path(path).expanduser() for path in arguments.out))
+        model, inputs, settings = request(arguments)
+        change = wb.gate(model, inputs, baseline=baseline, **choices, **_slowdown(arguments), **settings)
+        report = change.after
     elif arguments.max_slowdown is not None:
-        raise wb.WorkbenchError("--max-slowdown needs a report to compare with: give --baseline.")
-    model, inputs, settings = request(arguments)
-    report = wb.compare(model, inputs, backends=backends, precisions=precisions, **settings)
-    change = None if baseline is None else wb.diff(baseline, report, **_slowdown(arguments))
+        raise wb.WorkbenchError("--max-slowdown needs something to compare with: give --baseline.")
+    else:
+        model, inputs, settings = request(arguments)
+        report = wb.compare(model, inputs, **choices, **settings)
     parts, problems = documents.log_outlines(report, change)
     print("\n\n".join(map(outlines.as_text, parts)))
     for path in arguments.out:
         if change and Path(path).suffix.lower() in diffs.SUFFIXES:
             change.save(path, with_report=True)
-        elif change and change.regressions and _is_same_file(path, arguments.baseline):
+        elif change and (change.regressions or change.undecided) and _is_same_file(path, arguments.baseline):
             print(f"{path} was left as it is, since the next run would pass against this one.", file=sys.stderr)
         else:
             report.save(path)
-    return _exit_code(problems)
+    return _exit_code(problems, change.undecided if change else ())
 
 
 def diff(arguments: argparse.Namespace) -> int:
@@ -88,10 +93,10 @@ def diff(arguments: argparse.Namespace) -> int:
 
     _check_outputs(arguments, "diff", SUFFIXES)
     change = wb.diff(arguments.before, arguments.after, **_slowdown(arguments))
-    print(outlines.as_text(documents.without_regressions(change)))
+    print(outlines.as_text(documents.without_problems(change)))
     for path in arguments.out:
         change.save(path)
-    return _exit_code(change.regressions)
+    return _exit_code(change.regressions, change.undecided)
 
 
 def optimize(arguments: argparse.Namespace) -> int:

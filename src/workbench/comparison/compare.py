@@ -88,10 +88,7 @@ def compare(
     settings = Settings(**settings_among(locals()))
     chosen, named = backend_list(backends), recipe_list(precisions)
     with progress.bar():
-        comparison = Comparison.of(model, inputs, settings)
-        results = list(comparison.run(comparison.trials(chosen, named)))
-        report = comparison.report(results, [backend.name for backend in chosen], [recipe.name for recipe in named])
-        comparison.retime_leaders(report)
+        report = Comparison.of(model, inputs, settings).full_report(chosen, named)
     report.arguments = inputs, vars(settings)
     return report
 
@@ -105,6 +102,13 @@ class Comparison:
         self._frozen_workload: Snapshot | None = None  # once the reference has run
         self._reference_crash: Outcome | None = None
         self._published: Outcome | None = None
+
+    def full_report(self, backends: list[Backend], recipes: list[Recipe]) -> Report:
+        """Take all the steps below."""
+        results = list(self.run(self.trials(backends, recipes)))
+        report = self.report(results, [backend.name for backend in backends], [recipe.name for recipe in recipes])
+        self.retime_leaders(report)
+        return report
 
     # 1. Load the model and read the inputs.
 

@@ -2,7 +2,6 @@
 
 After a warm-up, samples are taken until a 98% interval for the median is within 4% of it, or for 1.5 s (0.6 s on a
 GPU). The interval comes from ten block medians, because neighbouring calls share their noise. A wide one earns a note.
-On a CPU, timing also goes on while the baseline benchmark wavers.
 """
 
 import gc
@@ -11,7 +10,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from workbench.comparison.baseline_benchmark import BaselineBenchmark
 from workbench.core import environment
 from workbench.reports.latency import BLOCKS, is_tight
 
@@ -50,9 +48,7 @@ def warm_up(call: Call, device: str, seconds: float = 0.1) -> None:
         burst(call, device, 0)
 
 
-def measure(
-    calls: Sequence[Call], device: str, benchmarks: Sequence[BaselineBenchmark] = (), *, briefly: bool = False
-) -> list[list[float]]:
+def measure(calls: Sequence[Call], device: str, *, briefly: bool = False) -> list[list[float]]:
     """Return each call's milliseconds. Several calls take turns in short bursts, so that they meet the same noise."""
     for call in calls:
         warm_up(call, device, 0.02 if briefly else 0.1)
@@ -65,15 +61,13 @@ def measure(
         each = (time.perf_counter() - start) / len(calls)
         if rounds >= BLOCKS and device != "cpu" and each > _ENOUGH_ON_GPU * budget:
             return True
-        if rounds >= BLOCKS and all(map(is_tight, results)) and all(x.is_steady for x in benchmarks if device == "cpu"):
+        if rounds >= BLOCKS and all(map(is_tight, results)):
             return True
         return rounds >= 3 and each >= budget
 
     while not is_done():
-        for index, (call, samples) in enumerate(zip(calls, results, strict=True)):
-            samples += (new := (turn if len(calls) > 1 else burst)(call, device, _BURST_S))
-            if benchmarks:
-                benchmarks[index].take_turn(len(new))
+        for call, samples in zip(calls, results, strict=True):
+            samples += (turn if len(calls) > 1 else burst)(call, device, _BURST_S)
         rounds += 1
         if len(results[0]) >= 5000:
             break

@@ -13,7 +13,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.engines.engine import Engine
 from workbench.comparison import timing
-from workbench.comparison.baseline_benchmark import BaselineBenchmark
+from workbench.comparison.machine_load import WaitingClock
 from workbench.core import progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
@@ -125,9 +125,10 @@ def _with_simulation(run: Run, engine: Engine, workload: Workload, trial: Trial)
 def _timed(engines: list[Engine], calls: list[timing.Call], *, briefly: bool = False) -> list[Timing]:
     device = engines[0].device
     in_parallel = device == "cpu" and torch.get_num_threads() > 1
-    benchmarks = [BaselineBenchmark(lockstep=in_parallel and engine.on_torch_threads) for engine in engines]
-    found = timing.measure(calls, device, benchmarks, briefly=briefly)
-    return [(samples, benchmark.conditions(samples)) for samples, benchmark in zip(found, benchmarks, strict=True)]
+    clock = WaitingClock()
+    found = timing.measure(calls, device, briefly=briefly)
+    loads = [MachineLoad(clock.waiting_share(), in_parallel and engine.on_torch_threads) for engine in engines]
+    return list(zip(found, loads, strict=True))
 
 
 def run_in_turns(model: Model, workload: Workload, trials: list[Trial]) -> tuple[str, list[Timing]]:

@@ -79,6 +79,7 @@ class Code(StrEnum):
     NO_LONGER_AGREES = auto()
     VANISHED = auto()
     SLOWER = auto()
+    COULD_NOT_TELL = auto()
     NOT_COMPARABLE = auto()
 
 

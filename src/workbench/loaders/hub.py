@@ -174,6 +174,15 @@ def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], insi
     return model
 
 
+def add_saved_preprocessing(model: Model, folder: Path, timm_settings: dict[str, Any] | None) -> None:
+    """Give an engine the preprocessing that was saved beside it in a bundle."""
+    config: dict[str, Any] = {"vocab_size": None}  # There is no config, and a tokenizer's files speak for themselves.
+    with _loading(str(folder)):
+        _add_preprocessing(
+            model, Repository(folder), config | ({"pretrained_cfg": timm_settings} if timm_settings else {})
+        )
+
+
 def _add_preprocessing(model: Model, repository: Repository, config: dict[str, Any]) -> None:
     """Give the model the tokenizer and the picture processor that the repository has, for a model that takes their
     outputs.

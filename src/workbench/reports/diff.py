@@ -29,6 +29,11 @@ class ResultPair:
     after: Result | None
     regressions: list[str] = field(default_factory=list)
     speed: str = ""  # in words
+    undecided: list[str] = field(default_factory=list)  # why it could not be told whether it regressed
+
+    def leave_undecided(self, why: str, fault: str = "slower") -> None:
+        text = f"Could not tell whether {self.name} is {fault}. {why.rstrip('.')}."
+        self.undecided.append(Note(text, Code.COULD_NOT_TELL))
 
 
 @dataclass(repr=False)
@@ -44,9 +49,22 @@ class Diff(Outlined):
         """A sentence for each regression. Each has a `code`."""
         return [text for pair in self.pairs for text in pair.regressions]
 
-    def assert_no_regression(self) -> None:
+    @property
+    def undecided(self) -> list[str]:
+        """A sentence for each regression that could be neither shown nor ruled out."""
+        return [text for pair in self.pairs for text in pair.undecided]
+
+    @property
+    def outcome(self) -> str:
+        """One of "regression", "could not tell" and "no regression"."""
         if self.regressions:
-            raise AssertionError("\n".join(self.regressions + self.changes))
+            return "regression"
+        return slowdown.COULD_NOT_TELL if self.undecided else "no regression"
+
+    def assert_no_regression(self) -> None:
+        """Raise if anything got worse, and also if that could not be told."""
+        if self.regressions or self.undecided:
+            raise AssertionError("\n".join(self.regressions + self.undecided + self.changes))
 
     def save(self, path: files.PathLike, *, with_report: bool = False) -> Path:
         """Write .md for a pull request, JUnit .xml, or an .html page. `with_report` adds the later report."""
@@ -59,9 +77,14 @@ class Diff(Outlined):
             if x.regressions:
                 labels[1] += ", regressed"
             rows.append([x.name, *labels, *(side.speed if side else "" for side in (x.before, x.after)), x.speed])
-            shades.append("differs" if x.regressions else x.after.status if x.after else "unavailable")
-        advice = f"{counted(len(self.regressions), 'regression')}." if self.regressions else "No regression."
-        remarks = self.regressions + self.changes + self.notes
+            status = x.after.status if x.after else "unavailable"
+            shades.append("differs" if x.regressions else "unchecked" if x.undecided else status)
+        advice = "No regression."
+        if self.regressions:
+            advice = f"{counted(len(self.regressions), 'regression')}."
+        elif self.undecided:
+            advice = f"Could not tell: {counted(sum(bool(x.undecided) for x in self.pairs), 'result')} may be worse."
+        remarks = self.regressions + self.undecided + self.changes + self.notes
         failure = failure_line(self.regressions, "regression")
         title = f"{self.after.model} against its baseline"
         return Outline(title, rows, advice, remarks, statuses=shades, failure=failure)
@@ -78,16 +101,20 @@ def diff(before: Report | files.PathLike, after: Report | files.PathLike, *, max
         pair.regressions += _lost_verdict(pair)
         if pair.before and not pair.regressions:
             pair.regressions += metric_gate.regressions(pair.before, pair.after, old.request, new.request)
-        if not (pair.before and pair.after and pair.before.status == pair.after.status == "agrees"):
+        if not (pair.before and pair.after and pair.after.status == "agrees"):
+            continue
+        if pair.before.status != "agrees" and not slowdown.were_timed_in_turns(pair.before, pair.after):
             continue
         pair.regressions += _other_precision(pair.name, pair.before.ran_as, pair.after.ran_as, old.device == new.device)
         found = slowdown.between(pair.before, pair.after, max_slowdown, same_shapes=_shapes(old) == _shapes(new))
         pair.speed = found.words
         if found.note:
             notes.append(found.note)
+        if found.doubt:
+            pair.leave_undecided(found.doubt)
         if found.fault:
             pair.regressions.append(Note(f"{pair.name} {found.fault}", Code.SLOWER))
-    if not any(x.status == "agrees" or x.metric for x in old):
+    if not any(x.status == "agrees" or x.metric or x.turns for x in old):
         notes.append("No result of the baseline agrees, so none could regress.")
     if not (old.request.fingerprints and new.request.fingerprints):
         notes.append("A report of format 1 has no fingerprints, so an edit to the model or the data does not show.")
@@ -103,7 +130,8 @@ def as_report(given: Any) -> Report:
     found = load_report(given) if isinstance(given, str | Path) or hasattr(given, "__fspath__") else given
     if not isinstance(found, Report):
         raise WorkbenchError(
-            f"A diff takes the reports of `compare`, or their JSON files, not a {type(found).__name__}."
+            f"A diff takes the reports of `compare`, or their JSON files, not a {type(found).__name__}. "
+            "wb.gate also takes a bundle or a model."
         )
     return found
 

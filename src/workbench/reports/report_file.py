@@ -11,7 +11,7 @@ from workbench.core.codes import Note, code_of
 from workbench.core.precisions import FP32, INT8_WEIGHTS
 from workbench.core.recipe import Recipe
 from workbench.reports.decoding import Continuation, Decoding
-from workbench.reports.latency import MachineLoad
+from workbench.reports.latency import MachineLoad, Turns
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.request import Request
@@ -20,6 +20,7 @@ from workbench.reports.sharing import shareable
 
 _FORMAT, _VERSION = "inference-workbench report", 3
 _DERIVED = ("latency_ms", "kept_in_fp32", "raised_to_8_bits")  # written for other readers, and never read back
+_RECORDS = ("decoding", "conditions", "turns", "recipe")
 Data = dict[str, Any]
 
 
@@ -50,7 +51,7 @@ def encode_result(result: Result) -> Data:
     data["metrics"] = [{k: finite(v) for k, v in vars(metric).items()} for metric in result.metrics.values()]
     data |= {name: finite(data[name]) for name in FIGURES}
     data["drift"] = list(map(finite, result.drift))
-    data |= {name: data[name] and dataclasses.asdict(data[name]) for name in ("decoding", "conditions", "recipe")}
+    data |= {name: data[name] and dataclasses.asdict(data[name]) for name in _RECORDS}
     return data | {"ran_as": result.ran_as and vars(result.ran_as), "notes": _encode_notes(result.notes)}
 
 
@@ -68,7 +69,9 @@ def decode_result(data: Data) -> Result:
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
     data["recipe"] = Recipe(**data["recipe"])
     data["drift"] = list(map(float, data.get("drift", ())))
-    data["conditions"] = MachineLoad(**found) if (found := data.get("conditions")) else None
+    load = data.get("conditions")  # Version 2 also holds the times of a fixed benchmark, which nothing reads.
+    data["conditions"] = MachineLoad(load["waiting"], load["lockstep"]) if load else None
+    data["turns"] = Turns(**turns) if (turns := data.get("turns")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(
             **decoding | {"continuations": [Continuation(**x) for x in decoding["continuations"]]}

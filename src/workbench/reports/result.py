@@ -12,7 +12,7 @@ from workbench.core.precisions import FP32
 from workbench.core.recipe import FP32_WITH_OUTPUTS, Recipe
 from workbench.reports import latency
 from workbench.reports.decoding import Decoding
-from workbench.reports.latency import BUSY, MachineLoad
+from workbench.reports.latency import BUSY, MachineLoad, Turns
 from workbench.reports.metric import Metric
 from workbench.reports.ran_as import RanAs
 from workbench.reports.wording import figure, qualified
@@ -85,6 +85,7 @@ class Result(Figures):
     is_repair: bool = False  # its recipe is what `repair` made of that preset
     samples_ms: list[float] = field(default_factory=list)  # of a call, or of a decoding step
     conditions: MachineLoad | None = None  # during the timing
+    turns: Turns | None = None  # if the gate timed it in turns with another version
     size_mb: float | None = None  # of the engine's weights
     build_s: float | None = None
     from_cache: bool = False

@@ -10,7 +10,8 @@ from workbench.core.codes import Note
 Subject = TypeVar("Subject")
 
 _LAYER_NAMES = ("recipe", "layers", "model_layers", "worst_output")  # ONNX writes them like paths
-_MESSAGES = ("host", "log", "reason", "notes", "changes", "regressions")  # elsewhere, a host's name is a coincidence
+# In any other field, a host's name is a coincidence.
+_MESSAGES = ("host", "log", "reason", "notes", "changes", "regressions", "undecided")
 
 
 def shareable(value: Subject, field: str = "") -> Subject:

@@ -35,9 +35,9 @@ def diff_document(diff: Diff, suffix: str, *, with_report: bool) -> str:
 def gate_outlines(diff: Diff) -> list[Outline]:
     """Return the diff and then the new report, which recommends nothing if the gate fails."""
     change, report = diff.outline(), tables.summary_outline(diff.after)
-    if not diff.regressions:
+    if not diff.regressions and not diff.undecided:
         return [change, report]
-    return [replace(change, failure=""), replace(report, advice="", failure=change.failure)]
+    return [replace(change, failure=""), replace(report, advice="", failure=change.failure or change.advice)]
 
 
 def log_outlines(report: Report, diff: Diff | None) -> tuple[list[Outline], list[str]]:
@@ -49,13 +49,14 @@ def log_outlines(report: Report, diff: Diff | None) -> tuple[list[Outline], list
     told = " ".join(problems)
     results = [replace(x, reason="") if x.reason in told else x for x in report]
     outline = tables.report_outline(replace(report, results=results))
-    if diff and diff.regressions:
+    if diff and (diff.regressions or diff.undecided):
         outline = replace(outline, advice="")
     elif problems:
         outline = replace(outline, advice="", remarks=[*outline.remarks, outline.advice])
-    return [without_regressions(diff), outline] if diff else [outline], problems
+    return [without_problems(diff), outline] if diff else [outline], problems
 
 
-def without_regressions(diff: Diff) -> Outline:
-    outline = diff.outline()
-    return replace(outline, remarks=[x for x in outline.remarks if x not in diff.regressions], failure="")
+def without_problems(diff: Diff) -> Outline:
+    """Return the diff without the sentences that a command ends with."""
+    outline, problems = diff.outline(), diff.regressions + diff.undecided
+    return replace(outline, remarks=[x for x in outline.remarks if x not in problems], failure="")

@@ -4,13 +4,13 @@ import re
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from workbench.reports.diff import Diff
+from workbench.reports.diff import Diff, ResultPair
 from workbench.reports.report import Report
 
 
 class Case(NamedTuple):
     name: str
-    outcome: str  # "failure", "skipped", or empty if it passed
+    outcome: str  # "failure", "error" if it could not be told, "skipped", or empty if it passed
     message: str
     details: str = ""
 
@@ -29,8 +29,12 @@ def report_suite(report: Report) -> Suite:
 
 
 def diff_suite(diff: Diff) -> Suite:
-    cases = [Case(x.name, "failure" if x.regressions else "", "; ".join(x.regressions), x.speed) for x in diff.pairs]
-    return f"{diff.after.model} against its baseline", cases
+    return f"{diff.after.model} against its baseline", list(map(_diff_case, diff.pairs))
+
+
+def _diff_case(pair: ResultPair) -> Case:
+    outcome = "failure" if pair.regressions else "error" if pair.undecided else ""
+    return Case(pair.name, outcome, "; ".join(pair.regressions + pair.undecided), pair.speed)
 
 
 def as_xml(suites: list[Suite]) -> str:
@@ -51,4 +55,4 @@ def as_xml(suites: list[Suite]) -> str:
 def _counts(cases: list[Case]) -> dict[str, str]:
     outcomes = [case.outcome for case in cases]
     counts = {"tests": len(cases), "failures": outcomes.count("failure"), "skipped": outcomes.count("skipped")}
-    return {name: str(count) for name, count in (counts | {"errors": 0}).items()}
+    return {name: str(count) for name, count in (counts | {"errors": outcomes.count("error")}).items()}

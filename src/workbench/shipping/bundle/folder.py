@@ -83,6 +83,18 @@ def move_in(draft: Path, folder: Path, replaced: list[str]) -> None:
         undo.pop_all()
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings of a bundle whose files are the ones that were verified."""
+    _, settings = files.read_json(folder / SETTINGS, FORMAT, VERSION)
+    digests = settings.get("sha256")
+    if not isinstance(digests, dict) or str(settings.get("engine")) not in digests:
+        raise WorkbenchError(f"The bundle {folder} is damaged: its {SETTINGS} does not list its engine.")
+    for name, digest in digests.items():
+        if Path(name).name != name or not (folder / name).is_file() or _sha256(folder / name) != digest:
+            raise WorkbenchError(f"The bundle {folder} is damaged: {name} is missing, or is not the verified file.")
+    return settings
+
+
 def _earlier_files(folder: Path) -> tuple[set[str], set[str]]:
     """Return the files that an earlier bundle in the folder lists, and those of them that are unchanged."""
     try:
