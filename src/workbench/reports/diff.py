@@ -77,8 +77,8 @@ class Diff(Outlined):
             if x.regressions:
                 labels[1] += ", regressed"
             rows.append([x.name, *labels, *(side.speed if side else "" for side in (x.before, x.after)), x.speed])
-            status = x.after.status if x.after else "unavailable"
-            shades.append("differs" if x.regressions else "unchecked" if x.undecided else status)
+            shade = x.after.status if x.after else "unavailable"
+            shades.append("differs" if x.regressions else "unchecked" if x.undecided else shade)
         advice = "No regression."
         if self.regressions:
             advice = f"{counted(len(self.regressions), 'regression')}."

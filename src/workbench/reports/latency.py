@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class MachineLoad:
 
     waiting: float  # the share of the time in which the threads waited for a core
     lockstep: bool  # Several threads spin for each other, so one that is held up stalls them all.
+    yardstick_ms: list[float] = field(default_factory=list)  # what a report of format 2 stored; nothing measures it
 
 
 @dataclass

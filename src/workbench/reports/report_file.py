@@ -69,8 +69,7 @@ def decode_result(data: Data) -> Result:
     data["metrics"] = {metric["name"]: _decode_metric(metric) for metric in data.get("metrics", ())}
     data["recipe"] = Recipe(**data["recipe"])
     data["drift"] = list(map(float, data.get("drift", ())))
-    load = data.get("conditions")  # Version 2 also holds the times of a fixed benchmark, which nothing reads.
-    data["conditions"] = MachineLoad(load["waiting"], load["lockstep"]) if load else None
+    data["conditions"] = MachineLoad(**found) if (found := data.get("conditions")) else None
     data["turns"] = Turns(**turns) if (turns := data.get("turns")) else None
     if decoding := data.get("decoding"):
         data["decoding"] = Decoding(

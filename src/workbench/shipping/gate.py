@@ -1,5 +1,6 @@
 """Hold a model against its earlier version. Both are judged on the same inputs, and their engines take turns."""
 
+import copy
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -92,6 +93,9 @@ def _comparison_of(baseline: Baseline, new: Comparison, inputs: Any) -> Comparis
     model = preparer_for(None, baseline.model, new.workload.preparer(new.setup))
     model.task = new.model.task or new.setup.original.task
     settings = replace(new.settings, device=new.device, reference=None, expected=None, timing=False)
+    if model.device:  # A compiled file is never taken as a reference unasked, and without one it would not be scored.
+        settings.reference = copy.copy(model)
+        settings.reference.device = None
     if baseline.bundle:
         model.prompt = baseline.model.prompt
         settings = replace(settings, calibration=None, options=baseline.options)
