@@ -1,20 +1,17 @@
 """What a worker does for one backend at one precision."""
 
 import gc
-import resource
 import socket
-import sys
 import time
 from dataclasses import dataclass, field, replace
 
-import psutil
 import torch
 
 from workbench.backends import registry
 from workbench.backends.engines.engine import Engine
 from workbench.comparison import timing
 from workbench.comparison.machine_load import WaitingClock
-from workbench.core import progress
+from workbench.core import memory, progress
 from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
@@ -60,16 +57,18 @@ class Run:
 def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
     """Build the engine, make the calls that are judged, time it, and observe what ran."""
     registry.require(trial.backend, model, trial.asked, trial.device, workload.decodes)
-    memory_before, times = _memory_in_use(trial.device), [time.perf_counter()]
+    on_gpu_before, times = _gpu_memory(trial.device), [time.perf_counter()]
     progress.step("building")
-    engine = workload.build(model, trial)
-    observed = workload.run(engine, trial, built=lambda: times.append(time.perf_counter()))
+    with memory.Peak() as on_cpu:
+        engine = workload.build(model, trial)
+        observed = workload.run(engine, trial, built=lambda: times.append(time.perf_counter()))
     timed: Timing = [], None
     if trial.timing:
         progress.step("timing")
         [timed] = _timed([engine], [workload.timed_call(engine)], briefly=trial.briefly)
     observed = workload.run_warm(engine, trial, observed)
-    size_mb, peak = engine.size_mb, _memory_in_use(trial.device, peak=True) - memory_before
+    size_mb = engine.size_mb
+    peak = on_cpu.bytes if trial.device == "cpu" else _gpu_memory(trial.device) - on_gpu_before
     ran_as = _observe(engine, trial)
     run = Run(
         observed=observed,
@@ -147,11 +146,7 @@ def time_briefly(model: Model, workload: Workload, trial: Trial) -> tuple[list[f
     return timing.measure([call], trial.device, briefly=True)[0], hardware(trial.device)
 
 
-def _memory_in_use(device: str, *, peak: bool = False) -> int:
-    """Return the worker's memory on the CPU. On a GPU it is the whole device's, since runtimes hide their pools."""
-    if device != "cpu":
-        free, total = torch.cuda.mem_get_info(device)
-        return total - free
-    if peak:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return psutil.Process().memory_info().rss
+def _gpu_memory(device: str) -> int:
+    """Return the memory in use on the whole GPU, since runtimes hide their pools."""
+    free, total = (0, 0) if device == "cpu" else torch.cuda.mem_get_info(device)
+    return total - free

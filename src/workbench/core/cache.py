@@ -51,7 +51,8 @@ class Scratch:
 def _remove_scratch(path: Path, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child, such as a data loader's
         shutil.rmtree(path, ignore_errors=True)
-        sweeper.forget(str(path))
+        if not path.exists():  # on Windows, a file that is still mapped stays until the sweeper takes it
+            sweeper.forget(str(path))
 
 
 def folder() -> Path:
@@ -120,6 +121,11 @@ def fetch(key: str, make: Callable[[Path], object]) -> Path:
 def _spare(process: int) -> Scratch:
     """Return a folder that holds a process's builds while the cache is read-only or full."""
     return Scratch()
+
+
+def forget_spare_folder() -> None:
+    """A worker's spare folder lies in that of its job, and so does not last until the next."""
+    _spare.cache_clear()
 
 
 def _is_whole(entry: Path) -> bool:

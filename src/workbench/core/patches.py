@@ -31,7 +31,7 @@ def library_patches() -> list[Patch]:
     users = {name for name, _ in user_modules()}
     for place in (*_OPERATORS, *sorted(homes - users - {*_OPERATORS})):
         for name, value in list(vars(_find(place)).items()):
-            if (callable(value) and _home(value) in users) or (place in _OPERATORS and _is_alias(name, value)):
+            if (callable(value) and home_of(value) in users) or (place in _OPERATORS and _is_alias(name, value)):
                 found.append((place, name, value))
     return found
 
@@ -40,6 +40,10 @@ def apply(patches: list[Patch]) -> None:
     for place, name, value in patches:
         setattr(_find(place), name, value)
     _applied.extend(patches)
+
+
+def any_applied() -> bool:
+    return bool(_applied)
 
 
 def _find(place: str) -> Any:
@@ -54,13 +58,13 @@ def _subclasses(kind: Any) -> Iterator[type]:
         yield from _subclasses(child)
 
 
-def _home(value: Any) -> Any:
+def home_of(value: Any) -> Any:
     """Return the name of the module that a callable's code is from."""
     kind = type(value)
     if kind is types.FunctionType:
         return value.__globals__.get("__name__")
     if kind in (types.MethodType, functools.partial):
-        return _home(value.__func__ if kind is types.MethodType else value.func)
+        return home_of(value.__func__ if kind is types.MethodType else value.func)
     return (value if issubclass(kind, type) else kind).__module__
 
 

@@ -6,6 +6,8 @@ the two imports below, which much of torch's own ecosystem relies on. Inductor's
 
 import functools
 import importlib
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -88,6 +90,44 @@ def preload_onnx_exporter() -> None:
     library = registration.onnxscript_apis
     library.get_torchlib_ops = functools.cache(library.get_torchlib_ops)
     registration.ONNXRegistry.from_torchlib()
+
+
+def global_settings() -> dict[str, object]:
+    """Return what a program can change in torch for the whole process, other than by replacing an attribute."""
+    flags = "mkldnn_enabled mkldnn_deterministic nnpack_enabled cudnn_enabled cudnn_benchmark cudnn_deterministic"
+    flags += " flash_sdp_enabled math_sdp_enabled mem_efficient_sdp_enabled math_sdp_allow_fp16_bf16_reduction"
+    flags += " deterministic_algorithms graph_executor_optimize qengine tracing_state"
+    readers = [f"_get_{flag}" for flag in flags.split()]
+    readers += ["_len_torch_function_stack", "_len_torch_dispatch_stack", "_jit_texpr_fuser_enabled"]
+    readers += ["_jit_llga_enabled", "is_grad_enabled", "is_inference_mode_enabled", "is_anomaly_enabled"]
+    readers += ["get_default_dtype", "get_num_interop_threads"]
+    found: dict[str, object] = {name: getattr(torch._C, name, lambda: None)() for name in readers}
+    for name in ("torch._dynamo.config", "torch._inductor.config", "torch.fx.experimental._config"):
+        if config := sys.modules.get(name):
+            with warnings.catch_warnings(action="ignore"):  # some are deprecated
+                found[name] = {key: getattr(config, key) for key in config._config if _is_plain(config, key)}
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    precisions = [torch._C._get_fp32_precision_getter(*switch) for switch in _FP32_SWITCHES]
+    return found | {
+        "fp32 precision": [_OFF if x == "none" else x for x in precisions],
+        "autocast": [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")],
+        "attention's fast path": torch.backends.mha.get_fastpath_enabled(),
+        "hooks": [list(getattr(torch.nn.modules.module, name, ())) for name in GLOBAL_HOOKS],
+        "operators": {x for x in (*torch.library._defs, *torch.library._impls) if not x.startswith("workbench")},
+        "libraries": set(torch.ops.loaded_libraries),
+        "compiled code": bool(counters.get("inductor")),
+        "CUDA": torch.cuda.is_initialized(),
+    }
+
+
+def _is_plain(config: Any, key: str) -> bool:
+    return isinstance(config._config[key].default, bool | int | float | str | None)
+
+
+def forget_traced_code() -> None:
+    """Dynamo remembers the shapes that it has seen, and would make them dynamic in a later build."""
+    if (utilities := sys.modules.get("torch._dynamo.utils")) and utilities.counters:
+        torch.compiler.reset()
 
 
 def cpu_fp32_is_exact() -> bool:

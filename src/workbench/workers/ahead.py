@@ -1,9 +1,8 @@
 """Head starts for trials on a GPU, whose host has cores to spare. No result depends on them."""
 
 import contextlib
+import faulthandler
 import functools
-import math
-import signal
 from collections.abc import Iterator, Sequence
 
 from workbench.core import cache
@@ -35,5 +34,5 @@ def building(tasks: Sequence[Task], on_device: Sequence[Task] = ()) -> Iterator[
 
 
 def _within(seconds: float, job: Job) -> None:
-    signal.alarm(math.ceil(min(seconds, 1e6)))
+    faulthandler.dump_traceback_later(min(seconds, 1e6), exit=True)
     job()

@@ -1,4 +1,4 @@
-"""A long-lived process that has the heavy imports done, and forks one worker for each job.
+"""A long-lived process that starts the workers. It forks them where that is safe, and spawns them elsewhere.
 
 It is a plain subprocess: multiprocessing would re-run a script that has no `__main__` guard, wait for it without limit
 at exit, and start helpers that hold the owner's output open. It never computes anything and never touches CUDA, since
@@ -9,7 +9,6 @@ owner can do that at the same time.
 import contextlib
 import gc
 import importlib
-import multiprocessing
 import os
 import re
 import subprocess
@@ -18,11 +17,13 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection
 
 import psutil
 
-from workbench.core import progress, sweeper
+from workbench.core import progress, sweeper, system
+from workbench.core.errors import WorkbenchError
+from workbench.workers import spawning
+from workbench.workers.child import Pipe
 from workbench.workers.children import Children, Order
 
 # Libraries read these when they are imported, so a change needs a new server.
@@ -30,35 +31,35 @@ _READ_ONCE = re.compile("(OMP|MKL|KMP|OPENBLAS|ATEN|ONEDNN|ORT|LD|CUDA|NVIDIA|PY
 # Where there is a GPU, only these are imported before a fork: others, such as transformers, start CUDA.
 _NEVER_START_CUDA = ("torch", "workbench", "torchvision", "timm", "onnxruntime")
 _GRACE_S = 2
-_START = """import sys
-from multiprocessing.connection import Connection
-connection = Connection(int(sys.argv[1]))
-sys.path[:], sys.argv[:] = connection.recv()
+_START = """sys.path[:], sys.argv[:], method = connection.recv()
 from workbench.workers import forkserver
-forkserver.serve(connection)
+forkserver.serve(connection, method)
 """
 
 
-class Server:
-    """The fork server's process. Its `connection` answers a job with the worker's id, and later with its exit code."""
+def start_method() -> str:
+    """Return "fork" or "spawn". On macOS, the system libraries that torch loads do not survive a fork."""
+    possible = ["fork", "spawn"] if sys.platform == "linux" and hasattr(os, "fork") else ["spawn"]
+    if (chosen := os.environ.get("WORKBENCH_START") or possible[0]) not in possible:
+        raise WorkbenchError(f"WORKBENCH_START must be {' or '.join(possible)} on this system, not {chosen!r}.")
+    return chosen
 
-    def __init__(self, settings: dict[str, str]) -> None:
-        self.settings, nothing = settings, subprocess.DEVNULL
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=nothing,
-                stdout=nothing,
-                stderr=nothing,
-                start_new_session=True,  # out of reach of the kernel's Ctrl-C
-            )
-            sweeper.watch(self.process.pid)
-            self.stop = weakref.finalize(self, _stop, self.process, self.connection)  # also at exit
-            self.connection.send((sys.path, sys.argv))
+
+class Server:
+    """The server's process. Its `connection` answers a job with the worker's id, and later with its exit code."""
+
+    def __init__(self, method: str, settings: dict[str, str]) -> None:
+        self.method, self.settings = method, settings
+        self.process, self.connection = system.start_connected(_START)
+        sweeper.watch(self.process.pid)
+        self.stop = weakref.finalize(self, _stop, self.process, self.connection)  # also at exit
+        self.connection.send((Order().path, sys.argv, method))
 
     def send(self, order: Order) -> None:
+        if self.method == "spawn":
+            self.connection.send(spawning.sealed(order))
+            return
+
         def split(names: Sequence[str]) -> tuple[list[str], list[str]]:
             risky = [name for name in names if name.partition(".")[0] not in _NEVER_START_CUDA]
             risky = risky if risky and importlib.import_module("torch").cuda.is_available() else []
@@ -68,7 +69,7 @@ class Server:
         self.connection.send(replace(order, imports=imports, own_imports=own, meanwhile=split(order.meanwhile)[0]))
 
 
-def _stop(server: subprocess.Popen[bytes], connection: Connection) -> None:
+def _stop(server: subprocess.Popen[bytes], connection: Pipe) -> None:
     """End the server and its workers within a bounded time, whatever it is doing."""
     connection.close()
     if server.poll() is None:
@@ -102,22 +103,23 @@ def _forget() -> None:
     _current, _turn = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget)
+system.after_fork(_forget)
 
 
 def _running() -> Server:
     global _current
+    method = start_method()
     settings = {name: value for name, value in os.environ.items() if _READ_ONCE.match(name)}
     settings.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets this itself, and reads it each time
     if (
         _current is None
-        or _current.settings != settings
+        or (_current.method, _current.settings) != (method, settings)
         or _current.process.poll() is not None
         or not _current.stop.alive
     ):
         if _current:
             _current.stop()
-        _current = Server(settings)
+        _current = Server(method, settings)
     return _current
 
 
@@ -149,10 +151,11 @@ def tell(order: Order) -> None:
             _turn.release()
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Pipe, method: str) -> None:
     """Run the server, in its own process."""
-    os.set_inheritable(connection.fileno(), False)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a library that looks for a GPU does not start CUDA
+    if method == "spawn":
+        return spawning.SpawnedChildren(connection).serve()
     gc.disable()  # collections during the imports would only slow them down
     importlib.import_module("torch").set_num_threads(1)
     Children(connection).serve()

@@ -3,7 +3,6 @@
 import contextlib
 import getpass
 import os
-import signal
 import tempfile
 import time
 import uuid
@@ -17,7 +16,7 @@ import psutil
 import torch
 from filelock import FileLock
 
-from workbench.core import cache, disk_space, memory, progress
+from workbench.core import cache, disk_space, memory, progress, system
 from workbench.core.codes import Code
 from workbench.core.environment import gigabytes
 from workbench.core.errors import WorkbenchError, one_line
@@ -28,14 +27,6 @@ from workbench.core.torch_errors import code_in, last_words
 from workbench.workers import forkserver
 from workbench.workers.children import Order
 from workbench.workers.worker import NO_ROOM, Job, Outcome
-
-_SIGNALS = {
-    signal.SIGABRT: "aborted",
-    signal.SIGSEGV: "crashed with a segmentation fault",
-    signal.SIGFPE: "crashed on arithmetic such as an integer division by zero",
-    signal.SIGILL: "used an instruction that this processor lacks",
-    signal.SIGKILL: "was killed, most likely for running out of memory",
-}
 
 
 @dataclass
@@ -51,7 +42,7 @@ class Task:
     threads: int | None = None  # by default, as many as torch has where the task is run
     measures: bool = True  # it measures time or memory, so nothing else may start on its device
     after_builds: bool = False  # it reads what `ahead.building` puts in the cache
-    meanwhile: Sequence[str] = ()  # imports of later tasks, for the fork server to do while this one runs
+    meanwhile: Sequence[str] = ()  # imports of later tasks, for the server to do while this one runs
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # Dask would reuse the result of an equal call
 
     @classmethod
@@ -158,7 +149,7 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
     """Run the job within its time and memory. Return how its worker ended, and the code for that if it has one."""
     allowed = gigabytes("WORKBENCH_MEMORY_GB", 0.9 * min(psutil.virtual_memory().available, memory.total()))
     family: set[psutil.Process] = set()
-    last_step = ""
+    last_step, staying = "", None
     try:
         server.send(Order(task.all_imports, (), task.device, job, task.measures, task.after_builds, task.meanwhile))
         while not server.connection.poll(0.1):
@@ -177,22 +168,19 @@ def _watch(server: forkserver.Server, job: Job, task: Task) -> tuple[str, str]:
                 stopped = f"ran out of memory (it passed {allowed / 1e9:.1f} GB)", Code.OUT_OF_MEMORY
             if stopped:
                 _kill(family)
-        exit_code = server.connection.recv()
+        if (exit_code := server.connection.recv()) is None:
+            staying = pid
     except (EOFError, OSError):
         server.stop()
-        return "lost its fork server", ""
+        return "lost its server", ""
     except BaseException:
         server.stop()
         raise
     finally:
-        _kill(family)
+        _kill({x for x in family if x.pid != staying})
     if exit_code == NO_ROOM:
         return "ran out of disk space", Code.TEMPORARY_FOLDER_FULL
-    if stopped or exit_code >= 0:
-        return stopped or (f"exited with code {exit_code}", "")
-    received = signal.Signals(-exit_code)
-    code = Code.OUT_OF_MEMORY if received == signal.SIGKILL else ""
-    return f"{_SIGNALS.get(received, 'crashed')} ({received.name})", code
+    return stopped or (system.describe_exit(exit_code or 0), Code.OUT_OF_MEMORY if system.was_killed(exit_code) else "")
 
 
 def _track_descendants(pid: int, family: set[psutil.Process]) -> int:

@@ -7,7 +7,6 @@ import gc
 import getpass
 import os
 import re
-import resource
 import sys
 import tempfile
 import traceback
@@ -18,10 +17,21 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from workbench.core import cache, disk_space, environment, fingerprint, patches, progress, snapshot, source_imports
+from workbench.core import (
+    cache,
+    disk_space,
+    environment,
+    fingerprint,
+    patches,
+    progress,
+    snapshot,
+    source_imports,
+    system,
+)
 from workbench.core.codes import Code
 from workbench.core.errors import Unavailable, Unsupported, WorkbenchError, one_line
 from workbench.core.torch_errors import error_code
+from workbench.workers.child import send_output_to
 
 NO_ROOM = errno.ENOSPC  # the exit code of a worker that has no room to write down its outcome
 
@@ -57,7 +67,7 @@ class Outcome:
 
 
 def work_out_shared_facts() -> None:
-    """Fill some caches in the fork server after its imports, so that its workers need not each do so."""
+    """Fill some caches after the imports, so that the jobs need not each do so."""
     environment.versions()
     fingerprint.own_source()
     list(fingerprint.user_modules())
@@ -72,29 +82,36 @@ class Job:
     directory: str = field(default_factory=os.getcwd)
 
     def __call__(self) -> None:
+        self.run()
+        os._exit(0)  # without waiting for threads that a model left running
+
+    def run(self) -> type[WorkbenchError] | None:
+        """Leave the outcome in the folder, and return the kind of its failure."""
         self._take_on_settings()
+        failure = None
         try:
-            with progress.watching(progress.Watcher(self._show)), source_imports.from_source():
-                changes, function, *arguments = map(snapshot.read, self.snapshots)
-                patches.apply(changes)
-                snapshot.write(Outcome(value=function(*arguments)), self.folder / "draft")
+            self._call()
         except BaseException as error:
             if disk_space.blames_temporary_folder(error):
                 os._exit(NO_ROOM)
             traceback.print_exc()
             snapshot.write(Outcome.of(error), self.folder / "draft")
+            failure = Outcome.of(error).failure
         (self.folder / "draft").rename(self.folder / "outcome")
         gc.collect()  # runtimes remove their temporary files in destructors
         sys.stdout.flush()
-        os._exit(0)  # without waiting for threads that a model left running
+        return failure
+
+    def _call(self) -> None:
+        with progress.watching(progress.Watcher(self._show)), source_imports.from_source():
+            changes, function, *arguments = map(snapshot.read, self.snapshots)
+            patches.apply(changes)
+            snapshot.write(Outcome(value=function(*arguments)), self.folder / "draft")
 
     def _take_on_settings(self) -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, Linux takes this, not the kernel
-        log = os.open(self.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-            os.dup2(log, descriptor)
+        system.make_expendable()
+        send_output_to(self.folder / "log")
+        for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(line_buffering=True, encoding="utf-8", errors="replace")  # type: ignore[union-attr]
         faulthandler.enable()
         (self.folder / "draft").mkdir()
@@ -103,17 +120,18 @@ class Job:
         os.chdir(self.directory)
         torch.set_num_threads(self.threads)
         # A model's hooks keep the numbers that another process gave them, and a new hook must not take one of those.
-        RemovableHandle.next_id = os.getpid() << 32
+        RemovableHandle.next_id = max(RemovableHandle.next_id, os.getpid() << 32)
         self._confine_temporary_files()
 
     def _confine_temporary_files(self) -> None:
         """Libraries copy the model too, and a worker that is killed cannot clean up. Inductor's cache must last."""
-        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        with contextlib.suppress(KeyError, OSError):  # a user may have no name, or no right to make links
             lasting = self.folder.parent / f"torchinductor_{getpass.getuser()}"
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(lasting))
             lasting.mkdir(exist_ok=True)
             (self.folder / lasting.name).symlink_to(lasting)  # its precompiled headers ignore that variable
-        cache.scratch_root = tempfile.tempdir = os.environ["TMPDIR"] = str(self.folder)
+        cache.scratch_root = tempfile.tempdir = str(self.folder)
+        os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder)))
 
     def _show(self, text: str, _: float) -> None:
         with (self.folder / "step").open("a", encoding="utf-8", errors="replace") as steps:
