@@ -64,6 +64,17 @@ def is_status(node):
     return isinstance(node, ast.Constant) and node.value in STATUSES
 
 
+def text_without_encoding(nodes):
+    """Yield the calls that would read or write text in the system's own encoding, which on Windows is not UTF-8."""
+    for node in (x for x in nodes if isinstance(x, ast.Call)):
+        keywords, name = {x.arg for x in node.keywords}, name_of(node.func)
+        modes = [x.value for x in node.args if isinstance(x, ast.Constant) and x.value in ("r", "w", "a")]
+        is_text = (name, len(node.args)) in (("read_text", 0), ("write_text", 1)) or (name == "open" and modes)
+        is_text = is_text or (name in ("run", "check_output", "Popen") and "text" in keywords)
+        if is_text and "encoding" not in keywords:
+            yield node
+
+
 def assigned_statuses(nodes):
     yield from (target for target, value in assignments(nodes) if name_of(target) == "status" and is_status(value))
     for node in nodes:

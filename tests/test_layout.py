@@ -115,6 +115,10 @@ def test_nothing_asks_which_kind_a_workload_is():
     assert source_rules.breaches(source_rules.workload_type_tests, "inputs/") == []
 
 
+def test_all_text_is_read_and_written_with_an_encoding():
+    assert source_rules.breaches(source_rules.text_without_encoding) == []
+
+
 def test_no_public_class_name_is_used_twice():
     names = [node.name for node in source_rules.CLASSES if not node.name.startswith("_")]
     assert [name for name in names if names.count(name) > 1] == []

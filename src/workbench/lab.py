@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,6 +29,13 @@ def copy_notebooks(folder: Path) -> list[Path]:
     return edited
 
 
+def open_lab(folder: Path) -> int:
+    """Run JupyterLab in place of this process. Windows cannot do that, so there this one waits for it."""
+    if sys.platform == "win32":
+        return subprocess.call(command(folder))
+    os.execv(sys.executable, command(folder))
+
+
 def command(folder: Path) -> list[str]:
     """Return the command that opens the first notebook, on loopback, with a token and without update checks."""
     settings = [
@@ -38,6 +46,6 @@ def command(folder: Path) -> list[str]:
     settings += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     server = {"websocket_max_message_size": 2**31 - 1}  # an upload is one message
     settings += [f"--ServerApp.tornado_settings={server}"]
-    if os.geteuid() == 0:
+    if sys.platform != "win32" and os.geteuid() == 0:
         settings.append("--allow-root")
     return [sys.executable, "-m", "jupyterlab", *settings]

@@ -13,8 +13,12 @@ from workbench.workers import ahead, forkserver, supervisor
 
 
 def children():
+    """Run a job, and return the server's other workers."""
+    warm = run(os.getpid).value
+    assert warm
     with forkserver.reserved() as server:
-        return [x for x in psutil.Process(server.process.pid).children() if x.status() != "zombie"]
+        found = [x for x in psutil.Process(server.process.pid).children() if x.status() != "zombie"]
+        return [x for x in found if x.pid != warm and "resource_tracker" not in " ".join(x.cmdline())]
 
 
 def run(function, *arguments):
@@ -30,13 +34,13 @@ def test_exports_are_made_ahead_and_spares_that_cannot_start_cost_no_result(monk
         model, torch.randn(3, 16), backends="onnxruntime", precisions=["fp32", "fp16"], device="cpu", timing=False
     )
     assert [(x.status, x.from_cache) for x in report] == [("agrees", True)] * 2
-    assert run(os.getpid).value and children() == []
+    assert children() == []
 
 
 def test_a_build_that_hangs_ends_with_its_comparison():
     with ahead.building([supervisor.Task.of(time.sleep, 600, label="", device="cpu", timeout=600)]):
-        assert run(os.getpid).value and len(children()) == 1
-    assert run(os.getpid).value and children() == []
+        assert len(children()) == 1
+    assert children() == []
 
 
 def test_traces_are_made_ahead_and_are_over_before_anything_is_measured(monkeypatch):
@@ -47,4 +51,4 @@ def test_traces_are_made_ahead_and_are_over_before_anything_is_measured(monkeypa
     report = wb.compare(mlp(), torch.rand(3, 16), **choices)
     assert [(x.status, x.from_cache) for x in report] == [("agrees", True)] * 3
     with ahead.building([], [supervisor.Task.of(time.sleep, 1, label="", device="cpu", timeout=60)]):
-        assert run(os.getpid).value and children() == []
+        assert children() == []

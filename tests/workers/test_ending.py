@@ -37,7 +37,7 @@ def test_a_fork_server_that_is_stuck_in_an_import_does_not_hold_up_the_exit(tmp_
     (tmp_path / "stuck.py").write_text("""
 import os, pathlib, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-pathlib.Path("pid").write_text(str(os.getpid()))
+pathlib.Path(__file__).with_name("pid").write_text(str(os.getpid()))
 time.sleep(600)
 """)
     script = """
@@ -60,10 +60,11 @@ def test_a_terminated_command_leaves_no_copy_of_the_model_or_data(tmp_path):
         while process.poll() is None and not any(tmp_path.glob("b/.*/settings.json")):
             time.sleep(0.02)
         process.terminate()
-    assert process.returncode == -signal.SIGTERM
+    assert process.returncode == (1 if sys.platform == "win32" else -signal.SIGTERM)
     assert eventually(lambda: not [*scratch.glob("workbench-*/*"), *tmp_path.glob("b/.*")])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it mounts a small disk")
 def test_a_temporary_folder_that_fills_with_the_references_outputs_is_named(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=6m", "tmpfs", tmp_path]
     if subprocess.run(mount, capture_output=True).returncode:
@@ -93,6 +94,7 @@ def test_a_write_that_finds_no_room_names_the_temporary_folder():
     ) and "TMPDIR" in outcome.reason
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a special right")
 def test_torch_may_be_installed_with_target(tmp_path):
     package = Path(importlib.util.find_spec("torch").origin).parent
     for part in (package, *package.parent.glob("torch-*.dist-info"), *package.parent.glob("nvidia")):

@@ -17,6 +17,10 @@ from torch import nn
 
 import workbench as wb
 from workbench.core.torch_compat import jit_script
+from workbench.workers import forkserver, supervisor
+
+SLEEP = [sys.executable, "-S", "-c", "import time; time.sleep(300)"]
+ABORTED = "the worker" if sys.platform == "win32" else "SIGABRT"  # Windows has several codes for it
 
 
 def alive(pid):
@@ -26,7 +30,7 @@ def alive(pid):
 def misbehaving(how, record):
     def model(x):
         if x.dtype == torch.float16:
-            children = [subprocess.Popen(["sleep", "300"], start_new_session=escapes).pid for escapes in (False, True)]
+            children = [subprocess.Popen(SLEEP, start_new_session=escapes).pid for escapes in (False, True)]
             Path(record).write_text(" ".join(map(str, [os.getpid(), *children])))
             time.sleep(0.3)
             if how == "abort":
@@ -45,7 +49,7 @@ def misbehaving(how, record):
 
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("abort", "SIGABRT"), ("exit", "code 3"), ("hang", "timed out after 4 s"), ("hoard", "out of memory")],
+    [("abort", ABORTED), ("exit", "code 3"), ("hang", "timed out after 4 s"), ("hoard", "out of memory")],
 )
 def test_a_crash_costs_one_result_and_leaves_no_process(how, cause, tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_MEMORY_GB", "1.5")
@@ -79,7 +83,7 @@ def test_an_error_that_only_talks_of_a_time_out_is_not_one():
 
 def test_a_reference_that_crashes_fails_every_result():
     result = one(lambda x: os.abort(), torch.ones(2), "eager", "fp16")
-    assert result.status == "failed" and "reference" in result.reason and "SIGABRT" in result.reason
+    assert result.status == "failed" and "reference" in result.reason and ABORTED in result.reason
 
 
 @pytest.mark.slow
@@ -123,9 +127,8 @@ wb.compare(model, torch.ones(1))
     assert not any(alive(process.pid) for process in family)
 
 
+@pytest.mark.skipif(forkserver.start_method() != "fork", reason="there is no fork server")
 def test_with_a_gpu_the_fork_server_imports_no_library_that_might_start_cuda(monkeypatch):
-    from workbench.workers import supervisor
-
     def imported():
         task = supervisor.Task.of(
             lambda: "tabnanny" in sys.modules, label="", device="cpu", timeout=60, imports=["tabnanny"]

@@ -1,7 +1,6 @@
 """What each command does. Its docstring is its help, and it returns its exit code."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -194,12 +193,10 @@ def doctor(arguments: argparse.Namespace) -> int:
 
 def lab(arguments: argparse.Namespace) -> int:
     """Copy the notebooks into a folder, and open them in JupyterLab."""
-    from workbench.lab import command, copy_notebooks
+    from workbench.lab import copy_notebooks, open_lab
 
     folder = Path(arguments.folder).expanduser().absolute()
     for file in copy_notebooks(folder):
         print(f"Kept your own {file}")
     print(f"The notebooks are in {folder / 'notebooks'}", flush=True)
-    if not arguments.copy_only:
-        os.execv(sys.executable, command(folder))
-    return 0
+    return 0 if arguments.copy_only else open_lab(folder)

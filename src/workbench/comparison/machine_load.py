@@ -38,5 +38,5 @@ def _scheduled() -> np.ndarray:
     total = np.zeros(2)
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError):
-            total += list(map(int, path.read_text().split()[:2]))
+            total += list(map(int, path.read_bytes().split()[:2]))
     return total

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ from workbench.recipes.torch_source import TorchSource
 from workbench.recipes.weight_formats import WeightLayer
 from workbench.reports.model_layer import ModelLayer
 
-_TORCH = str(Path(torch.__file__).parent) + "/"
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 _STORED_AS = {
     ir.DataType.FLOAT: FP32.name,
     ir.DataType.FLOAT16: FP16.name,

@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -142,17 +143,23 @@ def _draft_in(builds: Path) -> Path:
 def _fill(draft: Path, key: str, make: Callable[[Path], object]) -> Path:
     entry = draft.parent / key
     try:
-        shutil.rmtree(entry, ignore_errors=True)
+        _discard(entry)
         make(draft)
-        (draft / _SEAL).write_text(_checksum(draft))
+        (draft / _SEAL).write_text(_checksum(draft), encoding="utf-8")
         try:
             draft.rename(entry)
         except OSError:
-            if not entry.exists():  # otherwise another process finished the same build first
+            if not _is_whole(entry):  # otherwise another process finished the same build first
                 raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return entry
+
+
+def _discard(entry: Path) -> None:
+    """Remove a build wholly or not at all. Windows refuses to rename a folder while one of its files is in use."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(entry.rename(entry.with_name(f"{_DRAFT}-{os.getpid()}-{uuid.uuid4().hex}")), ignore_errors=True)
 
 
 def _evict(builds: Path, keep: Path) -> None:
@@ -167,5 +174,5 @@ def _evict(builds: Path, keep: Path) -> None:
     excess = sum(bytes_ for _, bytes_, _ in entries) - limit()
     for _, bytes_, entry in sorted(entries):
         if excess > 0 and entry != keep:
-            shutil.rmtree(entry, ignore_errors=True)
+            _discard(entry)
             excess -= bytes_

@@ -1,10 +1,13 @@
 """The names of devices, and the hardware behind them."""
 
 import contextlib
+import functools
 import numbers
 import os
 import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +49,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _processor() -> str:
+    with contextlib.suppress(OSError, IndexError, subprocess.CalledProcessError):
+        if sys.platform == "darwin":  # where Python calls every processor "arm"
+            return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).decode().strip()
+        return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))[0]
+    return platform.processor() or platform.machine()
+
+
 def hardware(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     count = f"{cores()} cores" if cores() > 1 else "1 core"
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {count})"
+    return f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}, {count})"

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +11,8 @@ from contextlib import contextmanager, suppress
 from workbench.core.codes import Code
 from workbench.core.errors import Cancelled, WorkbenchError
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NO_ROOM = [os.strerror(errno.ENOSPC)]
+_NO_ROOM.append("not enough space on the disk" if sys.platform == "win32" else os.strerror(errno.EDQUOT))
 _LAST_BYTES = 64 * 1024  # a failed write may leave a few blocks free
 
 
@@ -28,11 +31,13 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 def says_no_room(error: BaseException) -> bool:
     """Say whether an error reports a full disk. Compilers and C++ libraries give the message without its number."""
-    return any(os.strerror(number) in str(link) for link in _chain(error) for number in _NO_ROOM)
+    return any(words in str(link) for link in _chain(error) for words in _NO_ROOM)
 
 
 def temporary_folder_is_full() -> bool:
     with suppress(OSError):
+        if sys.platform == "win32":
+            return shutil.disk_usage(tempfile.gettempdir()).free < _LAST_BYTES
         disk = os.statvfs(tempfile.gettempdir())
         no_blocks = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LAST_BYTES
         return no_blocks or (disk.f_files > 0 and disk.f_favail == 0)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from workbench.core.errors import WorkbenchError
 PathLike = str | os.PathLike[str]
 TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
+_IN_USE_ON_WINDOWS = (5, 32, 1224)  # access is denied, it is open elsewhere, or it is mapped
 
 
 class FilePath(str):
@@ -57,7 +59,7 @@ def first_bytes(path: Path, count: int = 4096) -> bytes:
 @contextmanager
 def draft_in(parent: Path | None) -> Iterator[Path]:
     """Yield a hidden folder that is removed even if this process is killed. None means the temporary folder."""
-    draft = tempfile.TemporaryDirectory(dir=parent, prefix=".writing-")
+    draft = tempfile.TemporaryDirectory(dir=parent, prefix=".writing-", ignore_cleanup_errors=True)
     path = os.path.abspath(draft.name)
     try:
         with draft:
@@ -65,7 +67,8 @@ def draft_in(parent: Path | None) -> Iterator[Path]:
                 sweeper.watch(path)
             yield Path(path)
     finally:
-        sweeper.forget(path)
+        if not os.path.exists(path):
+            sweeper.forget(path)
 
 
 @contextmanager
@@ -93,7 +96,10 @@ def writing(given: PathLike, made_from: Iterable[str] = ()) -> Iterator[Path]:
                 else:
                     _replace(place, file)
     except OSError as error:
-        raise WorkbenchError(f"Cannot write {path}: {error.strerror or error}.", code=Code.CANNOT_WRITE) from error
+        message = f"Cannot write {path}: {error.strerror or error}."
+        if getattr(error, "winerror", None) in _IN_USE_ON_WINDOWS and path.is_file():
+            message += " Windows does not replace a file that a program or a loaded model has open: use another name."
+        raise WorkbenchError(message, code=Code.CANNOT_WRITE) from error
 
 
 def _is_special(path: Path) -> bool:
@@ -107,8 +113,9 @@ def _replace(path: Path, new: Path) -> None:
         if _is_special(path) or before.st_nlink > 1:  # a file's other names must see the new content too
             _copy_into(path, new)
             return
-        with suppress(PermissionError):
-            os.chown(new, before.st_uid, before.st_gid)
+        if sys.platform != "win32":
+            with suppress(PermissionError):
+                os.chown(new, before.st_uid, before.st_gid)
         shutil.copymode(path, new)
     new.replace(os.path.realpath(path))
 
@@ -118,13 +125,21 @@ def _copy_into(path: Path, new: Path) -> None:
     with new.open("rb") as source, path.open("r+b" if path.is_file() else "wb") as file:
         if path.is_file() and (old_size := path.stat().st_size) < new.stat().st_size:
             try:
-                os.posix_fallocate(file.fileno(), 0, new.stat().st_size)
+                _grow(file.fileno(), old_size, new.stat().st_size)
             except OSError:
                 file.truncate(old_size)
                 raise
         shutil.copyfileobj(source, file)
         if path.is_file():
             file.truncate()
+
+
+def _grow(descriptor: int, size: int, new_size: int) -> None:
+    """Take the room by writing zeros, since only Linux has a call that reserves it."""
+    os.lseek(descriptor, size, os.SEEK_SET)
+    while size < new_size:
+        size += os.write(descriptor, bytes(min(new_size - size, 2**24)))
+    os.lseek(descriptor, 0, os.SEEK_SET)
 
 
 class _PatientFile(io.FileIO):

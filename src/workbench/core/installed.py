@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import os
 import site
 import sysconfig
 from contextlib import suppress
@@ -9,14 +10,14 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]  # all of the workbench
 _INSTALLED = tuple(
-    f"{folder}/"
+    os.path.normcase(f"{folder}{os.sep}")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
 )
 
 
 def is_user_file(file: str) -> bool:
     """Say whether this is Python source that no installer put there."""
-    return file.startswith("/") and file.endswith(".py") and not is_installed(file)
+    return os.path.isabs(file) and os.path.normcase(file).endswith(".py") and not is_installed(file)
 
 
 @functools.cache
@@ -25,11 +26,12 @@ def is_installed(file: str) -> bool:
 
     An editable install records only a pointer to its source, which therefore stays the user's.
     """
-    if file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file:
+    path = Path(file)
+    if os.path.normcase(file).startswith(_INSTALLED) or {"site-packages", "dist-packages"} & {*path.parts}:
         return True
-    for folder in (path := Path(file)).parents:
+    for folder in path.parents:
         with suppress(OSError):
-            if str(path.relative_to(folder)) in _recorded(folder, folder.stat().st_mtime_ns):
+            if path.relative_to(folder).as_posix() in _recorded(folder, folder.stat().st_mtime_ns):
                 return True
     return False
 
@@ -41,6 +43,6 @@ def _recorded(folder: Path, modified: int) -> set[str]:
     for record in folder.glob("*.dist-info/RECORD"):
         with suppress(OSError, csv.Error), record.open(encoding="utf-8", errors="replace", newline="") as lines:
             files.update(row[0] for row in csv.reader(lines) if row)
-    folders = {Path(file).parent for file in files if file.endswith((".py", ".so"))}
+    folders = {Path(file).parent for file in files if file.endswith((".py", ".so", ".pyd"))}
     packages = {package for deepest in folders for package in (deepest, *deepest.parents) if package.name}
-    return files | {f"{package}/__init__.py" for package in packages}
+    return files | {f"{package.as_posix()}/__init__.py" for package in packages}

@@ -1,8 +1,9 @@
-"""Calls on processes that differ between Linux, macOS and Windows."""
+"""Calls that differ between Linux, macOS and Windows."""
 
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -73,6 +74,20 @@ def make_expendable() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_bytes(b"1000")
+
+
+def compiler_remedy() -> str:
+    """Say how to get the C++ compiler that Inductor would use. The text is empty if it is there."""
+    if sys.platform == "win32":
+        names, remedy = ["cl"], "install Visual Studio's C++ build tools, and start from their command prompt"
+    elif sys.platform == "darwin":
+        names, remedy = ["clang++"], "run `xcode-select --install`"
+    else:
+        names, remedy = ["g++", "clang++"], "install g++ or clang++"
+    found = next(filter(None, map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else names)), None)
+    if sys.platform == "darwin" and found == "/usr/bin/clang++":  # without the tools, this only offers to install them
+        found = None if subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode else found
+    return "" if found else f"{remedy}, or point CXX at one"
 
 
 def was_killed(exit_code: int) -> bool:

@@ -98,7 +98,7 @@ def files_for(experiments: Experiments, finding: Finding) -> dict[str, bytes]:
                 torch.save(tensors, file)
         serving = engine.serving()
         script = _SCRIPT.format(file=name, tolerance=tolerance, settings=serving.settings, load=serving.source())
-        (folder / "reproduce.py").write_text(script)
+        (folder / "reproduce.py").write_text(script, encoding="utf-8")
         with contextlib.suppress(WorkbenchError):  # what the converter was given, for its maintainers
             export.save(export.program(plan.unconverted(device="cpu"))[0], folder / "source.pt2")
         return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -23,12 +23,12 @@ from workbench.loaders.model import Model
 from workbench.reports.explanation import Layer
 
 _NOT_THE_USERS = (
-    str(Path(torch.__file__).parent) + "/",
-    str(PACKAGE) + "/",
+    Path(torch.__file__).parent.as_posix() + "/",
+    PACKAGE.as_posix() + "/",
     "torch/",  # as a saved file names them
     "workbench/",
     "<eval_with_key>",
-    contextlib.__file__,
+    Path(contextlib.__file__).as_posix(),
 )
 
 
@@ -86,9 +86,13 @@ def size_of(found: numeric.Deviation) -> float:
     return math.inf if math.isinf(found.severity) else found.relative_error or 0.0
 
 
+def _is_users(file: str) -> bool:
+    return "/scenarios/" in file or not file.startswith(_NOT_THE_USERS)
+
+
 def users_line(frames: Iterable[tuple[str, int | None]]) -> str:
     """Return the innermost (file, line) frame that is neither torch's nor ours. Frames come outermost first."""
-    lines = [f"{file}:{line}" for file, line in frames if "/scenarios/" in file or not file.startswith(_NOT_THE_USERS)]
+    lines = [f"{file}:{line}" for file, line in frames if _is_users(Path(file).as_posix())]
     return lines[-1] if lines else ""
 
 

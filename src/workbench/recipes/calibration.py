@@ -45,7 +45,7 @@ class Calibration:
 
     def save(self, path: files.PathLike) -> Path:
         with files.writing(path) as draft:
-            draft.write_text(json.dumps({"format": _FORMAT, "version": _VERSION} | asdict(self), indent=1))
+            draft.write_text(json.dumps({"format": _FORMAT, "version": _VERSION} | asdict(self), indent=1), "utf-8")
         return files.existing(path)
 
     @classmethod

@@ -32,7 +32,7 @@ def shareable(value: Subject, field: str = "") -> Subject:
 
 
 def _text(text: str, field: str) -> str:
-    if field == "model" and text.startswith("/"):  # an earlier release wrote it, perhaps on another machine
+    if field == "model" and privacy.is_absolute(text):  # an earlier release wrote it, perhaps on another machine
         return privacy.last_name(text)
     plain = privacy.without_folders(text)
     if field in _MESSAGES:

@@ -67,6 +67,6 @@ def write_table(folder: PathLike) -> Path:
     for number, (picture, label) in enumerate(zip(*(x[_TRAINED_ON:] for x in _digits()), strict=True)):
         Image.fromarray(picture).save(table.with_name(f"{number}.png"))
         rows.append((f"{number}.png", str(label)))
-    with table.open("w", newline="") as file:
+    with table.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
     return table

@@ -134,6 +134,7 @@ def _supervise(task: Task) -> _Ending:
         (how, code), (call, step) = _watch(server, job, task), job.step
         if (job.folder / "outcome").exists():
             snapshot = Snapshot()
+            snapshot.path.rmdir()  # Windows does not rename onto an empty folder
             (job.folder / "outcome").rename(snapshot.path)
             return _Ending(Outcome(log=job.log, call=call), snapshot)
         if code == Code.TEMPORARY_FOLDER_FULL or (code != Code.TIMED_OUT and disk_space.temporary_folder_is_full()):

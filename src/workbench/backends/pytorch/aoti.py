@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -25,9 +26,10 @@ from workbench.backends.pytorch.compile import InductorBackend, inductor_setting
 from workbench.backends.torch_conversion import export
 from workbench.core import cache, trees
 from workbench.core.arithmetic import arithmetic, plain_torch
-from workbench.core.errors import InputError, Unsupported, one_line
+from workbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from workbench.core.signature import METADATA_KEY, Inputs, Signature, Spec
 from workbench.core.torch_compat import pytree
+from workbench.loaders.model import Model
 from workbench.recipes.plan import Plan
 from workbench.reports.ran_as import RanAs
 
@@ -133,6 +135,11 @@ class Aoti(InductorBackend):
     file_format = AOTI
     references = {"aoti": "AOTInductor"}
     formats = (*InductorBackend.formats, "aoti")
+
+    def check(self, model: Model, precision: str, device: str) -> None:
+        if sys.platform == "win32":
+            raise Unavailable("aoti does not work on Windows: use WSL, or the backend compile")
+        super().check(model, precision, device)
 
     def build(self, plan: Plan) -> Engine:
         if isinstance(plan.model, AotiModel):

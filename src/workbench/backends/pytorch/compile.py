@@ -1,8 +1,6 @@
 """`torch.compile` with Inductor. It compiles on the first call, and relies on torch's own cache."""
 
-import os
 import re
-import shutil
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from workbench.backends.engines.serving import Serving, with_torch
 from workbench.backends.pytorch.eager import Eager, ModuleEngine
 from workbench.backends.torch_conversion import export
 from workbench.backends.torch_conversion.torch_module import prepare
-from workbench.core import progress, trees
+from workbench.core import progress, system, trees
 from workbench.core.codes import Code, Note
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.recipe import ROOT
@@ -46,10 +44,8 @@ class InductorBackend(TorchBackend):
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
-        if not model.device and not any(
-            map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"])
-        ):
-            raise Unavailable("Inductor needs a C++ compiler: install g++ or clang++, or point CXX at one")
+        if not model.device and (remedy := system.compiler_remedy()):
+            raise Unavailable(f"Inductor needs a C++ compiler: {remedy}")
 
     def imports(self, model: Model, precision: str) -> tuple[str, ...]:
         return EXPORT_IMPORTS

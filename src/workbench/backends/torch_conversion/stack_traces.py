@@ -13,12 +13,14 @@ def without_folders(trace: str) -> str:
 
     def shorten(found: re.Match[str]) -> str:
         path = Path(found[1])
+        if not path.is_absolute():
+            return found[0]
         if path.is_relative_to(PACKAGE):
-            return f'File "{path.relative_to(PACKAGE.parent)}"'
-        _, installed, inside = found[1].rpartition("-packages/")
+            return f'File "{path.relative_to(PACKAGE.parent).as_posix()}"'
+        _, installed, inside = path.as_posix().rpartition("-packages/")
         return f'File "{inside if installed else path.name}"'
 
-    return re.sub(r'File "(/[^"]*)"', shorten, trace)
+    return re.sub(r'File "([^"]*)"', shorten, trace)
 
 
 def copy_without_debug_records(archive: Path | BinaryIO, path: Path) -> None:

@@ -23,7 +23,7 @@ class ClassFolders(ItemDataset):
         for inside in classes:
             found = [x for x in _visible(folder, inside.rglob("*")) if not x.is_dir()]
             self._others += [x.relative_to(folder) for x in found if not is_item(x)]
-            by_class.append([Item(x, inside.name, str(x.relative_to(folder))) for x in found if is_item(x)])
+            by_class.append([Item(x, inside.name, x.relative_to(folder).as_posix()) for x in found if is_item(x)])
         # The classes take turns, so that `limit` and the calibration see them all.
         super().__init__(folder.name, [x for turn in itertools.zip_longest(*by_class) for x in turn if x])
 
@@ -47,7 +47,8 @@ def _visible(folder: Path, paths: Iterable[Path]) -> list[Path]:
         parts = path.relative_to(folder).parts
         return path.name.lower() in _CLUTTER or any(part.startswith((".", "__MACOSX")) for part in parts)
 
-    return sorted(path for path in paths if not hidden(path))
+    # Windows' paths ignore case when they are sorted, which would number the classes differently.
+    return sorted((path for path in paths if not hidden(path)), key=lambda path: path.parts)
 
 
 def _kind_in(folder: Path) -> Callable[[Path], bool]:

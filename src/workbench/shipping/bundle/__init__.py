@@ -106,10 +106,15 @@ def _preprocessing(comparison: Comparison, folder: Path) -> dict[str, Any]:
 
 def _run_check(folder: Path, timeout: float) -> None:
     progress.step("running check.py")
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8"}
     try:
         done = subprocess.run(
-            [sys.executable, folder / "check.py"], capture_output=True, timeout=timeout, env=environment, text=True
+            [sys.executable, folder / "check.py"],
+            capture_output=True,
+            timeout=timeout,
+            env=environment,
+            encoding="utf-8",
+            errors="replace",
         )
     except subprocess.TimeoutExpired:
         raise WorkbenchError(f"The bundle was not written, since its check.py took over {timeout:g} s.") from None
