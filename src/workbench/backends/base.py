@@ -14,6 +14,7 @@ from workbench.backends.decoding.file_check import FileCheck, LanguageOriginal
 from workbench.backends.engines.engine import Engine
 from workbench.backends.graph import Graph
 from workbench.backends.onnx_conversion.onnx_export import OPTIMISER
+from workbench.backends.torch_conversion.torch_attention import FUSED_ATTENTION
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core.devices import require_device
 from workbench.core.errors import Unavailable, Unsupported
@@ -42,6 +43,7 @@ class Switch:
 
 WEIGHTS_ONLY = ("int8_weights", "int4_weights")
 EXPORT_OPTIMISER = Switch(OPTIMISER, "exporter optimiser", "Export with torch.onnx.export(..., optimize=False)")
+ATTENTION_FUSION = Switch(FUSED_ATTENTION, "fused attention", "Leave attention as the model wrote it")
 
 
 class Backend:

@@ -61,11 +61,11 @@ def _notes_on_what_ran(trial: Trial, ran_as: RanAs) -> list[str]:
     target = trial.target
     if ran_as.weights:
         notes.append(Note(f"The weights of its products are {ran_as.weights}.", Code.WEIGHT_FORMATS))
-    if ran_as.computed_in:
+    if ran_as.computed_in and not target.activations:
         rounding = f"This CPU computes it in {ran_as.computed_in}, so it was also checked with each tensor rounded"
         speed = "Its time says nothing about hardware that computes in half precision."
         notes.append(Note(f"{rounding} to its half type. {speed}", Code.OTHER_PRECISION))
-    elif ran_as.caveat and target.reduced:
+    elif ran_as.caveat and target.reduced and not ran_as.computed_in:
         shortfall = f"{target.name} was {'saved' if trial.unchanged else 'asked for'}, but: {ran_as.caveat}."
         limit = f"This says nothing about hardware where it all runs in {target.arithmetic}."
         notes.append(Note(f"{shortfall} {limit}", Code.OTHER_PRECISION))

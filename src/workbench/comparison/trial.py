@@ -63,7 +63,9 @@ def run_trial(model: Model, workload: Workload, trial: Trial) -> Run:
         engine = workload.build(model, trial)
         observed = workload.run(engine, trial, built=lambda: times.append(time.perf_counter()))
     timed: Timing = [], None
-    if trial.timing:
+    if engine.untimed:
+        engine.notes.append(Note(engine.untimed, Code.OTHER_PRECISION))
+    elif trial.timing:
         progress.step("timing")
         [timed] = _timed([engine], [workload.timed_call(engine)], briefly=trial.briefly)
     observed = workload.run_warm(engine, trial, observed)

@@ -65,6 +65,7 @@ class Code(StrEnum):
     RAN_AS_SAVED = auto()
     FROZEN_VALUE = auto()
     GRAPH_BREAKS = auto()
+    UNFUSED_ATTENTION = auto()
     CUDA_GRAPH = auto()
     NO_CUDA_GRAPH = auto()
     COPIED_INPUT = auto()

@@ -190,3 +190,9 @@ def maps_to_tables(proto: onnx.ModelProto) -> list[str]:
     if changed:
         proto.ir_version = max(proto.ir_version, 4)  # before that, weights had to be inputs too
     return changed
+
+
+def has_softmax_between_products(proto: onnx.ModelProto) -> bool:
+    """Say whether the main graph may hold attention. A classifier's softmax has no product after it."""
+    operators = " ".join(node.op_type for node in proto.graph.node if node.op_type in ("MatMul", "Softmax"))
+    return "MatMul Softmax MatMul" in operators

@@ -67,6 +67,7 @@ class OnnxModel(FileModel):
         self.dropouts, self.map_outputs = [node.name for node in onnx_contents.active_dropouts(proto)], list[str]()
         self.random_nodes = onnx_draws.random_nodes(proto)
         self.can_fix_draws = bool(self.random_nodes) and onnx_draws.can_be_fixed(proto, self.opset)
+        self.has_softmax_between_products = onnx_contents.has_softmax_between_products(proto)
         graph = proto.graph
         weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
         ports = [value for value in graph.input if value.name not in weights]

@@ -81,8 +81,11 @@ class Plan:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the unquantised weights. On a GPU, a quantised language model is served in bf16."""
-        in_bf16 = self.decoding and self.target.by_layer and self.device != "cpu"
+        """The type of the unquantised weights. On a GPU, a quantised language model is served in bf16.
+
+        So is any model at fp8, whose products gain less than the rest of it would lose in fp32.
+        """
+        in_bf16 = self.target.by_layer and self.device != "cpu" and (self.decoding or not self.target.weights_only)
         return (BF16 if in_bf16 else precision_of(self.runs_at)).dtype
 
     def unconverted(self, **changes: Any) -> "Plan":

@@ -25,6 +25,7 @@ CAUSES = {
     "ill-conditioned": "the model amplifies fp32 rounding, so the backend may be as right as the reference",
     "exporter optimiser": "the exporter's optimiser changes what the model computes",
     "runtime fusion": "the runtime's optimiser fuses operators wrongly",
+    "fused attention": "the fused attention kernel gives other values than the model's own operators",
     "wrong translation": "the operator does something else on this backend, even alone and with no optimiser",
     "frozen by tracing": "a branch or a size was fixed to what the example input had",
     "export path": "the module takes another path while it is exported, such as one without an eager-only shortcut",

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from workbench.backends import registry
-from workbench.backends.engines.profiling import KernelTime
+from workbench.backends.engines.profiling import KernelTime, has_unfused_attention
 from workbench.comparison import timing
 from workbench.comparison.compare import Comparison
 from workbench.comparison.model_layers import model_layers
 from workbench.core import progress
+from workbench.core.codes import Code, Note
 from workbench.core.devices import hardware
 from workbench.core.errors import Unsupported
 from workbench.core.recipe import Recipe, as_recipe
@@ -73,6 +74,8 @@ def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:
     if not rows:
         raise Unsupported(f"The profiler saw no operator of {trial.label}.")
     where = model.name, trial.backend.name, trial.built_with.name, hardware(trial.device), torch.get_num_threads()
+    if has_unfused_attention(kernels[: len(kernels) // calls]):
+        watched.notes.append(Note("Attention ran unfused, as separate products and a softmax.", Code.UNFUSED_ATTENTION))
     found = Profile(*where, statistics.median(latencies), rows, list(dict.fromkeys(map(str, watched.notes))))
     return _with_overhead(found, plain.ran_as.caveat)
 

@@ -33,6 +33,7 @@ class Engine(abc.ABC):
     file_format: FileFormat | None = None  # the format that the engine is saved in
     is_wrapped = False  # the model was traced inside a wrapper, whose name starts each layer's path
     always_copied: tuple[str, ...] = ()  # the inputs of a CUDA graph, which reads only its own buffers
+    untimed = ""  # why its speed would say nothing about the precision that it stands for
     _twin: "Engine | None" = None
 
     def __init__(self, plan: Plan) -> None:

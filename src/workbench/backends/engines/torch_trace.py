@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from workbench.backends.engines.profiling import KernelTime, MakeCall
+from workbench.backends.engines.profiling import UNFUSED_ATTENTION, KernelTime, MakeCall
 from workbench.backends.torch_conversion.export import module_path
 from workbench.core import cache
 from workbench.core.recipe import ROOT
@@ -85,6 +85,8 @@ def kernel_times(make_call: MakeCall, calls: int, device: str, *, script: bool, 
         name = re.sub(r"^aten::|^graph_\d+_", "", outer["name"])
         if any(x["name"] == "aten::copy_" for x in (outer, *inner)):
             layer = CASTS if name in _CASTING else COPIES if name in _MOVING else layer
+        if any(x["name"] == f"aten::{UNFUSED_ATTENTION}" for x in inner):
+            name = UNFUSED_ATTENTION
         found.append(KernelTime((layer,), name, spent / 1e3))
     return found
 

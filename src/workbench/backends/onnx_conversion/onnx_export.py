@@ -13,6 +13,7 @@ from torch import nn
 
 from workbench.backends.onnx_conversion import onnx_graph
 from workbench.backends.torch_conversion import export
+from workbench.backends.torch_conversion.torch_attention import FUSED_ATTENTION
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core import trees
 from workbench.core.codes import Code, Note
@@ -44,7 +45,7 @@ def cached_file(plan: Plan, step: str, make: Callable[[Plan, Path], None], *depe
     """One file serves every backend and device, unless the model's code insists on a GPU."""
 
     def made_on(device: str) -> OnnxModel:
-        options = {name: on for name, on in plan.options.items() if name == OPTIMISER}
+        options = {name: on for name, on in plan.options.items() if name in (OPTIMISER, FUSED_ATTENTION)}
         shared = replace(plan, device=device, options=options)
         built = shared.cached(step, lambda folder: make(shared, folder / "model.onnx"), *depends_on)
         return OnnxModel(built / "model.onnx")

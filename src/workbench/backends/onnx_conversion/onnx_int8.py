@@ -23,7 +23,14 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from workbench.backends.onnx_conversion import onnx_activations, onnx_export, onnx_graph, onnx_smoothing, onnx_types
+from workbench.backends.onnx_conversion import (
+    onnx_activations,
+    onnx_export,
+    onnx_graph,
+    onnx_smoothing,
+    onnx_symmetric,
+    onnx_types,
+)
 from workbench.backends.onnx_conversion.onnx_graph import weight
 from workbench.backends.torch_conversion import export
 from workbench.core.recipe import ROOT, SMOOTHQUANT, Recipe
@@ -99,16 +106,20 @@ def _ranges(model: ir.Model, recipe: Recipe, plan: Plan, method: str) -> calibra
 
 
 def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None:
-    """`symmetric` gives signed activations with no zero point, which TensorRT needs."""
+    """`symmetric` gives the file that TensorRT takes, and needs a calibration."""
     model = _read(plan)
     if plan.recipe.layers and plan.model.is_python:
         _require_layers(model.graph, plan)
     if plan.recipe.method == SMOOTHQUANT:
         onnx_smoothing.smooth(model, _selection(model.graph, plan.recipe, static=plan.target.calibrated), plan)
-    if nodes := _selection(model.graph, plan.recipe, static=plan.target.calibrated):
-        narrow = portable and not symmetric
-        _copy_tied_weights(nodes)
-        make = _static(plan, model, nodes, narrow, symmetric) if plan.target.calibrated else _dynamic(nodes, narrow)
+    nodes = _selection(model.graph, plan.recipe, static=plan.target.calibrated)
+    _copy_tied_weights(nodes)
+    if nodes and symmetric:
+        ranges = _calibrated_ranges(plan, model, nodes)
+        _balance_convolutions(nodes, 127)
+        onnx_symmetric.quantise(model, nodes, ranges)
+    elif nodes:
+        make = _static(plan, model, nodes, portable) if plan.target.calibrated else _dynamic(nodes, portable)
         proto = ir.to_proto(ir.external_data.load_to_model(model))
         del model, nodes
         gc.collect()  # the graph has cycles, and the quantiser needs the memory
@@ -127,25 +138,32 @@ def _require_layers(graph: ir.Graph, plan: Plan) -> None:
     plan.recipe.require_layers(names, plan.model.name)
 
 
-def _static(plan: Plan, model: ir.Model, nodes: list[ir.Node], narrow: bool, symmetric: bool) -> MakeQuantiser:
+def _calibrated_ranges(plan: Plan, model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, list[float]]:
+    ranges, found = calibration.ranges_for(plan, TABLE, functools.partial(_ranges, model, plan.recipe)), {}
+    for value, places in _activations(model.graph, nodes).items():
+        if not (known := [ranges[place] for place in places if place in ranges]):
+            raise calibration.missing(places[0])
+        found[value] = known[0]
+    return found
+
+
+def _balance_convolutions(nodes: list[ir.Node], levels: int) -> None:
+    for kernel in {node.inputs[1] for node in nodes if node.op_type == "Conv"}:
+        if kernel and kernel.const_value:
+            kernel.const_value = ir.tensor(_balanced(kernel.const_value.numpy(), levels))
+
+
+def _static(plan: Plan, model: ir.Model, nodes: list[ir.Node], narrow: bool) -> MakeQuantiser:
     from onnxruntime import quantization as q
     from onnxruntime.quantization.calibrate import TensorsData
 
-    graph, data = model.graph, {}
-    ranges = calibration.ranges_for(plan, TABLE, functools.partial(_ranges, model, plan.recipe))
-    for value, places in _activations(graph, nodes).items():
-        found = next((ranges[place] for place in places if place in ranges), None)
-        if found is None:
-            raise calibration.missing(places[0])
-        data[value.name] = tuple(np.array(end, dtype=np.float32) for end in found)
-    for kernel in {node.inputs[1] for node in nodes if node.op_type == "Conv"}:
-        if kernel and kernel.const_value:
-            kernel.const_value = ir.tensor(_balanced(kernel.const_value.numpy(), 64 if narrow else 127))
-    extra = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"], "ActivationSymmetric": symmetric}
-    extra["QuantizeBias"] = not symmetric
-    types = q.QuantType.QInt8, q.QuantType.QInt8 if symmetric else q.QuantType.QUInt8
+    ranges = _calibrated_ranges(plan, model, nodes)
+    data = {value.name: tuple(np.array(end, dtype=np.float32) for end in span) for value, span in ranges.items()}
+    _balance_convolutions(nodes, 64 if narrow else 127)
+    extra = {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]}
+    types = q.QuantType.QInt8, q.QuantType.QUInt8
     names, kinds = [node.name for node in nodes], sorted({node.op_type for node in nodes})
-    biases = [] if symmetric else _matmul_biases(graph, nodes)
+    biases = _matmul_biases(model.graph, nodes)
 
     def make(proto: onnx.ModelProto) -> Any:
         q.quant_utils.add_infer_metadata(proto)  # or it would copy the whole model twice, to infer the shapes again

@@ -19,7 +19,7 @@ class Builder:
     def __init__(self, graph: ir.Graph, stem: str, reader: ir.Node | None = None) -> None:
         self._graph, self._stem, self._reader = graph, stem, reader
         self._count = 0
-        self._last: ir.Node | None = None
+        self.nodes: list[ir.Node] = []  # those that it has added
 
     def _next_name(self) -> str:
         self._count += 1
@@ -37,11 +37,11 @@ class Builder:
     def apply(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         name = self._next_name()
         node = ir.node(operator, inputs, attributes, outputs=[ir.val(name)], name=name)
-        if self._last:
-            self._last.append(node)
+        if self.nodes:
+            self.nodes[-1].append(node)
         else:
             (self._reader or self._graph[0]).prepend(node)
-        self._last = node
+        self.nodes.append(node)
         return node.outputs[0]
 
     def in_fp32(self, value: ir.Value) -> ir.Value:

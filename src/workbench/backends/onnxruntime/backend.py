@@ -3,24 +3,26 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend, Switch
+from workbench.backends.base import ATTENTION_FUSION, EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend, Switch
 from workbench.backends.decoding.decoder import Decoder
 from workbench.backends.engines.engine import Engine, still_cached
 from workbench.backends.engines.serving import Serving
-from workbench.backends.onnx_conversion import onnx_graph, onnx_int8, onnx_source
+from workbench.backends.onnx_conversion import onnx_attention, onnx_graph, onnx_int8, onnx_source, onnx_symmetric
 from workbench.backends.onnxruntime.onnx_decoder import OnnxDecoder
 from workbench.backends.onnxruntime.onnx_profile import CPU, CUDA
 from workbench.backends.onnxruntime.session import SessionEngine
 from workbench.backends.onnxruntime.simulation import simulate
 from workbench.core.errors import Unavailable, Unsupported
 from workbench.core.precisions import precision_of
-from workbench.core.signature import METADATA_KEY
+from workbench.core.signature import METADATA_KEY, Inputs
 from workbench.loaders.model import Model
 from workbench.loaders.onnx_file import ONNX
 from workbench.recipes.plan import Plan
+from workbench.reports.ran_as import RanAs
 
 # The two wheels share their files, so removing only one leaves the other broken.
 GPU_WHEEL = "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu"
@@ -78,6 +80,25 @@ class OrtEngine(SessionEngine):
         onnx_graph.write_to_ship(model, path)
 
 
+class SymmetricInt8Engine(OrtEngine):
+    """The int8 file for TensorRT. The provider rounds where TensorRT would, and then multiplies in fp32."""
+
+    untimed = "ONNX Runtime only simulates this int8 file, so its speed is not measured. Time it in TensorRT."
+
+    def __init__(self, plan: Plan, provider: str, settings: dict[str, Any]) -> None:
+        super().__init__(plan, onnx_source.onnx_model(plan, symmetric=True), provider, settings)
+
+    def observe(self, inputs: Inputs) -> RanAs:
+        real = super().observe(inputs)
+        if not (share := onnx_symmetric.share_in_int8(onnx_graph.read(self.file, typed=False).graph)):
+            return real
+        caveat = "simulated" if share >= 0.5 else f"only {share:.0%} in int8; simulated"
+        return RanAs(real.provider, real.device, "int8", share, caveat, computed_in=real.dtype)
+
+    def unsaved_settings(self) -> list[str]:
+        return ["build it with TensorRT, since ONNX Runtime's CUDA provider only simulates it"]
+
+
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     quick = exports = True
@@ -86,6 +107,7 @@ class OnnxRuntime(Backend):
     formats = (*Backend.formats, "onnx")
     requires = ("onnxruntime",)
     switches = (
+        ATTENTION_FUSION,
         Switch("runtime_optimiser", "runtime fusion", "Set the session's graph_optimization_level to ORT_DISABLE_ALL"),
         EXPORT_OPTIMISER,
     )
@@ -101,11 +123,16 @@ class OnnxRuntime(Backend):
                 raise Unsupported("ONNX Runtime has no bf16 Add, Mul or MatMul on the CPU")
             return
         require_provider(CUDA, GPU_WHEEL)
-        if precision_of(precision).activations:
-            raise Unsupported("ONNX Runtime's CUDA provider has no int8 convolution or matrix product; tensorrt has")
+        if precision_of(precision).activations and not precision_of(precision).calibrated:
+            raise Unsupported(
+                "ONNX Runtime's CUDA provider has no int8 convolution or matrix product, and TensorRT takes only"
+                " calibrated ranges: int8_calib builds and checks the file for it"
+            )
 
     def build(self, plan: Plan) -> Engine:
-        file = onnx_source.onnx_model(plan)
+        if plan.device != "cpu" and plan.target.calibrated:
+            return SymmetricInt8Engine(plan, CUDA, {"device_id": device_index(plan)})
+        file = onnx_attention.fused(plan, onnx_source.onnx_model(plan))
         if plan.device == "cpu":
             return OrtEngine(plan, file, CPU, {})
         # Tensor cores want channels last. Plain fp32 does not, and bf16 has no such kernels.

@@ -45,7 +45,8 @@ class SessionEngine(FlatEngine):
         file = file if file.path.is_symlink() else file.without_links()  # The runtime follows only the hub's links.
         self.file, self._provider, self._settings = file, provider, settings
         if provider == CUDA:
-            settings["use_tf32"] = int(self.precision != "fp32")  # switching it off also slows half-precision kernels
+            # Switching it off also slows half-precision kernels.
+            settings["use_tf32"] = int(self.precision != "fp32" and not self.untimed)
         paths = list(self._specs)
         self._feeds = {name: paths.index(name) for name in file.input_names}
         self._graph: Runner | None = None

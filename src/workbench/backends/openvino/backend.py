@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.backends.base import EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
+from workbench.backends.base import ATTENTION_FUSION, EXPORT_OPTIMISER, WEIGHTS_ONLY, Backend
 from workbench.backends.decoding.decoder import Decoder, ExportedDecoder
 from workbench.backends.decoding.decoding_step import Tensors
 from workbench.backends.engines.engine import Engine
@@ -21,7 +21,7 @@ from workbench.backends.engines.kernels import Kernels
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving
 from workbench.backends.graph import Graph
-from workbench.backends.onnx_conversion import onnx_int8, onnx_source
+from workbench.backends.onnx_conversion import onnx_attention, onnx_int8, onnx_source
 from workbench.backends.onnxruntime.simulation import simulate
 from workbench.backends.openvino import openvino_trace, openvino_weights
 from workbench.backends.openvino.ir_file import OPENVINO, OpenVinoModel
@@ -249,7 +249,7 @@ class OpenVino(Backend):
     devices = ("cpu",)
     formats = (*Backend.formats, "onnx", "openvino")
     requires = ("openvino",)
-    switches = (EXPORT_OPTIMISER,)
+    switches = (ATTENTION_FUSION, EXPORT_OPTIMISER)
     choices = (onnx_int8.PORTABLE,)
     file_format = OPENVINO
     references = {"openvino": "OpenVINO"}
@@ -270,11 +270,10 @@ class OpenVino(Backend):
                 "packing the weights", lambda x: openvino_weights.quantise(plan, x / "model.xml", runtime())
             )
             return OpenVinoEngine(plan, OpenVinoModel(folder / "model.xml"))
-        if not plan.target.half:
-            return OpenVinoEngine(plan, onnx_source.onnx_model(plan))
-        if plan.recipe.layers:
+        if plan.target.half and plan.recipe.layers:
             raise Unsupported("OpenVINO decides for itself which layers of a half-precision model stay in fp32")
-        return OpenVinoEngine(plan, onnx_source.onnx_model(plan.unconverted()))  # OpenVINO converts the weights.
+        source = plan.unconverted() if plan.target.half else plan  # OpenVINO converts the weights itself.
+        return OpenVinoEngine(plan, onnx_attention.fused(source, onnx_source.onnx_model(source)))
 
     def graph(self, model: Model, sample: Sample) -> Graph | None:
         return OpenVinoGraph(runtime(), model, sample) if isinstance(model, OpenVinoModel) else None

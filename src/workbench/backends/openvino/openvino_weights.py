@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from workbench.backends.onnx_conversion import onnx_graph, packing
+from workbench.backends.onnx_conversion import onnx_attention, onnx_graph, packing
 from workbench.backends.onnx_conversion.rounded_uses import RoundedUses, rounded_uses
 from workbench.backends.onnx_conversion.weight_uses import float_model
 from workbench.core import cache
@@ -33,6 +33,9 @@ def quantise(plan: Plan, path: Path, openvino: Any) -> None:
         _compress(source.graph, rounded)
     with cache.Scratch() as folder:
         file = OnnxModel(onnx_graph.write(RemoveUnusedNodesPass()(source).model, folder / "model.onnx"))
+        if onnx_attention.applies(plan, file):
+            onnx_attention.write_fused(file, plan, folder / "fused.onnx")
+            file = OnnxModel(folder / "fused.onnx")
         model = openvino.Core().read_model(os.fspath(file.path))
         model.set_rt_info(replace(file.signature, precision=plan.precision).to_json(), METADATA_KEY)
         openvino.save_model(model, os.fspath(path), compress_to_fp16=False)

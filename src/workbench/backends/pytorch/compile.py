@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from workbench.backends.base import Switch, TorchBackend
+from workbench.backends.base import ATTENTION_FUSION, Switch, TorchBackend
 from workbench.backends.decoding.decoder import BuildParts, Decoder, ModuleDecoder
 from workbench.backends.decoding.decoding_step import Tensors
 from workbench.backends.engines import cuda_graph, torch_trace
@@ -14,7 +14,7 @@ from workbench.backends.engines.probe import probe
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving, with_torch
 from workbench.backends.pytorch.eager import Eager, ModuleEngine
-from workbench.backends.torch_conversion import export
+from workbench.backends.torch_conversion import export, torch_attention
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.core import progress, system, trees
 from workbench.core.codes import Code, Note
@@ -40,7 +40,10 @@ def inductor_settings(plan: Plan, *, mutates: bool) -> dict[str, Any]:
 
 
 class InductorBackend(TorchBackend):
-    switches = (Switch("fusion", "runtime fusion", "Compile with Inductor's freezing, patterns and fusion off"),)
+    switches = (
+        ATTENTION_FUSION,
+        Switch("fusion", "runtime fusion", "Compile with Inductor's freezing, patterns and fusion off"),
+    )
 
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
@@ -80,6 +83,8 @@ class CompiledEngine(ModuleEngine):
         from torch._inductor.compile_fx import compile_fx
 
         progress.step("compiling with Inductor")
+        if self.plan.options.get(ATTENTION_FUSION.name, True):
+            torch_attention.make_fusable(graph)
         with export.as_unsupported("Inductor"):
             compiled = compile_fx(graph, example, config_patches=self._settings)
         self._graphs += 1

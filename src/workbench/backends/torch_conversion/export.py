@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from workbench.backends.torch_conversion.stack_traces import without_folders
+from workbench.backends.torch_conversion.torch_attention import FUSED_ATTENTION, make_fusable
 from workbench.backends.torch_conversion.torch_module import prepare
 from workbench.backends.torch_conversion.transformers_layers import with_exportable_experts
 from workbench.core import files, trees
@@ -81,6 +82,8 @@ def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
         exported = torch.export.export(
             flat, tuple(example.values()), dynamic_shapes=(dynamic,) if any(dynamic) else None
         )
+    if plan.options.get(FUSED_ATTENTION, True):
+        make_fusable(exported.graph_module)
     signature.inputs |= dict(zip(example, input_specs(exported), strict=True))
     for symbol, bounds in exported.range_constraints.items():
         # Export assumes that every dynamic size is at least 2, and its programs still take 0 and 1.

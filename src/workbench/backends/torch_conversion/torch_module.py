@@ -25,7 +25,7 @@ def prepare(plan: Plan) -> nn.Module:
     if plan.recipe.layers and plan.model.is_python and not plan.target.weights_only:
         names = [plan.original_name(path) for path, _ in module.named_modules(remove_duplicate=False) if path]
         plan.whole.recipe.require_layers([ROOT, *names], plan.model.name)
-    if plan.target.half and plan.recipe.layers:
+    if plan.recipe.layers and plan.dtype.itemsize == 2 and not plan.target.weights_only:
         _cast_except(module, plan)
     else:
         cast(module, plan.dtype)
@@ -67,7 +67,7 @@ def cast(module: Any, dtype: torch.dtype) -> None:
 
 def _cast_except(module: nn.Module, plan: Plan) -> None:
     """Cast all but the kept layers, which convert their inputs up and their outputs back down."""
-    half = plan.target.dtype
+    half = plan.dtype
     kept, root_is_kept = _kept_modules(module, plan.recipe), plan.recipe.keeps_in_fp32(ROOT)
     with_outputs = [path for path in (ROOT, *kept) if plan.recipe.choice_for(path) == FP32_WITH_OUTPUTS]
     inside = {part for layer in kept.values() for part in layer.modules()}

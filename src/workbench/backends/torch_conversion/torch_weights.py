@@ -23,8 +23,8 @@ class Fp8Linear(nn.Linear):
         rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
         if isinstance(rows.shape[0], int) and rows.shape[0] == 0:
             return input.new_zeros(shape)
-        output = nn.functional.linear(rows.bfloat16(), self.quantised).to(input.dtype).reshape(shape)
-        return output if self.bias is None else output + self.bias
+        bias = None if self.bias is None else self.bias.bfloat16()
+        return nn.functional.linear(rows.bfloat16(), self.quantised, bias).to(input.dtype).reshape(shape)
 
 
 def with_plain_linears(module: nn.Module) -> nn.Module:

@@ -201,6 +201,8 @@ class TensorWorkload(Workload):
         return Outputs(outputs, [], copies[0])
 
     def timed_call(self, engine: Engine) -> Callable[[], object]:
+        if engine.untimed:
+            raise Unsupported(engine.untimed)
         inputs = engine.prepared_inputs(self.samples[0].inputs)
         if list(inputs) == engine.plan.model.positional_names(len(inputs))[: len(inputs)]:
             return functools.partial(engine, *inputs.values())
