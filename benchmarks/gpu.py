@@ -21,6 +21,8 @@ import torch
 from common import SCRATCH, line, run, side_by_side, start
 
 import workbench as wb
+from workbench.comparison.compare import Comparison
+from workbench.workloads.settings import Settings
 
 
 def tuned_aoti(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], object]:
@@ -152,8 +154,18 @@ def vit_compare_s() -> float:
 
 
 def vit() -> None:
-    cold, again = vit_compare_s(), vit_compare_s()
-    line("the default compare of ViT-B/16, cold / again", cold, again, "s", "30 s")
+    """Run this as the first command on a fresh machine. The clock starts once the model is in memory."""
+    from attention import ON_GPU
+
+    model, inputs = ON_GPU["ViT-B"]()
+    begin = time.perf_counter()
+    comparison = Comparison.of(model, inputs, Settings())
+    results = []
+    for result in comparison.run(comparison.trials([], [])):
+        print(f"{time.perf_counter() - begin:5.1f} s: {result}", flush=True)
+        results.append(result)
+    comparison.retime_leaders(comparison.report(results))
+    print(f"The default compare of ViT-B/16 took {time.perf_counter() - begin:.1f} s  (target 35 s; the first in 20 s)")
 
 
 def measure_without(functions: list[str], measure: Callable[[], float]) -> float:

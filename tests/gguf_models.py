@@ -16,7 +16,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_CORPUS = [*(ROOT / "data/sentences.txt").read_text().splitlines(), *["(word) $3  7777   def\n\n\t x"] * 20]
+_CORPUS = [*(ROOT / "data/sentences.txt").read_text().splitlines(), *["(word) $3  7777   def\n\n\t x  1"] * 20]
 
 
 def byte_level_tokenizer():

@@ -133,11 +133,11 @@ def test_a_precision_in_which_nothing_ran_is_unsupported(backend, precision):
 
 
 def test_quantised_weights_that_the_model_never_uses_do_not_count():
-    class ReadsTheWeight(nn.Sequential):
+    class SkipsItsLayer(nn.Sequential):
         def forward(self, x):
-            return x @ self[0].weight.T
+            return x @ x.T
 
-    result = one(ReadsTheWeight(nn.Linear(32, 32)).eval(), torch.randn(4, 32), "eager", "int8_weights")
+    result = one(SkipsItsLayer(nn.Linear(32, 32)).eval(), torch.randn(4, 32), "eager", "int8_weights")
     assert (result.status, result.code) == ("unsupported", "precision_not_run"), result
 
 

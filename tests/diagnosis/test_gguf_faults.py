@@ -54,6 +54,15 @@ def test_a_healthy_file_has_no_cause(original, healthy):
 
 
 @needs_llamacpp
+def test_a_file_may_split_as_published_where_transformers_has_rules_of_its_own(original, healthy, tmp_path):
+    original.tokenizer.save_pretrained(tmp_path)
+    loaded = tiny(tokenizer=tf.GPT2Tokenizer.from_pretrained(tmp_path))
+    assert loaded.tokenizer("a  7").input_ids != original.tokenizer("a  7").input_ids
+    assert judged(healthy, loaded).status == "agrees"
+    assert wb.load(written(loaded, tmp_path / "model.gguf")).entries["tokenizer.ggml.pre"] == "smollm"
+
+
+@needs_llamacpp
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_gets_its_cause(original, healthy, tmp_path, fault):
     why = explain(plant(healthy, tmp_path / "wrong.gguf", fault), original)

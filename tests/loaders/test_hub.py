@@ -125,7 +125,7 @@ def test_a_text_classifier_brings_its_task_and_class_names(tmp_path):
     rows = ["review;sentiment", "A joy.;Positive", "Dull, and far too long for its thin plot.;negative", "Superb!;0"]
     (tmp_path / "reviews.csv").write_text("\n".join(rows), encoding="utf-8-sig")
     result = one(model, tmp_path / "reviews.csv", "eager", "int8")
-    assert result.status == "agrees" and result.metrics["accuracy"].value == pytest.approx(2 / 3)
+    assert result.code == "too_few_items" and result.metrics["accuracy"].value == pytest.approx(2 / 3), result
 
 
 @pytest.mark.slow

@@ -74,3 +74,11 @@ def test_saved_ranges_cannot_serve_a_fit(recipe):
     ranges = wb.Calibration("minmax", "model", "", {})
     with pytest.raises(wb.WorkbenchError, match=f"holds only ranges, and {recipe.method} needs the data"):
         wb.build(mlp(), torch.randn(4, 16), "eager", recipe, device="cpu", calibration=ranges)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8_calib"])
+def test_the_calibration_may_have_another_batch_size_than_the_engine(precision):
+    model, recipe = nn.Sequential(nn.Linear(32, 32)).eval(), wb.Recipe(precision, method="smoothquant")
+    settings = {"calibration": [torch.randn(256, 32)], "device": "cpu", "timing": False}
+    [result] = wb.compare(model, torch.randn(4, 32), backends="onnxruntime", precisions=recipe, **settings)
+    assert result.status == "agrees", result

@@ -34,9 +34,12 @@ def plumbing(operator: str) -> tuple[str, ...]:
 
 
 def has_unfused_attention(one_call: Sequence[KernelTime]) -> bool:
-    """Look for a softmax of its own between two products. That of a router of experts is followed by a top-k."""
+    """Look for a softmax of its own between two products. The values may be projected only after it.
+
+    The softmax of a router of experts is followed by a top-k.
+    """
     steps = "".join(_step(x.operator.lower()) for x in one_call)
-    return bool(re.search("ps+p", steps)) or any(x.operator == UNFUSED_ATTENTION for x in one_call)
+    return bool(re.search("ps+w?p", steps)) or any(x.operator == UNFUSED_ATTENTION for x in one_call)
 
 
 def _step(operator: str) -> str:

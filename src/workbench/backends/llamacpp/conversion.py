@@ -29,7 +29,7 @@ def written_file(plan: Plan) -> GgufModel:
     entries |= {"general.file_type": _FILE_TYPES[plan.precision], "general.quantization_version": 2}
     entries |= {f"{architecture}.{key}": value for key, value in settings.written_settings(config).items()}
     entries[f"{architecture}.vocab_size"] = config.vocab_size
-    entries |= vocabulary.entries_of(plan.reader.tokenizer, plan.reader.generation)
+    entries |= vocabulary.entries_of(vocabulary.as_published(plan.reader.tokenizer), plan.reader.generation)
 
     def write(folder: Path) -> None:
         gguf_writer.write(folder / "model.gguf", entries, _tensors(plan, architecture))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from typing import Any
 
 from workbench.backends.decoding.file_check import Difference, LanguageOriginal
@@ -12,7 +13,7 @@ from workbench.backends.llamacpp.runtime import LlamaModel
 from workbench.backends.llamacpp.vocabulary import KIND, MERGES, PRE, PREFIX, TOKEN_TYPES
 from workbench.core import cache, progress
 from workbench.core.codes import Code
-from workbench.core.errors import Unsupported, WorkbenchError, one_line
+from workbench.core.errors import Unsupported, WorkbenchError
 
 PROBES = (
     "In 2024, 1234567 people paid $3.14159 each: 7 77 777 7777 77777.",
@@ -40,7 +41,17 @@ def wanted_entries(original: LanguageOriginal) -> Entries:
 
 
 def differences(file: GgufModel, original: LanguageOriginal, loaded: LlamaModel | str | None) -> list[Difference]:
-    """`loaded` is the file's vocabulary in llama.cpp, or why llama.cpp refused it, or None without llama.cpp."""
+    """`loaded` is the file's vocabulary in llama.cpp, or why llama.cpp refused it, or None without llama.cpp.
+
+    A file may split texts as the original's tokenizer.json does, or as transformers does with that file.
+    """
+    published = vocabulary.as_published(original.reader.tokenizer)
+    found = _differences(file, replace(original, reader=replace(original.reader, tokenizer=published)), loaded)
+    is_as_loaded = found and published is not original.reader.tokenizer and not _differences(file, original, loaded)
+    return [] if is_as_loaded else found
+
+
+def _differences(file: GgufModel, original: LanguageOriginal, loaded: LlamaModel | str | None) -> list[Difference]:
     wanted, tokenizer = wanted_entries(original), original.reader.tokenizer
     tables, suspects = _table_differences(file.entries, wanted)
     by_tables = {key: wanted[key] for key in tables} | ({TOKEN_TYPES: wanted[TOKEN_TYPES]} if TOKENS in tables else {})
@@ -63,7 +74,7 @@ def differences(file: GgufModel, original: LanguageOriginal, loaded: LlamaModel 
     key = next(iter(changes), PRE if file.entries.get(KIND) == "gpt2" else KIND)
     names = file.entries.get(TOKENS, []), wanted.get(TOKENS) or file.entries.get(TOKENS, [])
     ours, theirs = _pieces_that_differ((loaded.tokenize(wrong[0]), wrong[1]), names)
-    sentence = f"its tokenizer splits {one_line(wrong[0], 60)!r} into {ours} where the original's gives {theirs}"
+    sentence = f"its tokenizer splits a part of {wrong[0][:50]!r} into {ours} where the original's gives {theirs}"
     shown = [f"text:     {wrong[0][:300]!r}", f"file:     {ours}", f"original: {theirs}"]
     for name, value in changes.items():
         if name in tables:

@@ -1,5 +1,7 @@
 """The entries in which a GGUF file describes a transformers tokenizer."""
 
+import contextlib
+import copy
 import json
 import re
 from typing import Any
@@ -60,9 +62,32 @@ def _sentencepiece(tokenizer: Any, tokens: list[str], merges: list[list[str]]) -
     return {KIND: "llama", f"{PREFIX}scores": scores, f"{PREFIX}add_space_prefix": adds_a_space}
 
 
+def as_published(tokenizer: Any) -> Any:
+    """Return the tokenizer with the splitting rules of its tokenizer.json, or itself if it has those.
+
+    transformers' classes put in rules of their own. SmolLM2 then loses the one that sets each digit apart.
+    """
+    from tokenizers import Tokenizer
+    from transformers.utils import cached_file
+
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if tokenizer.name_or_path and (
+            file := cached_file(tokenizer.name_or_path, "tokenizer.json", local_files_only=True)
+        ):
+            published, own = Tokenizer.from_file(file).pre_tokenizer, tokenizer.backend_tokenizer.pre_tokenizer
+            if all(map(_is_byte_level, (published, own))) and published.__getstate__() != own.__getstate__():
+                tokenizer = copy.deepcopy(tokenizer)
+                tokenizer.backend_tokenizer.pre_tokenizer = published
+    return tokenizer
+
+
+def _is_byte_level(splitter: Any) -> bool:
+    return splitter is not None and splitter.pre_tokenize_str(" a")[0][0] == "Ġa"
+
+
 def _pre_tokenizer(tokenizer: Any) -> str:
     splitter = tokenizer.backend_tokenizer.pre_tokenizer
-    if splitter and splitter.pre_tokenize_str(" a")[0][0] == "Ġa":
+    if _is_byte_level(splitter):
         digits, *words = (splitter.pre_tokenize_str(text) for text in ("1234567", "(word", "camelCase", "कि"))
         if name := _PRE_TOKENIZERS.get((len(digits[0][0]), *(len(pieces) == 1 for pieces in words))):  # type: ignore[arg-type]
             return name

@@ -11,7 +11,6 @@ convolutions alone, because they run several times slower that way.
   Convolution weights are rounded so that each kernel's errors cancel, which wins back about that bit.
 """
 
-import functools
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -110,8 +109,7 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None
     model = _read(plan)
     if plan.recipe.layers and plan.model.is_python:
         _require_layers(model.graph, plan)
-    if plan.recipe.method == SMOOTHQUANT:
-        onnx_smoothing.smooth(model, _selection(model.graph, plan.recipe, static=plan.target.calibrated), plan)
+    _smooth(model, plan)
     nodes = _selection(model.graph, plan.recipe, static=plan.target.calibrated)
     _copy_tied_weights(nodes)
     if nodes and symmetric:
@@ -131,6 +129,17 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None
     onnx_graph.write(model, path)
 
 
+def _smooth(model: ir.Model, plan: Plan) -> None:
+    if plan.recipe.method != SMOOTHQUANT:
+        return
+    watched = model if plan.part_of else _read(plan.unconverted(inputs=calibration.batches_for(plan), device="cpu"))
+    ours, theirs = (_activations(x.graph, _selection(x.graph, plan.recipe, static=True)) for x in (model, watched))
+    by_place = {place: value for value, places in theirs.items() for place in places}
+    twins = {value: by_place[place] for value, places in ours.items() for place in places if place in by_place}
+    nodes = _selection(model.graph, plan.recipe, static=plan.target.calibrated)
+    onnx_smoothing.smooth(model, nodes, plan, watched, twins)
+
+
 def _require_layers(graph: ir.Graph, plan: Plan) -> None:
     """A recipe for a Python model may name its graph's nodes, and its modules, even those that left no node."""
     names = [name for node in graph.all_nodes() for name in onnx_graph.layer_names(node)]
@@ -139,7 +148,13 @@ def _require_layers(graph: ir.Graph, plan: Plan) -> None:
 
 
 def _calibrated_ranges(plan: Plan, model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, list[float]]:
-    ranges, found = calibration.ranges_for(plan, TABLE, functools.partial(_ranges, model, plan.recipe)), {}
+    def measure_for_recipe(on_batches: Plan, method: str) -> calibration.Ranges:
+        """The batches may have other shapes than the engine's inputs, and so need a graph of their own."""
+        graph = _read(on_batches)
+        _smooth(graph, plan)
+        return _ranges(graph, plan.recipe, on_batches, method)
+
+    ranges, found = calibration.ranges_for(plan, TABLE, measure_for_recipe), {}
     for value, places in _activations(model.graph, nodes).items():
         if not (known := [ranges[place] for place in places if place in ranges]):
             raise calibration.missing(places[0])

@@ -15,23 +15,27 @@ from workbench.recipes.plan import Plan
 
 _SMALLEST_ROW = 1e-20  # so that a row of zeros is not divided by zero
 _AXES_AS_AN_INPUT = 18  # the opset from which ReduceMax takes them so
+Twins = dict[Any, ir.Value]
 
 
-def smooth(model: ir.Model, nodes: Iterable[ir.Node], plan: Plan) -> None:
-    """Change the matrix products among these nodes. Those inside an If or a Loop cannot be watched, and stay."""
+def smooth(model: ir.Model, nodes: Iterable[ir.Node], plan: Plan, watched: ir.Model, twins: Twins) -> None:
+    """Change the matrix products among these nodes. Those inside an If or a Loop cannot be watched, and stay.
+
+    `watched` is the same graph at the shapes of the calibration, and `twins` gives its value for each activation.
+    """
     batches = calibration.batches_for(plan)
     # Products with one input, such as a query, a key and a value, share its scaling and so its rounding.
     readers = defaultdict(list)
     for node in nodes:
         is_product = node.op_type in ("MatMul", "Gemm") and not node.attributes.get_int("transA")
-        if is_product and node.graph is model.graph and node.inputs[0]:
+        if is_product and node.graph is model.graph and node.inputs[0] in twins:
             readers[node.inputs[0]].append(node)
     if not readers:
         return
     peaks = smoothing.Peaks()
-    with onnx_activations.watching(model, list(readers), plan.unconverted(device="cpu")) as run:
+    with onnx_activations.watching(watched, list({twins[x] for x in readers}), plan.unconverted(device="cpu")) as run:
         run((as_step_call(plan, batch) for batch in batches) if plan.part_of else batches, peaks.add)
-    found = [(products, peaks[str(value.name)]) for value, products in readers.items()]
+    found = [(products, peaks[str(twins[value].name)]) for value, products in readers.items()]
     for products, activation_peaks in found:
         _smooth_input(model.graph, products, activation_peaks, by_token=not plan.target.calibrated)
     RemoveUnusedNodesPass()(model)
