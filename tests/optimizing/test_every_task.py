@@ -115,6 +115,10 @@ def test_a_split_cuts_through_no_group_and_no_long_text(case, tmp_path):
 
 def test_a_repair_is_judged_on_groups_that_its_search_did_not_see():
     model, data, task = on_features("regression")
+    model.first = nn.Sequential(model.first, exact := nn.Linear(32, 32, bias=False)).eval()
+    exact.weight.data = 1.875 * torch.eye(32)  # It loses nothing at 4 bits, and so can stay there.
+    model.last.weight.data /= 1.875
+    model.delicate.bias.data *= 1.875
     fix = wb.repair(model, data, "eager", "int4_weights", task=task, max_drop=0.12, time_limit=600, **UNTIMED)
     assert fix.result.status == "agrees" and fix.held_out == ["240 items"] and fix.result.metric.items == 240, fix
     workload = fix.comparison.workload

@@ -112,7 +112,7 @@ class _Fewest:
             for count in ladder.climb(self._excess):
                 self._keep(ladder, ladder.moves[:count])
             if count is not None:
-                self.problem = "it agrees only with every layer in fp32"
+                self.problem = f"it agrees only with every layer {start.target.kept_as}"
                 for moves in ladder.thin_out(count, self._excess):
                     self._keep(ladder, moves)
                 return

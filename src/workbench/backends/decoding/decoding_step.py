@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.backends.torch_conversion.torch_attention import FUSED_ATTENTION
 from workbench.backends.torch_conversion.transformers_layers import fit_to_a_fixed_cache
 from workbench.core.errors import Unsupported, one_line
 from workbench.core.signature import Inputs
@@ -164,4 +165,6 @@ def _plan_for(plan: Plan, wrapper: _Wrapper, inputs: list[Inputs]) -> Plan:
     model, name = _Wrapped(wrapper, plan.model.name), type(wrapper).__name__
     model.from_transformers = True
     recipe, identity = plan.recipe.inside(WRAPPED), f"{plan.identity} {name}"
-    return replace(plan, model=model, inputs=inputs, recipe=recipe, identity=identity, part_of=plan)
+    # A step has an attention of its own, which reads the cache in place.
+    options = plan.options if isinstance(wrapper, Encoder) else {**plan.options, FUSED_ATTENTION: False}
+    return replace(plan, model=model, inputs=inputs, recipe=recipe, options=options, identity=identity, part_of=plan)
