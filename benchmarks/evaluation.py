@@ -71,6 +71,7 @@ def scoring_time(evaluate_on: Callable[[int], object], few: int, many: int) -> f
 def ranking() -> None:
     """The plain loop tokenizes and scores on both sides, and takes scikit-learn's NDCG of each query."""
     model, random, candidates = wb.load(RERANKER), np.random.default_rng(0), 16
+    module = model.module()
     original, texts, queries = wb.load(RERANKER), SENTENCES.read_text().splitlines(), 24
     pairs = pd.DataFrame(
         {"query": np.repeat(texts, candidates), "passage": random.choice(texts, len(texts) * candidates)}
@@ -84,7 +85,7 @@ def ranking() -> None:
     def plain() -> None:
         for _, rows in 2 * list(pairs[: queries * candidates].groupby("query")):
             tokens = model.tokenizer(list(rows["query"]), list(rows["passage"]), padding=True, return_tensors="pt")
-            ndcg_score([rows["label"]], model.source(**tokens).logits.T, k=10)
+            ndcg_score([rows["label"]], module(**tokens).logits.T, k=10)
 
     evaluate_on(2)
     turns = [(scoring_time(evaluate_on, 2, queries), seconds(plain)) for _ in range(3)]

@@ -33,7 +33,10 @@ def size() -> None:
     model = wb.load(DISTILGPT2)
     inputs = {"input_ids": torch.arange(16)[None], "use_cache": False}
     original = sum(x.nbytes for x in model.module().parameters()) / 1e6
-    recipes = {"int4_weights": "int4_weights", "its head too": wb.Recipe("int4_weights", {"lm_head": "int4_weights"})}
+    recipes = {
+        "int4_weights": wb.Recipe("int4_weights"),
+        "its head too": wb.Recipe("int4_weights", {"lm_head": "int4_weights"}),
+    }
     for backend, suffix in {"eager": ".pt2", "onnxruntime": ".onnx", "openvino": ".xml"}.items():
         for number, (name, recipe) in enumerate(recipes.items()):
             (folder := SCRATCH / f"{backend}{number}").mkdir()

@@ -105,7 +105,10 @@ class Comparison:
 
     def full_report(self, backends: list[Backend], recipes: list[Recipe]) -> Report:
         """Take all the steps below."""
-        results = list(self.run(self.trials(backends, recipes)))
+        results = []
+        for result in self.run(self.trials(backends, recipes)):
+            results.append(result)
+            progress.latest(" ".join(filter(None, [result.name, result.status, result.speed])))
         report = self.report(results, [backend.name for backend in backends], [recipe.name for recipe in recipes])
         self.retime_leaders(report)
         return report

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import psutil
 
-from workbench.backends.onnx_conversion import onnx_source
+from workbench.backends.onnx_conversion import onnx_attention, onnx_source
 from workbench.comparison.trial import run_trial
 from workbench.core.devices import cores
 from workbench.core.torch_compat import DISPATCH_IMPORTS
@@ -60,7 +60,8 @@ def _exports(model: Model, trials: Sequence[Trial]) -> list[Trial]:
 
 
 def _export(model: Model, workload: Workload, trial: Trial) -> None:
-    onnx_source.onnx_model(workload.plan(model, replace(trial, device="cpu")))
+    plan = workload.plan(model, replace(trial, device="cpu"))
+    onnx_attention.fused(plan, onnx_source.onnx_model(plan))
 
 
 def _traces(model: Model, trials: Sequence[Trial]) -> list[Trial]:

@@ -98,7 +98,7 @@ def _one_by_one(
 ) -> SuiteReport:
     """A recipe names one model's layers, or is fitted to one model's inputs, so its checks cannot share a build."""
     shared: dict[str, Any] = {"backends": backends, "precisions": recipe, "device": device, "timeout": timeout}
-    results = {}
+    results: dict[Any, Any] = {}
     with progress.bar():
         for number, (name, check) in enumerate(checks.items()):
             limits: dict[str, Any] = {} if recipe.target.reduced else {"tolerance": check.tolerance, "atol": check.atol}

@@ -22,6 +22,7 @@ from workbench.core.errors import Cancelled
 class Watcher:
     show: Callable[[str, float], None] = lambda text, done: None  # the step, and the share of the work that is done
     cancel: threading.Event = field(default_factory=threading.Event)
+    latest: str = ""  # the last result, which is shown while the next one is worked on
     task: str = ""
     done: float = 0.0
     call: int = 0  # the index of the inputs that the current step runs
@@ -113,7 +114,12 @@ def task(name: str, done: float | None = None) -> None:
 def step(text: str, call: int = 0) -> None:
     watcher = current()
     watcher.call = call
-    watcher.show(": ".join(filter(None, [watcher.task, text])), watcher.done)
+    doing = ": ".join(filter(None, [watcher.task, text]))
+    watcher.show(f"{watcher.latest}; now {doing}" if watcher.latest else doing, watcher.done)
+
+
+def latest(result: str) -> None:
+    current().latest = result
 
 
 def stop_if_cancelled() -> None:

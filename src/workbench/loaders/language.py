@@ -53,7 +53,7 @@ def part_of(model: Model, part: str) -> Any:
                 (folder / Path(name).name).write_text(text, encoding="utf-8")
             return read(folder, trust_remote_code=False)
     beside = folder_with_config(model.path) if isinstance(model, FileModel) and model.is_language_file else None
-    if origin := beside or getattr(getattr(model, "source", None), "name_or_path", ""):
+    if origin := str(beside or "") or getattr(getattr(model, "source", None), "name_or_path", ""):
         with contextlib.suppress(OSError, ValueError), progress.captured():
             found = read(origin, local_files_only=True, trust_remote_code=False)
     # Without its files, transformers makes an empty tokenizer.

@@ -65,8 +65,8 @@ def _by_injection(model: Model, setup: SearchSetup, level: int, is_built: bool) 
         experiments.set_sqnr_threshold()
     if not model.is_python:
         judge = functools.partial(experiments.judge.one, precision=target.name, index=experiments.failing)
-        steps = graph_level(model, experiments.judge.samples[experiments.failing], judge)
-        return Harms(_ranked(experiments, steps, is_built))
+        nodes = graph_level(model, experiments.judge.samples[experiments.failing], judge)
+        return Harms(_ranked(experiments, nodes, is_built))
     tree = ModuleTree(experiments)
     levels = list(itertools.islice(_levels(tree, setup.trial), level, None)) or [[]]
     steps = ModuleSteps(tree, levels[0])

@@ -26,7 +26,7 @@ def _tensor(file: GgufModel, name: str, values: np.ndarray) -> Changes:
 
 
 def _not_interleaved(file: GgufModel) -> Changes:
-    changes = {}
+    changes: Changes = {}
     for kind, key in (("attn_q", "attention.head_count"), ("attn_k", "attention.head_count_kv")):
         layout = layouts.interleaved(file.setting(key))
         for name in (name for name in file.tensors if f".{kind}." in name):

@@ -91,7 +91,7 @@ class PastDecoder(Decoder):
 
     def simulation(self) -> Decoder | None:
         simulated = self.engine.simulation()
-        return simulated and PastDecoder(simulated, self.layout)
+        return PastDecoder(simulated, self.layout) if simulated else None
 
     def simulated_as(self, real: RanAs, precision: str) -> RanAs:
         return self.engine.simulated_as(real, precision)

@@ -25,7 +25,7 @@ def count_weights(module: nn.Module) -> dict[str, int]:
 
     Embedding tables count only in a model with packed weights, since no other precision is meant for them.
     """
-    counts, others = Counter[str](), {}
+    counts, others = Counter[str](), dict[Any, Any]()
     for packed in (x for x in module.modules() if isinstance(x, PackedWeight)):
         counts[packed.weight_format] += packed.rows * packed.columns
     for part in (x for x in module.modules() if counts or not isinstance(x, nn.Embedding | nn.EmbeddingBag)):

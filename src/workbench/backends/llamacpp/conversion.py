@@ -72,7 +72,7 @@ def _rounded_tensor(rounded: RoundedWeights, layer: WeightLayer, layout: layouts
 
     def pack() -> np.ndarray:
         weight = rounded.of(layer)
-        rows = (layout.to_file(x) for x in (weight.codes, weight.scales, weight.zero_points))
-        return gguf_writer.packed(RoundedWeight(*rows, bits=weight.bits))  # type: ignore[misc]
+        codes, scales, zero_points = map(layout.to_file, (weight.codes, weight.scales, weight.zero_points))
+        return gguf_writer.packed(RoundedWeight(codes, scales, zero_points, weight.bits))
 
     return NewTensor("Q8_0" if rounded.formats[layer].bits == 8 else "Q4_1", shape, pack)

@@ -158,7 +158,7 @@ def stop_differences(file: GgufModel, original: LanguageOriginal, loaded: LlamaM
     """llama.cpp also stops at tokens that it knows by name, so only it can tell that a stop token is missing."""
     tokenizer, generation, tokens = original.reader.tokenizer, original.reader.generation, file.entries.get(TOKENS, ())
     wanted = stop_entries(tokenizer, generation)
-    allowed = {*wanted.values(), *generation.stop, *np.ravel(getattr(original.config, "eos_token_id", None)).tolist()}
+    allowed = {*wanted.values(), *generation.stop, *np.ravel(getattr(original.config, "eos_token_id", [])).tolist()}
 
     def named(token: int) -> str:
         return f"{token} ({tokens[token]!r})" if token < len(tokens) else str(token)

@@ -25,6 +25,7 @@ def fused(plan: Plan, file: OnnxModel) -> OnnxModel:
     """Return the file with its attention fused. A user's own file that is not converted anyway runs as it is."""
     if not applies(plan, file):
         return file
+    plan = plan.unconverted() if plan.target.tf32 else plan  # The two run one file.
     return onnx_export.cached_file(plan, "fusing attention", functools.partial(write_fused, file), str(file.path))
 
 

@@ -28,7 +28,8 @@ class Builder:
     def constant(self, held: np.ndarray | ir.TensorProtocol) -> ir.Value:
         tensor = ir.tensor(np.ascontiguousarray(held)) if isinstance(held, np.ndarray) else held
         tensor.name = self._next_name()
-        self._graph.register_initializer(value := ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        self._graph.register_initializer(value)
         return value
 
     def sizes(self, *sizes: int) -> ir.Value:

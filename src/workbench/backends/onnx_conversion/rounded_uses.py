@@ -74,9 +74,10 @@ def _of_torch_layers(rounded: RoundedWeights, matches: dict[WeightUse, _Match]) 
     for layer in (x for x in rounded.formats if x in readers):
         whole = rounded.of(layer)
         for match, uses in readers[layer].items():
-            parts = (x[match.rows.start : match.rows.stop] for x in (whole.codes, whole.scales, whole.zero_points))
+            rows = slice(match.rows.start, match.rows.stop)
+            part = RoundedWeight(whole.codes[rows], whole.scales[rows], whole.zero_points[rows], whole.bits)
             factors = np.frombuffer(match.factors, np.float32)[:, None] if match.factors else None
-            yield RoundedUses(uses, RoundedWeight(*parts, bits=whole.bits), factors)
+            yield RoundedUses(uses, part, factors)
 
 
 def _match(use: WeightUse, source: WeightSource, plan: Plan) -> _Match | None:

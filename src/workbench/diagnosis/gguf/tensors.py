@@ -53,7 +53,7 @@ class PairedWeights:
 
     def _likeliest_layouts(self) -> dict[str, Layout]:
         """Give each kind of tensor the layout that fits most blocks. A kind that none fits is left out."""
-        kinds, found = defaultdict[str, list[str]](list), {}
+        kinds, found = defaultdict[str, list[str]](list), dict[str, Layout]()
         for name in self.paths:
             kinds[re.sub(r"\d+", "", name)].append(name)
         for names in kinds.values():
@@ -89,7 +89,7 @@ class PairedWeights:
         return sum(counts.get(name, 0) for name in self.layouts) / sum(counts.values())
 
     def wrong(self) -> list[WrongTensor]:
-        found = []
+        found: list[WrongTensor] = []
         for name in self.layouts:
             progress.step(f"comparing {name} with the original")
             if how := self._fault(name):
