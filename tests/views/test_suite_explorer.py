@@ -41,6 +41,36 @@ def test_negative_integers_show_a_wrong_shift_and_the_values_can_be_edited():
     assert explorer.wait(60) and "Bad values at line 1" in explorer.message.value
 
 
+def test_typed_values_outlast_any_edit_of_the_ir():
+    explorer, _ = checked(graph(RELU, "return (%y)", inputs="%x : Float(3, 4), %unused : int"), "torchscript")
+    assert "and 6 more" in explorer.details.value and "All the values" in explorer.details.value
+    last = explorer.report["your IR", "torchscript"].outputs[-1]
+    assert ", ".join(f"{x:.7g}" for x in last.tolist()) in explorer.details.value
+
+    explorer.values.value = "x = [-1,\n  2]\n" + explorer.values.value.splitlines()[1]
+    explorer.ir.value = graph(RELU, "return (%y)", inputs="%x : Long(2), %other : float")
+    assert finished(explorer, explorer.check_ir).report["your IR", "torchscript"].outputs.tolist() == [0, 2]
+    assert explorer.values.value == "x = [-1,\n  2]\nother = -1.5"
+
+    explorer.ir.value = graph(RELU, "return (%y)").replace("%x", "%z")
+    explorer.check_ir()
+    assert explorer.wait(60) and "no input x: it takes z" in explorer.message.value
+    assert explorer.values.value.startswith("x = [-1,\n  2]\nz = [[")
+
+
+def test_ir_that_fails_when_it_runs_gets_its_line():
+    lines = ONE, RELU, "%z : Tensor = aten::matmul(%y, %y)", "%w : Tensor = aten::relu(%z)", "return (%w, %y)"
+    with pytest.raises(wb.WorkbenchError, match=r"at line 4, `%z : Tensor = aten::matmul.*3x4 and 3x4"):
+        wb.compare_suite([wb.Check("mine", graph(*lines), torch.ones(3, 4))], backends="torchscript", device="cpu")
+
+
+def test_ir_of_numbers_alone_is_told_why_and_the_advice_works():
+    text = graph("%c : int = aten::mul(%a, %b)", "return (%c)", inputs="%a : int, %b : int")
+    _, result = checked(text)
+    assert result.status == "unsupported" and "none of its inputs is a tensor" in result.reason
+    assert checked(text.replace("%c : int", "%c : Tensor").replace(": int", ": Long()"))[1].status == "agrees"
+
+
 def test_nothing_divides_by_zero_and_a_number_is_a_number():
     lines = "%y : Tensor = aten::remainder(%a, %b)", "%z : Tensor = aten::mul(%y, %n)", "return (%z)"
     explorer, result = checked(graph(*lines, inputs="%a : Long(3, 4), %b : Long(3, 4), %n : int"))

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -78,6 +79,24 @@ def as_text(inputs: Inputs) -> str:
     return "\n".join(f"{name} = {_plain(value)!r}" for name, value in shown.items())
 
 
+def completed(model: IrModel, text: str, drawn_lines: Collection[str]) -> tuple[str, list[str]]:
+    """Return the text with a value for each input, and those of its lines that were drawn.
+
+    Whatever the reader typed stays as it is. Only `drawn_lines` are replaced, since they follow the graph's inputs.
+    """
+    kept = [line for line in text.splitlines() if line not in drawn_lines]
+    typed = {name for line in kept for name in re.findall(r"(?:^|;)\s*(\w+)\s*=", line)}
+    fresh = {line.partition(" = ")[0]: line for line in as_text(draw(model)).splitlines()}
+    fresh = {name: line for name, line in fresh.items() if name not in typed}
+    waiting, lines = dict(fresh), []
+    for line in text.rstrip().splitlines():
+        if line not in drawn_lines:
+            lines.append(line)
+        elif new := waiting.pop(line.partition(" = ")[0], None):
+            lines.append(new)
+    return "\n".join([*lines, *waiting.values()]), list(fresh.values())
+
+
 class _NotFinite(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(float(node.id)) if node.id in ("nan", "inf") else node
@@ -93,8 +112,13 @@ def from_text(model: IrModel, text: str) -> Inputs:
     for statement in statements:
         try:
             name, value = statement.targets[0].id, ast.literal_eval(_NotFinite().visit(statement.value))
+            if name not in inputs:
+                known = f"The graph has no input {name}: it takes {', '.join(inputs) or 'nothing'}"
+                raise InputError(f"Bad values at line {statement.lineno}. {known}.")
             inputs[name] = _like(inputs[name], value)
-        except (AttributeError, KeyError, ValueError, TypeError, RuntimeError, OverflowError):
+        except InputError:
+            raise
+        except (AttributeError, ValueError, TypeError, RuntimeError, OverflowError):
             example = f"Give one of {', '.join(inputs)} a value of its type, as in {as_text(inputs)[:60]!r}"
             raise InputError(f"Bad values at line {statement.lineno}. {example}.") from None
     return inputs

@@ -1,5 +1,6 @@
 """Errors in TorchScript IR, with their line. torch's parser numbers none, misses some, and cannot place others."""
 
+import copy
 import difflib
 import re
 from collections.abc import Iterator
@@ -95,18 +96,44 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-def check_operators(text: str, graph: Any) -> None:
-    """Check the operators now, since a fault that the parser lets through would later be blamed on the inputs, or on a
-    backend.
-    """
+def _numbered_nodes(text: str, graph: Any) -> Iterator[tuple[Any, int | None]]:
     found = ((n, _STATEMENT.match(line)) for n, line in enumerate(text.splitlines(), 1))
     statements = [(number, statement["kind"]) for number, statement in found if statement]
     for node in _nodes(graph):
         place = next((x for x in statements if x[1] == node.kind()), None)
         if place:
             statements.remove(place)
+        yield node, place and place[0]
+
+
+def failing_line(text: str, arguments: list[Any]) -> int | None:
+    """Return the line of the first statement that raises. For one inside a branch or a loop, that is its first line."""
+    whole = parse(text)
+    lines = dict(_numbered_nodes(text, whole))
+    for count, node in enumerate(whole.nodes(), 1):
+        graph = parse(text)
+        nodes = list(graph.nodes())
+        for _ in list(graph.outputs()):
+            graph.eraseOutput(0)
+        for later in reversed(nodes[count:]):
+            later.destroy()
+        for value in nodes[count - 1].outputs():
+            graph.registerOutput(value)
+        graph.makeMultiOutputIntoTuple()
+        try:
+            torch_compat.function_from_graph("forward", graph)(*copy.deepcopy(arguments))
+        except Exception:
+            return lines[node] if count > 1 or node.kind() != "prim::Constant" else None  # A constant cannot fail.
+    return None
+
+
+def check_operators(text: str, graph: Any) -> None:
+    """Check the operators now, since a fault that the parser lets through would later be blamed on the inputs, or on a
+    backend.
+    """
+    for node, line in _numbered_nodes(text, graph):
         if problem := _problem(node):
-            raise _bad(place and place[0], problem)
+            raise _bad(line, problem)
     if not list(graph.outputs()):
         raise _bad(len(text.rstrip().splitlines()), "the graph returns nothing.")
 

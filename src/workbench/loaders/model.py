@@ -156,6 +156,10 @@ class Model:
         """Say whether these inputs are read as prompts, though `wb.inputs.prompts` did not make them."""
         return self.is_language_file
 
+    def place_of_failure(self, inputs: Inputs) -> str:
+        """Say where it raises on these inputs, if its own error does not."""
+        return ""
+
     def with_same_draws(self) -> Self:
         marked = copy.copy(self)
         marked.fixes_draws = True

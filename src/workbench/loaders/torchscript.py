@@ -12,7 +12,7 @@ from workbench.core.codes import Code, Note
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.file_formats import FileFormat
 from workbench.core.files import first_bytes
-from workbench.core.signature import ANY_SIZE, METADATA_KEY, Signature, Spec
+from workbench.core.signature import ANY_SIZE, METADATA_KEY, Inputs, Signature, Spec
 from workbench.core.torch_compat import jit_load
 from workbench.loaders import ir_syntax
 from workbench.loaders.identify import archive_members
@@ -86,6 +86,10 @@ class IrModel(ScriptModel):
     @classmethod
     def read(cls, path: Path) -> "IrModel":
         return cls(path.read_text(encoding="utf-8-sig", errors="replace"), path.name)
+
+    def place_of_failure(self, inputs: Inputs) -> str:
+        line = ir_syntax.failing_line(self.text, [inputs[name] for name in self.names if name in inputs])
+        return f"line {line}, `{self.text.splitlines()[line - 1].strip()}`" if line else ""
 
     def graph(self) -> Any:
         graph = ir_syntax.parse(self.text)

@@ -53,7 +53,7 @@ class SuiteExplorer(panel.Panel):
         box = {"rows": 5, "layout": {"flex": "1 1 300px"}}
         self.ir = widgets.Textarea(_EXAMPLE, **box)
         self.values = widgets.Textarea(placeholder="Check IR draws the inputs' values here, for you to edit.", **box)
-        self._values_for = ""  # the IR's inputs, as they were declared when the values were drawn
+        self._drawn_lines: list[str] = []  # those lines of the values that the reader did not type
         self.run_button = panel.button("Run", self.run, button_style="primary")
         self.ir_button = panel.button("Check IR", self.check_ir)
         self.details = widgets.HTML(layout={"flex": "1 1 340px", "min_width": "0"})
@@ -83,18 +83,13 @@ class SuiteExplorer(panel.Panel):
         self._start(lambda: self._check(self._checks))
 
     def check_ir(self) -> None:
-        """Check the IR on the values beside it, which are drawn anew when the graph's inputs change."""
+        """Check the IR on the values beside it. Values are drawn only for the inputs that the reader gave none."""
 
         def job() -> None:
             self._drop(lambda name: name == _OWN)
             model = IrModel(text := self.ir.value)
-            graph = model.graph()
-            declared = ", ".join(f"{x.debugName()}: {x.type().annotation_str}" for x in graph.inputs()) + str(
-                model.hints
-            )
-            if not self.values.value.strip() or self._values_for not in ("", declared):
-                self.values.value = ir_values.as_text(ir_values.draw(model))
-            self._values_for, values = declared, self.values.value
+            values, self._drawn_lines = ir_values.completed(model, self.values.value, self._drawn_lines)
+            self.values.value = values
             self._check([Check(_OWN, model, ir_values.from_text(model, values))])
             if (text, values) != (self.ir.value, self.values.value):  # edited meanwhile
                 self._drop(lambda name: name == _OWN)
@@ -195,7 +190,12 @@ class SuiteExplorer(panel.Panel):
         return cell
 
     def _open(self, report: SuiteReport, name: str, backend: str) -> None:
-        self.details.value = panel.paragraph(suite_figures.cell_text(report, name, backend), code=True)
+        brief, whole = (suite_figures.cell_text(report, name, backend, whole=x) for x in (False, True))
+        self.details.value = panel.paragraph(brief, code=True)
+        if whole != brief:
+            self.details.value += (
+                f"<details><summary>All the values</summary>{panel.paragraph(whole, code=True)}</details>"
+            )
 
 
 def _alike(check: Check, other: Check | None) -> bool:

@@ -14,6 +14,7 @@ from workbench.reports.suite import SuiteReport
 from workbench.views import style
 
 _SHOWN = 6
+_MOST_SHOWN = 10_000  # of one tensor; more would stall the page
 
 
 def matrix_figure(suite: SuiteReport) -> go.Figure:
@@ -28,22 +29,23 @@ def matrix_figure(suite: SuiteReport) -> go.Figure:
     return figure.update_traces(ygap=1)
 
 
-def cell_text(suite: SuiteReport, name: str, backend: str) -> str:
-    """Return the verdict, the IR, and for each call the inputs and both outputs."""
+def cell_text(suite: SuiteReport, name: str, backend: str, *, whole: bool = False) -> str:
+    """Return the verdict, the IR, and for each call the inputs and both outputs: their first values, or the `whole`."""
+    most = _MOST_SHOWN if whole else _SHOWN
     check, result = suite.checks[name], suite[name, backend]
     model = load(check.model)
     lines = [f"{name} on {result!r}", "", getattr(model, "text", repr(model))]
     calls = samples(model, check.inputs, check.more_inputs)[0]
     for index, call in enumerate(x for x in calls if x.label in result.input_labels or not result.input_labels):
         got, want = (outputs[index] if outputs else None for outputs in (result.all_outputs, result.references))
-        differing = _differing(call.inputs, got, want, backend) if result.status == "differs" else []
-        lines += [f"{call.label}:", *differing, *_values(call.inputs, "")]
+        differing = _differing(call.inputs, got, want, backend, most) if result.status == "differs" else []
+        lines += [f"{call.label}:", *differing, *_values(call.inputs, "", most)]
         for label, outputs in (("reference", want), (backend, got)):
-            lines += _values(outputs, label) if outputs is not None else []
+            lines += _values(outputs, label, most) if outputs is not None else []
     return "\n".join(lines)
 
 
-def _differing(inputs: object, got: object, want: object, backend: str) -> list[str]:
+def _differing(inputs: object, got: object, want: object, backend: str, most: int) -> list[str]:
     """List the worst elements, each with the elements of the inputs that broadcast to it."""
     lines = []
     for path, (ours, theirs) in (pairs(got, want) or {}).items():
@@ -55,7 +57,7 @@ def _differing(inputs: object, got: object, want: object, backend: str) -> list[
         error, count = error.masked_fill(same, 0).flatten(), int((~same).sum())
         if count:
             lines.append(f"  {path} differs at {count} of {ours.numel()} places:")
-        for flat in error.topk(min(count, _SHOWN)).indices:
+        for flat in error.topk(min(count, most)).indices:
             place = tuple(int(x) for x in torch.unravel_index(flat, ours.shape))
             operands = [
                 f"{name} = {_number(x.expand(ours.shape)[place])}"
@@ -73,11 +75,14 @@ def _number(element: torch.Tensor) -> str:
     return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())
 
 
-def _values(tree: object, prefix: str) -> list[str]:
+def _values(tree: object, prefix: str, most: int) -> list[str]:
     def brief(leaf: object) -> str:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf)
-        text = f"{Spec.of(leaf)}  {', '.join(map(_number, leaf.flatten()[:_SHOWN]))}"
-        return f"{text}, …" if leaf.numel() > _SHOWN else text
+        if leaf.ndim > 1 and _SHOWN < leaf.numel() <= most:
+            rows = (", ".join(map(_number, row)) for row in leaf.flatten(0, -2))
+            return "\n    ".join([str(Spec.of(leaf)), *rows])
+        text = f"{Spec.of(leaf)}  {', '.join(map(_number, leaf.flatten()[:most]))}"
+        return f"{text}, and {leaf.numel() - most:,} more" if leaf.numel() > most else text
 
     return [f"  {path:<12} {brief(leaf)}" for path, leaf in trees.leaves(tree, prefix).items()]

@@ -27,6 +27,10 @@ from workbench.recipes.plan import Plan
 
 OPTIMISER = "export_optimiser"  # the name of its switch
 _OLDEST_OPSET = 7  # the oldest that ONNX Runtime implements
+_ONLY_NUMBERS = (
+    "none of its inputs is a tensor. An export builds numbers in as constants, which leaves the runtime nothing to "
+    "compute. Make them tensors with no axes, as in the IR `%a : Long()`"
+)
 
 
 def exported(plan: Plan) -> OnnxModel:
@@ -81,6 +85,8 @@ def _export_any(plan: Plan, path: Path) -> Signature:
     try:
         return _export_program(plan, path)
     except Exception as first:
+        if plan.example and not trees.tensors(plan.example):
+            raise Unsupported(_ONLY_NUMBERS) from first
         if not plan.model.is_scripted or plan.target.reduced:
             raise
         try:
@@ -126,6 +132,8 @@ def _export_script(plan: Plan, path: Path) -> Signature:
             lambda _, x: x if x is None else Spec(number=not torch.is_tensor(x)), outputs
         )
         _older_exporter(plan.model.script(), tuple(example.values()), plan, signature, path)
+    if len(onnx.load(path, load_external_data=False).graph.input) > len(signature.specs):
+        raise Unsupported("the older ONNX exporter turns numbers into inputs")
     return signature
 
 

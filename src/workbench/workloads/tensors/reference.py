@@ -213,6 +213,8 @@ def first_calls(engine: Engine, model: Model, samples: list[Sample], reference: 
             if not sample.optional or sample is samples[0]:
                 shapes = ", ".join(f"{path}: {spec}" for path, spec in described(sample.inputs).items())
                 message = f"{model.name} itself rejects {sample.label} ({shapes}){_expects(model)}"
+                if place := model.place_of_failure(sample.inputs):
+                    message = f"{model.name} fails on {sample.label} ({shapes}) at {place}"
                 raise InputError(f"{message}: {one_line(error)}") from error
             reference.rejected[sample.label] = one_line(error, 160)
     for opaque in filter(_is_opaque, trees.leaves(reference.outputs).values()):
