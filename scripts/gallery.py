@@ -17,8 +17,13 @@ NARROW = """<style>
 .jp-OutputArea-child, .jp-InputArea { display: block !important }
 .jp-OutputArea-output, .jp-InputArea-editor { display: block !important; max-width: 100%; overflow-x: auto }
 .jp-RenderedHTMLCommon { padding-right: 0 }
+.jp-Cell, .jp-Cell-inputWrapper, .jp-Cell-outputWrapper, .jp-OutputArea, .jp-RenderedMarkdown { min-width: 0 }
+.jp-RenderedMarkdown { display: block !important; overflow-wrap: anywhere }
+.jp-InputArea-editor pre, .jp-RenderedText pre, .jp-RenderedMarkdown pre code { white-space: pre-wrap !important }
+.jp-InputArea-editor pre, .jp-RenderedText pre { overflow-wrap: anywhere }
 body.jp-Notebook { max-width: 1100px; margin: auto; padding: 1em }
 </style>"""
+BACK = '<nav style="font: 14px system-ui"><a href="index.html" style="color: #1d4ed8">← All the notebooks</a></nav>'
 INDEX = jinja2.Environment(autoescape=True).from_string("""<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -71,6 +76,7 @@ def page(notebook: Any, title: str) -> str:
             cell.outputs.append(output)
     exporter = HTMLExporter(require_js_url="data:,", mathjax_url="data:,")
     text = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})[0]
+    text = text.replace("<main>", f"<main>{BACK}", 1)
     return text.replace("</head>", f"{NARROW}</head>", 1)
 
 

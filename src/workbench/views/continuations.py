@@ -40,12 +40,17 @@ def continuations_html(result: Result) -> str:
     return _TEXTS.render(name=result.name, legend=legend, rows=[_row(x, limit) for x in worst[:_MOST_SHOWN]])
 
 
+def _visible(token: str) -> str:
+    """Mark line breaks and tabs, since a text of nothing else would look blank and could not be shaded."""
+    return token.replace("\n", "↵\n").replace("\t", "⇥\t")
+
+
 def _row(one: Continuation, limit: float) -> tuple[str, list[Any], list[Any]]:
     def shaded(text: str, kl: float) -> tuple[str, str, str]:
         depth = min(1.0, max(0.0, math.log(max(3 * kl / limit, 1e-9), 30)))
-        return text, f"background: rgba(234, 88, 12, {0.6 * depth:.2f})", f"KL {kl:.2g}"
+        return _visible(text), f"background: rgba(234, 88, 12, {0.6 * depth:.2f})", f"KL {kl:.2g}"
 
     ours = list(map(shaded, one.own[: one.shared + 1], one.kl))
-    ours += [(text, "text-decoration: underline dotted", "") for text in one.own[len(ours) :]]
+    ours += [(_visible(text), "text-decoration: underline dotted", "") for text in one.own[len(ours) :]]
     prompt = f"…{one.prompt[-200:]}" if len(one.prompt) > 200 else one.prompt
     return prompt, list(map(shaded, one.reference, one.kl)), ours
