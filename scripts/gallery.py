@@ -21,6 +21,7 @@ NARROW = """<style>
 .jp-RenderedMarkdown { display: block !important; overflow-wrap: anywhere }
 .jp-InputArea-editor pre, .jp-RenderedText pre, .jp-RenderedMarkdown pre code { white-space: pre-wrap !important }
 .jp-InputArea-editor pre, .jp-RenderedText pre { overflow-wrap: anywhere }
+.jp-InputArea-editor, .jp-RenderedMarkdown, .jp-OutputArea-output { box-sizing: border-box }
 body.jp-Notebook { max-width: 1100px; margin: auto; padding: 1em }
 </style>"""
 BACK = '<nav style="font: 14px system-ui"><a href="index.html" style="color: #1d4ed8">← All the notebooks</a></nav>'

@@ -5,6 +5,7 @@ import numpy as np
 import papermill
 import pytest
 import torch
+from exercises import solutions
 from language import saved_llama
 from models import ROOT, onnx_chain
 
@@ -28,10 +29,13 @@ DEFAULTS = {
 MARKS = {
     "03_dlrm": [pytest.mark.latest],
     "05_operator_conformance": [pytest.mark.latest],
+    "08_task_accuracy": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
     "10_language_model": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
 }
 SHIPPING = "11_ready_to_ship"  # which precision wins depends on timings, so it has a test of its own
 BEST_FILE = "12_best_file"  # the search chooses the precision, so it has a test of its own
+WITH_SOLUTIONS = [name for name in (*DEFAULTS, SHIPPING, BEST_FILE) if name != "06_your_model"]
+DOWNLOADING = ("01", "08", "09", "10", "11", "12")
 OTHER_CHOICES = {
     "01_onnx_precision": "openvino int8_calib",
     "02_strided_tensors": "eager bf16",
@@ -41,8 +45,10 @@ OTHER_CHOICES = {
 }
 
 
-def run(name, tmp_path, edit=None, without=None, **parameters):
+def run(name, tmp_path, edit=None, without=None, solve=False, **parameters):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    if solve:
+        notebook.cells += map(nbformat.v4.new_code_cell, solutions(notebook))
     if edit:
         [cell] = [cell for cell in notebook.cells if cell.cell_type == "code" and edit[0] in cell.source]
         cell.source = cell.source.replace(*edit)
@@ -57,8 +63,9 @@ def run(name, tmp_path, edit=None, without=None, **parameters):
 
 
 def test_every_notebook_is_listed_and_has_the_same_form():
-    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == [*DEFAULTS, SHIPPING, BEST_FILE]
-    for name in (*DEFAULTS, SHIPPING, BEST_FILE):
+    listed = [*DEFAULTS, SHIPPING, BEST_FILE, "13_gguf"]
+    assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == listed
+    for name in listed:
         path = ROOT / f"notebooks/{name}.ipynb"
         assert {"backend", "precision", "device"} <= papermill.inspect_notebook(path).keys()
         cells = nbformat.read(path, 4).cells
@@ -75,6 +82,20 @@ def assert_runs_on(choice, name, tmp_path, **parameters):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in DEFAULTS])
 def test_a_notebook_runs_with_its_defaults(name, tmp_path):
     assert_runs_on(DEFAULTS[name], name, tmp_path)
+
+
+@pytest.mark.parametrize("name", WITH_SOLUTIONS)
+def test_every_exercise_has_a_solution_that_checks_its_premise(name):
+    found = solutions(nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4))
+    assert found and all(re.search("(?i)assert", code) for code in found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.hub] if name[:2] in DOWNLOADING else []) for name in WITH_SOLUTIONS]
+)
+def test_the_solutions_run_as_they_are_printed(name, tmp_path):
+    run(name, tmp_path, solve=True, without=r"\A(wb\.)?\w*Explorer\(")
 
 
 @pytest.mark.slow
@@ -131,7 +152,6 @@ def test_a_misspelt_parameter_does_not_let_the_check_pass_on_the_example(tmp_pat
         run("06_your_model", tmp_path, modle=str(onnx_chain(tmp_path / "mine.onnx")))
 
 
-@pytest.mark.slow
 def test_the_task_notebook_takes_your_own_model_and_table(tmp_path):
     (tmp_path / "model.py").write_text("import torch\nnet = torch.nn.Identity()\n")
     for number, scores in enumerate([[1, 1.001], [1, 0]]):  # bf16 cannot tell the first two apart
@@ -152,8 +172,12 @@ def test_the_language_model_notebook_takes_your_own_model_and_prompts(tmp_path):
 
 
 def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
-    printed = run(SHIPPING, tmp_path, folder=str(tmp_path / "out"), batch_sizes=[32], p99_ms=1000)
+    files = {"model": onnx_chain(tmp_path / "now.onnx"), "next_model": onnx_chain(tmp_path / "next.onnx", scaled=1)}
+    mine = {name: str(path) for name, path in files.items()} | {"folder": str(tmp_path / "out"), "precision": "fp32"}
+    # Whether the next version is slower rests on a timing, so the last cell is left out.
+    printed = run(SHIPPING, tmp_path, without="assert_no_regression", p99_ms=1e-6, batch_sizes=[2], **mine)
     [result] = wb.load_report(tmp_path / "out/baseline.json")
+    assert "Serving with onnxruntime fp32" in printed, "a budget that cannot be kept must not stop the notebook"
     assert f"Ran: {result.name}" in printed and "OK: this machine gives the verified answers" in printed
     assert (tmp_path / "out/bundle/model.onnx").exists()
     [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if "wb.diff" in x.source]
