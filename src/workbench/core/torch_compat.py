@@ -78,6 +78,11 @@ def small_sizes_stay_dynamic(on: bool) -> AbstractContextManager[Any]:
     return importlib.import_module("torch.fx.experimental._config").patch(backed_size_oblivious=on)
 
 
+def without_fake_tensor_cache() -> AbstractContextManager[Any]:
+    """With symbolic sizes, an entry of that cache costs more to make and to read than the operator that it spares."""
+    return importlib.import_module("torch._dynamo.config").patch(fake_tensor_cache_enabled=False)
+
+
 def without_checksums() -> AbstractContextManager[Any]:
     """Switch off the checksums, which take most of the time of a large `torch.save`."""
     return importlib.import_module("torch.utils.serialization.config").patch({"save.compute_crc32": False})

@@ -11,7 +11,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 from torch import nn
 
-from workbench.backends.onnx_conversion import onnx_graph
+from workbench.backends.onnx_conversion import exporter_shortcuts, onnx_graph
 from workbench.backends.torch_conversion import export
 from workbench.backends.torch_conversion.torch_attention import FUSED_ATTENTION
 from workbench.backends.torch_conversion.torch_module import prepare
@@ -104,9 +104,11 @@ def _export(plan: Plan, path: Path, export_with: Callable[[Plan, Path], Signatur
     path.write_bytes(model.SerializeToString())
 
 
+@exporter_shortcuts.without_full_collections()
 def _export_program(plan: Plan, path: Path) -> Signature:
     program, signature = export.program(plan)
-    with export.as_unsupported("The ONNX exporter"):
+    once = exporter_shortcuts.tracing_each_call_once(program)
+    with export.as_unsupported("The ONNX exporter"), once, exporter_shortcuts.trying_only_rules_that_can_match():
         optimise = plan.options.get(OPTIMISER, True)
         result = torch.onnx.export(program, optimize=optimise, opset_version=least_opset(plan) or None, verbose=False)
     assert result is not None

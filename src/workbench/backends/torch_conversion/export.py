@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from workbench.core.codes import Code
 from workbench.core.errors import Unsupported, WorkbenchError, root_cause
 from workbench.core.fingerprint import PACKAGE
 from workbench.core.signature import Signature, Spec
-from workbench.core.torch_compat import small_sizes_stay_dynamic
+from workbench.core.torch_compat import small_sizes_stay_dynamic, without_fake_tensor_cache
 from workbench.core.torch_errors import converter_reason, error_code
 from workbench.loaders.exported import input_specs
 from workbench.recipes.plan import Plan
@@ -78,7 +78,8 @@ def program(plan: Plan) -> tuple[torch.export.ExportedProgram, Signature]:
     dynamic = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in plan.dynamic.values())
     degenerate = any(example[path].shape[axis] < 2 for path, axes in plan.dynamic.items() for axis in axes)
     flat = Flat(with_exportable_experts(prepare(plan)), plan, signature)
-    with as_unsupported("torch.export"), torch.no_grad(), small_sizes_stay_dynamic(degenerate):
+    caching = without_fake_tensor_cache() if any(dynamic) else nullcontext()
+    with as_unsupported("torch.export"), torch.no_grad(), small_sizes_stay_dynamic(degenerate), caching:
         exported = torch.export.export(
             flat, tuple(example.values()), dynamic_shapes=(dynamic,) if any(dynamic) else None
         )
