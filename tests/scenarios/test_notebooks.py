@@ -75,7 +75,7 @@ def test_every_notebook_is_listed_and_has_the_same_form():
 
 def assert_runs_on(choice, name, tmp_path, **parameters):
     printed = run(name, tmp_path, **parameters)
-    assert f"Ran: {choice} RanAs(provider='{PROVIDERS[choice.split()[0]]}', device='cpu'" in printed
+    assert f"Ran: {choice} {PROVIDERS[choice.split()[0]]} on cpu in " in printed
     assert (tmp_path / "out.ipynb").stat().st_size < 2e6
 
 

@@ -178,20 +178,23 @@ def test_the_explorer_tunes_profiles_diffs_and_bundles(tmp_path):
     model = mlp()
     choices = {"backends": ["onnxruntime"], "precisions": ["fp32"], "device": "cpu", "threads": 1}
     explorer = wb.Explorer(model, torch.randn(2, 16), **choices)
-    row = explorer.shipping
+    speed, ship = explorer.speed, explorer.ship
 
     def press(button):
         button.click()
         assert explorer.wait(120) and not explorer.message.value, explorer.message.value
 
     press(explorer.run_button)
-    row.batch_sizes.value, row.baseline.value = "4", str(explorer.save(tmp_path / "baseline.json"))
-    explorer._saves[2].path.value = str(tmp_path / "bundle")
-    for button in (*row.buttons, explorer._saves[2].button):
+    speed.batch_sizes.value, ship.baseline.value = "4", str(explorer.save(tmp_path / "baseline.html"))
+    ship.saves["bundle"].path.value = str(tmp_path / "bundle")
+    for button in (*speed.buttons, ship.diff_button, ship.saves["bundle"].button):
         press(button)
-    for text, words in zip(row._texts, ("1 thread, batch 4", "The rows add up", "No regression"), strict=True):
+    texts = speed.tuning.text, speed.profile.text, ship.diff
+    for text, words in zip(texts, ("1 thread, batch 4", "a call at batch size 2", "No regression"), strict=True):
         assert words in text.value and words in explorer._summary()
-    assert (tmp_path / "bundle/check.py").exists()
+    assert (tmp_path / "bundle/check.py").exists() and speed.profile.figures.outputs
+    page = explorer.save(tmp_path / "all.html").read_text()
+    assert all(words in page for words in ("1 thread, batch 4", "The rows add up", "No regression"))
     model[0].weight.data += 1
     explorer.precision.value = "int8"
-    assert not any(text.value for text in row._texts) and not any(plot.outputs for plot in row._plots)
+    assert not any(text.value for text in texts) and not speed.profile.figures.outputs

@@ -128,18 +128,18 @@ def test_the_command_fails_and_bundles_nothing_if_no_build_agrees(chain, tmp_pat
 @pytest.mark.slow
 def test_the_explorer_optimizes_saves_cancels_and_forgets_after_an_edit(chain, tmp_path):
     explorer = wb.Explorer("chain.onnx", "x.npy", backends=["onnxruntime"], device="cpu")
-    row = explorer.optimizer
+    row = explorer.ship
     row.goal.value = "size"
-    best = finished(explorer, row.button.click).best
+    best = finished(explorer, row.optimize_button.click).best
     assert best.result.size_mb < best.baseline.size_mb and best.recipe.name in explorer._summary()
-    finished(explorer, row.save_bundle.button.click)
+    finished(explorer, row.saves["best"].button.click)
     assert wb.load_recipe(tmp_path / "chain_best_size/recipe.json") == best.recipe
 
     explorer._step.observe(lambda change: "best so far" in change.new and explorer.cancel(), "value")
     assert "cancelled" in finished(explorer, explorer.optimize).best.summary
 
     onnx_chain("chain.onnx", scaled=1)
-    row.save_report.button.click()
+    row.saves["findings"].button.click()
     assert explorer.wait(60) and "have changed" in explorer.message.value and explorer.best is None
 
 
@@ -151,6 +151,7 @@ def test_the_optimize_button_in_jupyterlab(chain, tmp_path):
         page.goto(address("best.ipynb"))
         run_all_cells(page)
         panel = page.locator(".wb-panel")
+        panel.get_by_role("tab", name="Ship").click()
         panel.get_by_label("Goal").select_option("size")
         panel.get_by_role("button", name="Optimize").click()
         panel.get_by_text("best so far: onnxruntime").wait_for()

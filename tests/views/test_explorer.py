@@ -16,7 +16,9 @@ def finished(explorer, action):
 
 
 def shown(explorer):
-    return str([child.get_state() for child in explorer.children])
+    """The texts and figures of a widget and of all that is in it, whichever tab is open."""
+    inside = "".join(map(shown, getattr(explorer, "children", ())))
+    return f"{getattr(explorer, 'value', '')}{getattr(explorer, 'outputs', '')}{inside}"
 
 
 def test_results_reappear_at_once_and_go_when_the_model_changes():
@@ -168,9 +170,9 @@ def test_an_edit_that_cannot_be_seen_in_the_model_still_drops_earlier_results():
 
 def test_a_file_is_replaced_only_at_the_second_press(tmp_path):
     explorer = wb.Explorer(mlp(), torch.randn(4, 16), backend="eager", precision="fp16", device="cpu", timing=False)
-    assert "'input' is copied" in html.unescape(finished(explorer, explorer.run)._view.table.value)
+    assert "'input' is copied" in html.unescape(finished(explorer, explorer.run).outputs.how.value)
     (path := tmp_path / "mine.json").write_text("mine")
-    row = explorer._saves[0]
+    row = explorer.ship.saves["report"]
     row.path.value = str(path)
     row.button.click()
     assert explorer.wait(60) and "exists already" in explorer.message.value and path.read_text() == "mine"

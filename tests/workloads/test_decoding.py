@@ -241,7 +241,7 @@ def test_from_a_folder_to_a_page_and_the_explorer(tmp_path, capsys):
     explorer = wb.Explorer(
         str(folder), str(tmp_path / "prompts.txt"), backend="eager", precision="int8_weights", device="cpu", choose=True
     )
-    explorer.sources.decode.value = True
+    explorer.sources.boxes["decode"].value = True
     explorer.run()
     assert explorer.wait(120) and explorer.result.tokens_per_s and not explorer.message.value, explorer.message.value
     engine = wb.load_engine(explorer.save_engine(tmp_path / "lm.pt2"), device="cpu")

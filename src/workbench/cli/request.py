@@ -1,9 +1,6 @@
 """The flags that name a model, its inputs and the settings."""
 
 import argparse
-import glob
-import os
-import re
 from typing import Any
 
 import workbench as wb
@@ -42,7 +39,7 @@ def model_arguments() -> argparse.ArgumentParser:
         "--more-inputs",
         metavar="FILE",
         action="extend",
-        type=_files_like,
+        type=files.matching,
         default=[],
         help="a further call to check, or a quoted pattern such as 'calls/*.npz'; repeatable",
     )
@@ -65,12 +62,6 @@ def model_arguments() -> argparse.ArgumentParser:
     model.add_argument("--min-sqnr-db", metavar="DB", type=float, help="the least signal-to-noise ratio allowed")
     model.add_argument("--timeout", metavar="S", type=float, default=600, help="seconds for each trial (default: 600)")
     return model
-
-
-def _files_like(pattern: str) -> list[str]:
-    """Return the files that match a pattern, with call_2 before call_10."""
-    found = [] if os.path.exists(pattern) else glob.glob(os.path.expanduser(pattern))
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path)) or [pattern]
 
 
 def _input_and_output(text: str) -> tuple[str, str | int]:

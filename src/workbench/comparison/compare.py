@@ -29,7 +29,7 @@ from workbench.reports.request import Request
 from workbench.reports.result import Result
 from workbench.workers import forkserver, supervisor
 from workbench.workers.worker import Outcome
-from workbench.workloads import workload_for
+from workbench.workloads import data_name, workload_for
 from workbench.workloads.base import Observed, Workload
 from workbench.workloads.settings import Settings, settings_among
 from workbench.workloads.setup import ReferenceCrashed, Setup
@@ -96,8 +96,8 @@ def compare(
 class Comparison:
     """One model on one workload, ready for any number of trials."""
 
-    def __init__(self, setup: Setup, workload: Workload) -> None:
-        self.setup, self.workload = setup, workload
+    def __init__(self, setup: Setup, workload: Workload, data: str = "") -> None:
+        self.setup, self.workload, self._data = setup, workload, data
         self.model, self.device, self.settings = setup.model, setup.device, setup.settings
         self._frozen_workload: Snapshot | None = None  # once the reference has run
         self._reference_crash: Outcome | None = None
@@ -120,7 +120,7 @@ class Comparison:
         if settings.executor is None:
             forkserver.get_ready(run_trial.__module__)
         setup = Setup(model, settings)
-        return cls(setup, workload_for(setup, inputs))
+        return cls(setup, workload_for(setup, inputs), data_name(inputs))
 
     def with_file(self, copy: Model) -> "Comparison":
         """Return the comparison of a changed copy of a language-model file. The reference does not run again."""
@@ -246,6 +246,7 @@ class Comparison:
             "; ".join(dict.fromkeys(x.hardware for x in results if x.hardware)) or hardware("cpu"),
             dict(versions()),
             datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            data=self._data,
             made_from=self.setup.source_files(),
         )
 

@@ -44,6 +44,8 @@ def one_line(error: BaseException | str, limit: int = 400) -> str:
             text = str(error).strip().splitlines()[-1]
         else:
             text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    if len(text) > limit:  # Long folders go first, so that a file's name is not what is cut off.
+        text = re.sub(r"(?<![\w:/])/[^\s'\"]{40,}/", "…/", text)
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

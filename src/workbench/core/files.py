@@ -1,9 +1,11 @@
 """Paths that users give, for reading and for writing."""
 
 import errno
+import glob
 import io
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,6 +22,7 @@ PathLike = str | os.PathLike[str]
 TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # Pillow also claims .h5 and .pdf
 _IN_USE_ON_WINDOWS = (5, 32, 1224)  # access is denied, it is open elsewhere, or it is mapped
+_EMBEDDED = '<script type="application/json" id="workbench-data">'
 
 
 class FilePath(str):
@@ -38,6 +41,12 @@ def existing(given: PathLike) -> Path:
         if head.startswith(b"version https://git-lfs"):
             raise WorkbenchError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     return path
+
+
+def matching(pattern: str) -> list[str]:
+    """Return the files that match a pattern, with call_2 before call_10. If none does, return the pattern itself."""
+    found = [] if os.path.exists(pattern) else glob.glob(os.path.expanduser(pattern))
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path)) or [pattern]
 
 
 def stamp(given: PathLike) -> list[tuple[str, int, int]]:
@@ -167,10 +176,26 @@ def for_torch(path: Path) -> Iterator[io.FileIO]:
         raise file.error
 
 
+def embedded_json(text: str) -> str:
+    """Return JSON as an unseen part of a page, from which `read_json` reads it."""
+    inert = text.replace("<", r"\u003c")
+    return f"{_EMBEDDED}{inert}</script>"
+
+
+def _json_in(path: Path) -> Any:
+    content = path.read_bytes()
+    if content.startswith(b"<!DOCTYPE html"):
+        _, found, rest = content.rpartition(_EMBEDDED.encode())
+        content = rest.partition(b"</script>")[0] if found else b""
+    if not content or (path.suffix.lower() in (".csv", ".md", ".xml") and not content.startswith(b"{")):
+        raise WorkbenchError(f"{path} is only for reading, and holds no data to load. Save it again as .json.")
+    return json.loads(content)
+
+
 def format_of(given: PathLike) -> str:
     """Return the format of one of the workbench's own JSON files, and an empty text for any other file."""
     with suppress(ValueError, OSError, AttributeError):
-        return str(json.loads(existing(given).read_bytes()).get("format", ""))
+        return str(_json_in(existing(given)).get("format", ""))
     return ""
 
 
@@ -178,7 +203,7 @@ def read_json(given: PathLike, format_: str, version: int) -> tuple[int, dict[st
     """Read one of the workbench's own JSON files. Return its version, which is at most `version`, and the rest."""
     path = existing(given)
     try:
-        data = json.loads(path.read_bytes())
+        data = _json_in(path)
     except (ValueError, OSError) as error:
         raise WorkbenchError(f"{path} is not an {format_} in JSON, or is damaged: {error}") from None
     if not isinstance(data, dict) or data.pop("format", None) != format_ or not isinstance(data.get("version"), int):

@@ -96,14 +96,10 @@ def worst(deviations: list[Deviation]) -> Deviation:
         return pick(values) if values else None
 
     top = max(deviations, key=lambda x: (bool(x.reason), x.severity, x.max_error is not None), default=Deviation())
-    picks: dict[str, Any] = {
-        "max_error": max,
-        "relative_error": max,
-        "sqnr_db": min,
-        "cosine": min,
-        "top1_changed": sum,
-    }
-    return replace(top, **{name: over(pick, name) for name, pick in picks.items()})
+    picks: dict[str, Any] = {"max_error": max, "relative_error": max, "sqnr_db": min, "cosine": min}
+    picks["top1_changed"] = sum
+    figures = {name: over(pick, name) for name, pick in picks.items()}
+    return replace(top, **figures | ({"cosine": None} if figures["max_error"] == math.inf else {}))
 
 
 def judge(
@@ -238,7 +234,7 @@ def _judge_floats(
     if misplaced is not None and misplaced.any():
         deviation.reason = f"has NaN or infinity in other places: {_worst_element(got, want, misplaced, misplaced)}"
         deviation.severity = deviation.max_error = deviation.relative_error = math.inf
-        deviation.sqnr_db, deviation.code = -math.inf, Code.NOT_FINITE
+        deviation.sqnr_db, deviation.cosine, deviation.code = -math.inf, None, Code.NOT_FINITE
         return deviation
     failures = []
     if allowance is not None:

@@ -139,7 +139,8 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
     """Return a transformers module, and the checkpoint's weights that it has no place for."""
     large = sum(file.stat().st_size for file in (repository.folder / inside).glob("*.safetensors")) > _MOST_TO_CAST
     settings = {"dtype": "auto" if large else torch.float32, "output_loading_info": True, "trust_remote_code": False}
-    module, loaded = architecture.from_pretrained(repository.folder / inside, **settings)
+    with _without_bars():
+        module, loaded = architecture.from_pretrained(repository.folder / inside, **settings)
     missing = sorted(loaded["missing_keys"])
     if missing and all(name.startswith("pooler.") for name in missing):  # BERT's is optional, and often not saved
         module.pooler, missing = None, []
@@ -156,6 +157,20 @@ def _pretrained(architecture: Any, repository: Repository, inside: str = "") -> 
     return module.eval(), sorted(loaded["unexpected_keys"])
 
 
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """transformers draws a bar for reading weights from the disk, which in a notebook is a widget that stays."""
+    from transformers.utils import logging
+
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
+
+
 def _some(names: list[str]) -> str:
     first = ", ".join(names[:3])
     return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
@@ -163,7 +178,8 @@ def _some(names: list[str]) -> str:
 
 def _sentence_encoder(repository: Repository, stages: list[dict[str, str]], inside: str) -> Model:
     repository.required(f"{inside}config.json")
-    pipeline = sentence_encoder.load(repository, stages)
+    with _without_bars():
+        pipeline = sentence_encoder.load(repository, stages)
     first, *later = pipeline
     transformer, _ = _pretrained(type(first.auto_model), repository, inside)  # again, to learn what it lacks
     model = TorchModel(sentence_encoder.SentenceEncoder(transformer, later, pipeline.truncate_dim).eval())

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -52,7 +52,7 @@ class HubRepository(Repository):
         import huggingface_hub as hub
 
         self._repository, self.name = repository, f"{repository}@{revision}" if revision else repository
-        with self._downloading("its config.json"):
+        with self._downloading("its config.json"), _without_hub_bars():  # They show even for a cached file.
             self.folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns="config.json"))
         self._commit = self.folder.name
         self._listing: list[str] | None = None  # a cache that another program filled may have none
@@ -93,6 +93,12 @@ class HubRepository(Repository):
             ) from error
         except errors.HfHubHTTPError as error:
             raise WorkbenchError(f"hf://{self.name} cannot be downloaded: {one_line(error)}") from error
+
+
+def _without_hub_bars() -> AbstractContextManager[object]:
+    from huggingface_hub import utils
+
+    return nullcontext() if utils.are_progress_bars_disabled() else utils.disable_progress_bars()
 
 
 def on_the_hub(name: str) -> tuple[HubRepository, str]:

@@ -24,6 +24,7 @@ from workbench.optimizing.ladder import Ladder, Move
 from workbench.optimizing.repair_data import Division, divisions
 from workbench.optimizing.repaired import Repair
 from workbench.reports.result import Result
+from workbench.reports.wording import figure
 
 _BEYOND_REPAIR = (Code.CACHE_FAULT, Code.PADDING_FAULT)
 
@@ -197,7 +198,9 @@ def _weigh_against_unrepaired(fix: Repair, case: JudgedTrial) -> None:
         return
     fix.baseline = first
     if result.size_mb and first.size_mb:
-        fix.summary += f" Its weights take {result.size_mb:,.4g} MB against {first.size_mb:,.4g} MB."
+        fix.summary += (
+            f" Its weights take {figure(result.size_mb, ',.4g')} MB against {figure(first.size_mb, ',.4g')} MB."
+        )
     if case.comparison.settings.timing:
         case.comparison.time_in_turns([result, first])
         if first.samples_ms:
@@ -218,4 +221,4 @@ def speed_sentence(result: Result, baseline: Result) -> str:
     ours, plain, faster = result.latency_ms or 0, baseline.latency_ms or 0, is_faster(result, baseline)
     verdict = f"{plain / ours:.1f}x as fast as" if faster else "no faster than"
     doubt = ", which the timing cannot tell apart" if not faster and ours < plain else ""
-    return f"It is {verdict} fp32 ({ours:.3g} ms against {plain:.3g} ms{doubt})."
+    return f"It is {verdict} fp32 ({figure(ours)} ms against {figure(plain)} ms{doubt})."

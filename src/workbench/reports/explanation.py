@@ -143,7 +143,10 @@ class Explanation(Outlined):
     def to_frame(self) -> Any:
         import pandas as pd
 
-        return pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
+        from workbench.reports.frames import or_words
+
+        frame = pd.DataFrame(map(dataclasses.astuple, self.layers), columns=[x.name for x in dataclasses.fields(Layer)])
+        return or_words(frame, "No layer was measured.")
 
     def plot(self) -> Any:
         """Each layer's own and accumulated error, and its range of values against the format's limits; or its KL."""
@@ -153,10 +156,13 @@ class Explanation(Outlined):
         """Draw the module tree, coloured by each layer's own error."""
         return late.model_map(self)
 
+    def for_sharing(self) -> "Explanation":
+        first, *others = (dataclasses.replace(x, source=source_lines.quoted(x.source)) for x in (self, *self.others))
+        return shareable(dataclasses.replace(first, others=others, corrector=None))
+
     def save(self, path: files.PathLike) -> Path:
         """Write .json, which `wb.load_report` reads, or a self-contained .html page."""
-        first, *others = (dataclasses.replace(x, source=source_lines.quoted(x.source)) for x in (self, *self.others))
-        shared = shareable(dataclasses.replace(first, others=others, corrector=None))
+        shared = self.for_sharing()
         if file_type(path, "diagnosis", (".json", ".html")) == ".html":
             outline = dataclasses.replace(shared.outline(), title="Where does it go wrong?")
             return write(path, late.as_page([outline], *figures_of(shared)))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from workbench.core import files, late
 from workbench.core.errors import WorkbenchError
@@ -30,6 +30,10 @@ class Outlined(abc.ABC):
     @abc.abstractmethod
     def outline(self) -> Outline: ...
 
+    def for_sharing(self) -> Self:
+        """Return a copy that names no folder and no host."""
+        return shareable(self)
+
     def __repr__(self) -> str:
         return late.as_text(self.outline())
 
@@ -51,8 +55,8 @@ def write(path: files.PathLike, text: str) -> Path:
 
 
 def figures_of(subject: Any) -> list[Any]:
-    """Return the figures of a result's page: its plot, and the map of the model if it has one."""
-    return [subject.plot(), subject.map()] if hasattr(subject, "map") else [subject.plot()]
+    """Return the figures of a result's page: its plot and the map of the model, as far as it has them."""
+    return [getattr(subject, name)() for name in ("plot", "map") if hasattr(subject, name)]
 
 
 MEASUREMENT_SUFFIXES = (".json", ".csv", ".md", ".html")

@@ -36,6 +36,11 @@ class Profile(Outlined):
     rows: list[LayerTime]  # in the order in which they ran
     notes: list[str] = field(default_factory=list)
     model_layers: list[ModelLayer] = field(default_factory=list)
+    batch_size: int | None = None  # of the call that was timed; an earlier file does not say
+
+    @property
+    def call(self) -> str:
+        return "a call" if self.batch_size is None else f"a call at batch size {self.batch_size:,}"
 
     @property
     def total_ms(self) -> float:
@@ -70,7 +75,7 @@ class Profile(Outlined):
         total, rows = self.total_ms, [["layer", "operators", "ms", "share"]]
         rows += [[x.layer, ", ".join(x.operators[:3]), figure(x.ms), f"{x.ms / total:.1%}"] for x in self.slowest()]
         title = f"{self.model} on {self.backend} {self.precision}, {self.hardware}"
-        advice = f"The rows add up to {figure(total)} ms, and a call takes {figure(self.latency_ms)} ms."
+        advice = f"The rows add up to {figure(total)} ms, and {self.call} takes {figure(self.latency_ms)} ms."
         return Outline(title, rows, advice, self.notes, text_columns=2)
 
 

@@ -25,6 +25,7 @@ from workbench.reports.result import Result
 from workbench.reports.wording import counted, qualified
 
 SUFFIXES = (".json", ".csv", ".html", ".md", ".xml")
+NO_REFERENCE = "none"  # as a report names a reference that could not run
 _COLUMNS = ["backend", "precision", "status", "caveat", "max_error", "relative_error", "sqnr_db", "cosine"]
 _COLUMNS += ["top1_changed", "latency_ms", "spread_ms", "build_s", "peak_memory_mb", "hardware", "reason"]
 _UNPROVEN = (Code.TOO_FEW_ITEMS, Code.NOT_HELD_OUT)  # such a build ran, and may be broken
@@ -46,12 +47,18 @@ class Report(Outlined):
     hardware: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     created: str = ""
+    data: str = ""  # the name of the file, folder or dataset that the inputs came from, if they have one
     # The inputs and the settings themselves, which an Explorer takes over. They are neither saved nor pickled.
     arguments: tuple[Any, dict[str, Any]] | None = field(default=None, compare=False)
     made_from: list[str] = field(default_factory=list, compare=False)  # the files that `save` must not replace
+    findings: list[Outlined] = field(default_factory=list, compare=False)  # such as explanations, for its page
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"arguments": None}
+        return vars(self) | {"arguments": None, "findings": []}
+
+    @property
+    def against(self) -> str:
+        return "with no reference" if self.reference == NO_REFERENCE else f"against {self.reference}"
 
     @property
     def named_backends(self) -> list[str]:
@@ -120,6 +127,11 @@ class Report(Outlined):
 
     @property
     def recommendation(self) -> str:
+        return " ".join(self.advice)
+
+    @property
+    def advice(self) -> list[str]:
+        """The sentences of the recommendation, with the answer first."""
         sentences = []
         for hardware, ranked in self.rankings().items():
             best, *others = self.leaders(hardware)
@@ -143,16 +155,22 @@ class Report(Outlined):
         untimed = f"{agreeing} of {len(self)} agree; none was timed." if agreeing else "No result agrees."
         tried, decoding = {x.backend for x in self}, any(x.decoding for x in self)
         untried = "" if self.named_backends else tuning.not_tried(self.device, tried, decoding=decoding)
-        return f"{' '.join(sentences) or untimed} {untried}".rstrip()
+        return [*(sentences or [untimed]), *filter(None, [untried])]
 
     def _passed_over(self) -> list[str]:
-        """Explain each result that agrees and is faster than the best, but is not recommended."""
+        """Explain the results that are faster than the best, but are not recommended."""
         sentences = []
         for result in self._timed_and_agreeing():
             best, rival = self.best(result.hardware), ranking.better_rejected(result, self.results)
             if rival and (best is None or (result.latency_ms or 0) < (best.latency_ms or 0)):
                 why = f"it is slower and less accurate than {rival.name}, which differs"
                 sentences.append(f"{result.name} is within its limit, but is not recommended: {why}.")
+        for hardware, (best, *_) in self.rankings().items():
+            rejected = [x for x in self if x.status != "agrees" and x.samples_ms and x.hardware == hardware]
+            fastest = min(rejected, key=lambda x: x.latency_ms or 0, default=None)
+            if fastest and (fastest.latency_ms or 0) < (best.latency_ms or 0) and not sentences:
+                verdict = fastest.status if fastest.status == "differs" else f"is {fastest.status}"
+                sentences.append(f"{fastest.name} is faster, but {verdict}.")
         return sentences
 
     def failures(self) -> list[Result]:
@@ -225,7 +243,7 @@ class Report(Outlined):
         return late.report_figure(self)
 
     def save(self, path: files.PathLike) -> Path:
-        """Write .json (which `wb.load_report` reads), .csv, a self-contained .html page, .md or JUnit .xml."""
+        """Write .json or a self-contained .html page (`wb.load_report` reads both), .csv, .md or JUnit .xml."""
         inputs = sources.files_of(self.arguments[0]) if self.arguments else []
         sources.protect(self.made_from + inputs, [Path(path).expanduser()])
         suffix = file_type(path, "report", SUFFIXES)
@@ -235,7 +253,7 @@ class Report(Outlined):
 
 
 def load_report(path: files.PathLike) -> Any:
-    """Read a report that was saved as JSON: everything but the output tensors.
+    """Read a report that was saved as JSON or as a page: everything but the output tensors.
 
     It also reads a tuning, a profile, an explanation, or what `optimize` found.
     """

@@ -27,7 +27,7 @@ Data = dict[str, Any]
 def to_json(report: Any) -> str:
     report = shareable(report)
     content = vars(report) | {"notes": _encode_notes(report.notes), "request": vars(report.request)}
-    del content["arguments"], content["made_from"]
+    del content["arguments"], content["made_from"], content["findings"]
     content["results"] = [encode_result(result) for result in report]
     text = json.dumps({"format": _FORMAT, "version": _VERSION} | content, indent=1, allow_nan=False)
     # A list of numbers goes on one line. JSON has no line break inside a string, so this cannot touch one.

@@ -174,8 +174,13 @@ class Result(Figures):
         """Return a frame of the items whose answer changed, worst first."""
         import pandas as pd
 
+        from workbench.reports.frames import or_words
+
         frame = pd.DataFrame(self.changed_items, columns=None if self.changed_items else ["item", "input", "loss"])
-        return frame.drop(columns="drawing", errors="ignore")
+        meaning = (
+            "No answer changed." if self.metric else "No answers were compared, since no task's metric was scored."
+        )
+        return or_words(frame.drop(columns="drawing", errors="ignore"), meaning)
 
     def plot(self) -> Any:
         """Draw the outputs and their errors, a regression's answers against its labels, or the KL, or the drift."""

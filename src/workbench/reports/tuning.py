@@ -65,12 +65,24 @@ class Tuning(Outlined):
     def recommendation(self) -> str:
         if best := self.best():
             figures = f"{figure(best.items_per_s)} {self.unit}/s with a p99 of {figure(best.p99_ms)} ms"
-            return f"Best on {best.hardware}: {qualified(best.name, best.caveat)}, at {figures}."
+            sentence = f"Best on {best.hardware}: {qualified(best.name, best.caveat)}, at {figures}."
+            return sentence + self._why_not_the_fastest(best)
         timed = [x for x in self if x.p99_ms and x.status in ("agrees", "unchecked") and not self.is_within_budget(x)]
         if closest := min(timed, key=lambda x: x.p99_ms or 0, default=None):
             nearest = f"The lowest was {figure(closest.p99_ms)} ms, with {closest.name}."
             return f"No setting agrees within a p99 of {self.p99_ms:g} ms. {nearest}"
         return "No setting agrees."
+
+    def _why_not_the_fastest(self, best: Setting) -> str:
+        fastest = max(self, key=lambda x: x.items_per_s or 0)
+        if (fastest.items_per_s or 0) <= (best.items_per_s or 0):
+            return ""
+        why = "it was dropped before its timing settled"
+        if not self.is_within_budget(fastest):
+            why = "it is over the budget"
+        elif fastest.status == "differs":
+            why = "it differs"
+        return f" {fastest.name} measured faster, but {why}."
 
     def to_frame(self) -> Any:
         import pandas as pd

@@ -33,8 +33,7 @@ class ThroughputExplorer(Explorer):
         self._batches, self._curves = list(batches), list[tuple[Result, dict[int, float]]]()
         self._chart, self._charted = widgets.Output(), list[Any]()
         super().__init__(model, batches[0], figure=dlrm.scores_figure, **settings)
-        first = self.children.index(self._view.figures[0])
-        self.children = [*self.children[:first], self._chart, *self.children[first:]]
+        self.overview.children = [*self.overview.children, self._chart]
         with progress.bar():
             self._guarded(self._measure_report)
         self._redraw()

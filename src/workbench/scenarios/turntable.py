@@ -59,7 +59,7 @@ class Turntable(panel.Panel):
         self.logits: torch.Tensor | None = None
         self._figures, self._status = widgets.Output(), widgets.HTML()
         self._lay_out(
-            panel.row(self.backend, self.precision, self.build_button, self.cancel_button, self._bar, self._step),
+            self._status_bar(self.backend, self.precision, self.build_button),
             panel.row(*self.angles, self.mirror),
             self.message,
             self._status,
@@ -81,7 +81,7 @@ class Turntable(panel.Panel):
                 raise WorkbenchError(repr(result))
             self._engines[backend, precision] = build(self._model, inputs, backend, precision, **settings)
 
-        self._start(job)
+        self._start(job, "Build")
 
     def _refresh(self) -> None:
         if (content := known_fingerprint(self._model)) != self._content:

@@ -77,6 +77,7 @@ def _measure(model: Model, workload: Workload, trial: Trial) -> Profile:
     if has_unfused_attention(kernels[: len(kernels) // calls]):
         watched.notes.append(Note("Attention ran unfused, as separate products and a softmax.", Code.UNFUSED_ATTENTION))
     found = Profile(*where, statistics.median(latencies), rows, list(dict.fromkeys(map(str, watched.notes))))
+    found.batch_size = workload.batch_size
     return _with_overhead(found, plain.ran_as.caveat)
 
 

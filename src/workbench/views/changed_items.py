@@ -60,8 +60,10 @@ _ITEMS = outlines.templates.from_string("""
 
 def changed_html(result: Result) -> str:
     rows = result.changed_items
-    if not result.metric or not rows:
+    if not result.metric:
         return ""
+    if not rows:
+        return _ITEMS.render(title="No answer changed.", cards=[])
     title = f"{len(rows):,} of {result.metric.items:,} answers changed on {result.name}"
     if len(rows) > _MOST_SHOWN:
         title += f"; the worst {_MOST_SHOWN}"

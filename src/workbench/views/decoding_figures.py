@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 
 from workbench.reports.report import Report
 from workbench.reports.result import Result
+from workbench.reports.wording import figure as formatted
 from workbench.views import style
 
 _FLOOR, _CEILING, _MOST_LAYERS = 1e-6, 1e2, 20
@@ -33,12 +34,12 @@ def add_speed_against_kl(figure: go.Figure, report: Report) -> None:
     if not timed:
         style.message(figure, "nothing was both checked and timed", row=2)
         return
-    names = [f"{x.name}, {x.size_mb:,.4g} MB" if x.size_mb else x.name for x in timed]
+    names = [f"{x.name}, {formatted(x.size_mb, ',.4g')} MB" if x.size_mb else x.name for x in timed]
     points = [(x.tokens_per_s or 1, _drawn(x.metrics["kl"].value), name) for x, name in zip(timed, names, strict=True)]
     column = style.latency_axis(figure, [speed for speed, _, _ in points], room=1.0)
     figure.update_xaxes(title="tokens a second (a star is best; area shows size)", row=2)
     low, high = _kl_axis(figure, [kl for _, kl, _ in points], row=2)
-    style.name_points(figure, points, column, np.logspace(low, high, 2 * len(timed) + 1)[1::2].tolist())
+    style.name_points(figure, points, column, np.logspace(low, high, 2 * len(timed) + 1)[1::2].tolist(), log_y=True)
     leaders = [x for hardware in report.rankings() for x in report.leaders(hardware)]
     largest = max(x.size_mb or 0 for x in timed)
     for status, shade in _SHADES.items():

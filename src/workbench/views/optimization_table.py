@@ -23,6 +23,7 @@ def optimization_outline(found: Optimization) -> Outline:
     shown = _builds_to_show(found)
     headings = ["backend", "recipe", "status", "size MB", "median ms", "budget used", "judged on"]
     remarks = [f"{x.name}: {x.reason}" for x in shown if x.reason and (x.loss is None or x.held_out)]
+    remarks += _on_cheaper_rows(shown)
     if hidden := len(found.builds) - len(shown):
         remarks.append(f"The table leaves out {counted(hidden, 'build')}. to_frame() has them all.")
     return Outline(
@@ -33,6 +34,16 @@ def optimization_outline(found: Optimization) -> Outline:
         statuses=["qualified" if x.status == "agrees" and not x.held_out else x.status for x in shown],
         facts=[(name, text) for name, text in facts if text],
     )
+
+
+def _on_cheaper_rows(shown: list[MeasuredBuild]) -> list[str]:
+    """Say why a row that agrees stands above the best."""
+    place = next((number for number, build in enumerate(shown) if build.is_winner), 0)
+    return [
+        f"{build.name} is in a tie with the best, or was not confirmed on held-out data."
+        for build in shown[:place]
+        if build.status == "agrees" and not build.reason
+    ]
 
 
 def _described(result: Result) -> str:

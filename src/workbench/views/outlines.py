@@ -33,7 +33,7 @@ _TABLE = templates.from_string("""
 <tr{% if chosen %} style="font-weight: 700"{% endif %}>{% for cell in cells %}
 <td style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= it.text_columns else 'right' }}
 {%- if colour and loop.index == it.text_columns %}; background: {{ colour }}; color: #1f2937
-{%- elif cell | length < 30 %}; white-space: nowrap{% endif %}">{{ cell }}</td>
+{%- endif %}{% if cell | length < 30 %}; white-space: nowrap{% endif %}">{{ cell }}</td>
 {% endfor %}</tr>
 {% endfor %}
 </table>
@@ -62,6 +62,10 @@ dd { margin-left: 7em; min-height: 1.4em }
 </body>
 </html>
 """)
+_NO_SCRIPTS = (
+    "<noscript><style>.figure { display: none }</style><p><i>A figure belongs here. "
+    "In JupyterLab, press Trust HTML above to draw it, or open this file in a browser.</i></p></noscript>"
+)
 
 
 def printable(text: str) -> str:
@@ -86,10 +90,16 @@ def as_html(outline: Outline, chosen: Sequence[bool] = ()) -> str:
     return _TABLE.render(it=outline, rows=zip(outline.rows[1:], colours, chosen or [False] * count, strict=True))
 
 
+def figures_html(figures: Sequence[Any]) -> list[str]:
+    """Return each figure for a page that works offline. Where scripts are off, it says how to turn them on."""
+    settings = {"full_html": False, "config": {"displaylogo": False}}
+    drawn = (figure.to_html(include_plotlyjs=index == 0, **settings) for index, figure in enumerate(figures))
+    return [f'{_NO_SCRIPTS}<div class="figure">{figure}</div>' for figure in drawn]
+
+
 def as_page(outlines: Sequence[Outline], *figures: Any) -> str:
     """Return an HTML page that works offline."""
-    settings = {"full_html": False, "config": {"displaylogo": False}}
-    drawn = "".join(figure.to_html(include_plotlyjs=index == 0, **settings) for index, figure in enumerate(figures))
+    drawn = "".join(figures_html(figures))
     return PAGE.render(title=outlines[0].title, body="<hr>".join(map(as_html, outlines)) + drawn)
 
 

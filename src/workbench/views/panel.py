@@ -1,31 +1,25 @@
 """What the widgets share: pickers, Run and Cancel, progress, and errors shown in the page."""
 
-import datetime
 import html
 import json
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
 from workbench.core import progress
 from workbench.core.errors import Cancelled, WorkbenchError, one_line
 from workbench.views import style
+from workbench.views.saved_copy import SavedCopy
 
-# A saved notebook holds the widget, which needs its kernel, and then a copy. Whichever works hides the other.
-_CELL = ".jp-OutputArea-child"
-_STYLE = f"""<style>
-.wb-panel .widget-html-content, .wb-panel label {{ color: var(--jp-content-font-color0, inherit); min-width: 0 }}
-.wb-panel .widget-html-content {{ line-height: 1.5 }}
-.wb-panel .widget-html:has(.widget-html-content:empty) {{ margin: 0 }}
-.wb-panel textarea {{ font-family: monospace; white-space: pre }}
-{_CELL}:has(.wb-panel) + {_CELL}:has(.wb-copy) {{ display: none }}
-</style>"""
-_COPY_STYLE = f"<style>{_CELL}:not(:has(.wb-panel)):has(+ {_CELL} .wb-copy) {{ display: none }}</style>"
+_STYLE = files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
+_WHOLE_LABEL = {"description_width": "initial"}
 
 
 def paragraph(text: str, *, code: bool = False, bold: bool = False) -> str:
@@ -51,9 +45,7 @@ def folded(title: str, text: str) -> str:
 
 
 def picker(name: str, options: Any, value: Any, width: str = "215px") -> widgets.Dropdown:
-    return widgets.Dropdown(
-        description=name, options=options, value=value, style={"description_width": "initial"}, layout={"width": width}
-    )
+    return widgets.Dropdown(description=name, options=options, value=value, style=_WHOLE_LABEL, layout={"width": width})
 
 
 def mark_impossible(pickers: list[widgets.Dropdown], obstacle: Callable[..., Any], first_values: list[str]) -> None:
@@ -74,9 +66,33 @@ def button(name: str, action: Callable[[], object], **settings: Any) -> widgets.
     return made
 
 
-def text_box(name: str, value: str = "", hint: str = "") -> widgets.Text:
-    layout = {"flex": "1 1 260px", "max_width": "560px"}
-    return widgets.Text(value, description=name, placeholder=hint, style={"description_width": "70px"}, layout=layout)
+def text_box(name: str, hint: str = "", width: int = 260, *, is_path: bool = False) -> widgets.Text:
+    layout = {"flex": f"1 1 {width}px", "width": "auto", "min_width": "0"}
+    box = widgets.Text(description=name, placeholder=hint, tooltip=hint or None, style=_WHOLE_LABEL, layout=layout)
+    return box.add_class("wb-path") if is_path else box
+
+
+def number_box(name: str, value: float) -> widgets.FloatText:
+    return widgets.FloatText(value, description=name, style=_WHOLE_LABEL, layout={"width": f"{7 * len(name) + 80}px"})
+
+
+def checkbox(name: str, value: bool = False) -> widgets.Checkbox:
+    return widgets.Checkbox(value, description=name, indent=False, layout={"width": "auto", "margin": "2px 8px"})
+
+
+def on_enter(box: widgets.Widget, pressed: widgets.Button) -> None:
+    """Let Enter in a text box press a button."""
+
+    def hear(_: object, content: dict[str, Any], __: object) -> None:
+        if content.get("event") == "submit" and not pressed.disabled:
+            pressed.click()
+
+    box.on_msg(hear)
+
+
+def typed(box: widgets.Text) -> str:
+    """Return a box's text without the quotes that a file manager puts around a copied path."""
+    return box.value.strip().strip("\"'")
 
 
 def offer(widget: widgets.Widget, offered: object) -> None:
@@ -93,6 +109,10 @@ def show(area: widgets.Output, *figures: go.Figure) -> None:
     area.outputs = tuple({"output_type": "display_data", "data": data, "metadata": {}} for data in bundles)
 
 
+class MessagePlace(widgets.VBox):
+    """A place beside a control, to which the panel's message moves when that control is its cause."""
+
+
 class Panel(widgets.VBox):
     """Runs one job at a time in a thread, so that the kernel stays free to hear Cancel.
 
@@ -103,37 +123,33 @@ class Panel(widgets.VBox):
         super().__init__()
         self.message = widgets.HTML()
         self.cancel_button = button("Cancel", self.cancel, disabled=True)
-        self._bar = widgets.FloatProgress(max=1.0, layout={"width": "140px", "display": "none"})
-        self._step = widgets.HTML()
-        self._watcher = progress.Watcher()
+        self._bar = widgets.FloatProgress(max=1.0, layout={"width": "90px", "display": "none"})
+        self._step = widgets.HTML().add_class("wb-status")
+        self._usual_place = self._place = MessagePlace([self.message])
+        self._watcher, self._job_name = progress.Watcher(), ""
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()
         self._idle.set()
         self._lock = threading.RLock()
-        self._copies: list[DisplayHandle] = []
-        self._copied = ""
-        self._own_style = widgets.HTML(_STYLE.replace("</", f"#wb-{self.model_id} {{ display: none }}</"))
-        self._own_style.layout.display = "none"
+        self._copy = SavedCopy()
         self.add_class("wb-panel")
 
     def _lay_out(self, *children: widgets.Widget) -> None:
-        self.children = [self._own_style, *children]
+        rules = f"<style>{_STYLE}#{self._copy.copy_id} {{ display: none }}</style>"
+        self.children = [widgets.HTML(rules, layout={"display": "none"}), self._copy, *children]
         self._redraw()
+
+    def _status_bar(self, *controls: widgets.Widget) -> widgets.HBox:
+        """Return a row of the controls, Cancel and the status, which stays in view."""
+        return row(*controls, self.cancel_button, self._bar, self._step).add_class("wb-bar")
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_(), raw=True)
-        self._copied = self._summary()
-        self._copies.append(display(self._copy(), raw=True, display_id=True))
+        self._copy.show(self._summary())
 
     def _summary(self) -> str:
         """Return the results as plain HTML."""
         return ""
-
-    def _copy(self) -> dict[str, str]:
-        when = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z")
-        advice = paragraph(f"A copy of the results, from {when}. Run this cell to use the widget again.")
-        body = f"{self._copied}<i>{advice}</i>" if self._copied else paragraph("Run this cell to use the widget.")
-        return {"text/html": f'{_COPY_STYLE}<div class="wb-copy" id="wb-{self.model_id}">{body}</div>'}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: a widget, shown in JupyterLab>"
@@ -150,46 +166,64 @@ class Panel(widgets.VBox):
     def _refresh(self) -> None:
         """Draw the current state."""
 
-    def _start(self, job: Callable[[], object]) -> None:
+    def _start(self, job: Callable[[], object], name: str = "Run", place: MessagePlace | None = None) -> None:
         if not self._idle.is_set():
             return
         self._idle.clear()
-        self._watcher, self.message.value = progress.Watcher(self._show_progress), ""
-        self._show_progress("starting", 0.0)
+        self._watcher, self._job_name, self.message.value = progress.Watcher(self._show_progress), name, ""
+        self._move_message(place or self._usual_place)
+        self._show_progress("", 0.0)
         self._bar.layout.display, self.cancel_button.disabled = None, False
         self._redraw()
         self._thread = threading.Thread(target=self._work, args=(job,), daemon=True)
         self._thread.start()
 
+    def _move_message(self, place: MessagePlace) -> None:
+        if place is not self._place:
+            self._place.children, place.children, self._place = [], [self.message], place
+
     def _work(self, job: Callable[[], object]) -> None:
+        start = time.monotonic()
         with progress.watching(self._watcher):
-            self._guarded(job)
-        self._bar.layout.display, self.cancel_button.disabled, self._step.value = "none", True, ""
+            ending = self._guarded(job) or f"took {time.monotonic() - start:,.1f} s"
+        self._watcher.show = lambda text, done: None  # Work that was interrupted may still name a step.
+        self._bar.layout.display, self.cancel_button.disabled = "none", True
+        self._show_status(f"{self._job_name} {ending}.")
         self._idle.set()
         self._redraw()
 
     def _redraw(self, *_: object) -> None:
         with self._lock:
             self._guarded(self._refresh)
-            if self._copies and (summary := self._summary()) != self._copied:
-                self._copied = summary
-                for handle in self._copies:
-                    handle.update(self._copy(), raw=True)
+            if self._copy.places:
+                self._copy.follow(self._summary())
 
     def _picked(self, *_: object) -> None:
-        self.message.value = ""
+        if self._idle.is_set():
+            self.message.value = self._step.value = ""
+            self._move_message(self._usual_place)
         self._redraw()
 
-    def _guarded(self, action: Callable[[], object]) -> None:
-        """Run an action and show its error, which would never reach the page from a callback or a thread."""
+    def _guarded(self, action: Callable[[], object]) -> str:
+        """Run an action and show its error, which would never reach the page from a callback or a thread.
+
+        Return how it ended, if it did not end well.
+        """
         try:
             action()
         except Cancelled:
-            self.message.value = paragraph("Cancelled.")
+            return "was cancelled"
         except WorkbenchError as error:
             self.message.value = problem(str(error))
         except Exception as error:
             self.message.value = problem(one_line(error)) + folded("Traceback", traceback.format_exc())
+        else:
+            return ""
+        return "did not finish"
 
     def _show_progress(self, text: str, done: float) -> None:
-        self._step.value, self._bar.value = paragraph(text), max(done, 0.05)
+        self._show_status(f"{self._job_name}: {text or 'starting'}")
+        self._bar.value = max(done, 0.05)
+
+    def _show_status(self, text: str) -> None:
+        self._step.value = f'<div role="status">{paragraph(text)}</div>'

@@ -14,8 +14,14 @@ class RecipePicker(widgets.Dropdown):
     def __init__(self, presets: Iterable[str], chosen: Any, others: Iterable[Recipe] = ()) -> None:
         first = as_recipe(chosen)
         self.recipes = {recipe.name: recipe for recipe in (*map(Recipe, presets), *others, first)}
-        look = {"style": {"description_width": "initial"}, "layout": {"width": "auto", "min_width": "215px"}}
+        look = {"style": {"description_width": "initial"}, "layout": {"width": "auto", "min_width": "190px"}}
         super().__init__(description="Precision", options=list(self.recipes), value=first.name, **look)
+
+    def add(self, recipe: Recipe) -> None:
+        if recipe.name not in self.recipes:
+            self.recipes[recipe.name], chosen = recipe, self.value
+            self.options = list(self.recipes)
+            self.value = chosen
 
     @property
     def recipe(self) -> Recipe:

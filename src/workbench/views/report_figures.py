@@ -14,6 +14,11 @@ from workbench.reports.result import Result
 from workbench.views import decoding_figures, style, task_figures
 
 
+def is_worth_drawing(report: Report) -> bool:
+    """A grid of one cell and a scatter of one point say no more than the table does."""
+    return len(report) > 1
+
+
 def report_figure(report: Report) -> go.Figure:
     backends = list(dict.fromkeys(result.backend for result in report))
     precisions = list(dict.fromkeys(x.variant for x in sorted(report, key=lambda x: OFFERED.index(x.precision))))
@@ -67,7 +72,7 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
     for result in timed:
         label = f"{result.name} *" if result.caveat else result.name
         named.append((result.latency_ms or 1, _error(result), f"{label} on {result.hardware}" if mixed else label))
-    style.name_points(figure, named, column, np.logspace(-9.8, 2.6, 2 * len(timed) + 1)[1::2].tolist())
+    style.name_points(figure, named, column, np.logspace(-9.8, 2.6, 2 * len(timed) + 1)[1::2].tolist(), log_y=True)
     style.error_axis(figure, row=2)
     for name, (results, symbol, shade, size) in groups.items():
         if not results:
@@ -81,7 +86,7 @@ def _add_speed(figure: go.Figure, report: Report) -> None:
                 "arrayminus": [x - low for x, low, _ in spans],
                 "thickness": 1,
             },
-            hovertext=[style.plain(f"{x.name}: {x.label}, {x.latency_ms:.3g} ms on {x.hardware}") for x in results],
+            hovertext=[style.plain(f"{x.name}: {x.label}, {x.speed} on {x.hardware}") for x in results],
         )
         points.update(name=name, mode="markers", hoverinfo="text", showlegend=True)
         figure.add_trace(points.update(marker={"symbol": symbol, "color": shade, "size": size}), 2, 1)

@@ -1,5 +1,6 @@
 """Throughput against p99, and time for each layer."""
 
+import math
 import textwrap
 from typing import Any
 
@@ -8,6 +9,7 @@ import plotly.graph_objects as go
 from workbench.core.errors import WorkbenchError
 from workbench.reports.profile import LayerTime, Profile
 from workbench.reports.tuning import Setting, Tuning
+from workbench.reports.wording import figure as formatted
 from workbench.views import style
 from workbench.views.model_tree import NOT_QUANTISED, unquantised_layers
 
@@ -25,8 +27,10 @@ def tuning_figure(tuning: Tuning) -> go.Figure:
         points = [x for x in timed if (x.backend, x.precision) == build]
         symbols = [_symbol(x, counts) for x in points]
         name, marker = style.plain(" ".join(build)), {"color": colour, "symbol": symbols, "size": 10}
-        labels: dict[str, Any] = {"text": [x.batch_size for x in points], "textposition": "top center"}
-        figure.add_trace(_points(points, name=name, mode="markers+text", marker=marker, textfont_size=10, **labels))
+        figure.add_trace(_points(points, name=name, mode="markers", marker=marker))
+        for x in points:
+            place = math.log10(x.p99_ms or 1), math.log10(x.items_per_s or 1)
+            style.label(figure, x.batch_size, *place, yshift=20, borderpad=0)
     if best := tuning.best():
         ring = {"color": "#15803d", "symbol": "circle-open", "size": 24, "line_width": 2}
         figure.add_trace(_points([best], name="best", mode="markers", marker=ring))
@@ -58,7 +62,7 @@ def profile_figure(profile: Profile, why: Any = None) -> go.Figure:
         raise WorkbenchError(f"A profile is drawn beside what wb.explain returns, not a {type(why).__name__}.")
     rows = profile.slowest()[::-1]
     by_kl = bool(why and why.layers and why.layers[0].kl is not None)
-    titles = [f"Where do the {profile.latency_ms:.3g} ms go?"]
+    titles = [f"Where do the {formatted(profile.latency_ms)} ms of {profile.call} go?"]
     if why:
         titles.append("What does each layer lose alone?")
     figure = style.panels(titles, height=130 + 20 * len(rows), shared_yaxes=True, horizontal_spacing=0.04)

@@ -58,15 +58,27 @@ def latency_axis(figure: go.Figure, latencies: Sequence[float], footnote: str = 
     return 10**high
 
 
-def name_points(figure: go.Figure, points: list[tuple[float, float, str]], x: float, heights: Sequence[float]) -> None:
+def name_points(
+    figure: go.Figure,
+    points: list[tuple[float, float, str]],
+    x: float,
+    heights: Sequence[float],
+    *,
+    log_y: bool = False,
+) -> None:
     """Name the second row's points in a column, each name joined to its point, so that none covers another."""
     ordered = sorted(points, key=lambda point: (point[1], -point[0]))
     ends = [(point[axis], (x, y)[axis], None) for axis in (0, 1) for point, y in zip(ordered, heights, strict=True)]
     xs, ys = ([value for line in half for value in line] for half in (ends[: len(points)], ends[len(points) :]))
     quiet: dict[str, Any] = {"hoverinfo": "skip", "showlegend": False}
     figure.add_trace(go.Scatter(x=xs, y=ys, mode="lines", line={"color": FAINT, "width": 1}, **quiet), 2, 1)
-    names = go.Scatter(x=[x] * len(points), y=list(heights), text=[f" {plain(point[2])}" for point in ordered], **quiet)
-    figure.add_trace(names.update(mode="text", textposition="middle right", textfont_size=11, cliponaxis=False), 2, 1)
+    for (_, _, name), y in zip(ordered, heights, strict=True):
+        label(figure, name, math.log10(x), math.log10(y) if log_y else y, xanchor="left", row=2, col=1)
+
+
+def label(figure: go.Figure, text: object, x: float, y: float, **place: Any) -> None:
+    """Write on a patch of background, so that no line strikes through. On a log axis, give the logarithm."""
+    figure.add_annotation(text=plain(text), x=x, y=y, showarrow=False, bgcolor="white", font_size=11, **place)
 
 
 def series_colours() -> Iterator[str]:

@@ -64,7 +64,7 @@ class SuiteExplorer(panel.Panel):
         self._content, self._absent = self._fingerprint(), widgets.HTML()
         self._lay_out(
             panel.row(*self.backends.values()),
-            panel.row(self.precision, self.run_button, self.ir_button, self.cancel_button, self._bar, self._step),
+            self._status_bar(self.precision, self.run_button, self.ir_button),
             panel.row(self.ir, self.values),
             self.message,
             self._absent,

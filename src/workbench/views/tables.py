@@ -41,7 +41,8 @@ def _table(results: list[Result]) -> list[list[str]]:
         values[1:1] = [comparison.get(heading, "") for heading in compared]
         figures = [figure(getattr(result, name), layout) for name, layout in columns.values()]
         rows.append([result.backend, result.variant, result.label, *values, *figures])
-    return rows
+    filled = [place for place, column in enumerate(zip(*rows[1:], strict=True)) if any(column)]
+    return [[row[place] for place in filled or range(3)] for row in rows]
 
 
 def _against_reference(metric: Metric) -> dict[str, str]:
@@ -66,7 +67,7 @@ def _remarks(results: Iterable[Result], shared: list[str]) -> list[str]:
 
 
 def _title(report: Report) -> str:
-    title, metrics = f"{report.model} on {report.device}, against {report.reference}", [x.metric for x in report]
+    title, metrics = f"{report.model} on {report.device}, {report.against}", [x.metric for x in report]
     widest = max(filter(None, metrics), key=lambda x: x.items, default=None)
     if widest and widest.is_distance:
         title += f", by KL divergence on {widest.items:,} tokens"
@@ -82,17 +83,19 @@ def report_outline(report: Report) -> Outline:
     return Outline(_title(report), _table(report.results), report.recommendation, remarks, statuses=statuses)
 
 
-def results_html(
-    results: list[Result],
-    title: str = "",
-    advice: str = "",
-    notes: Iterable[str] = (),
-    chosen: list[Result] | None = None,
-) -> str:
-    """With `chosen`, those rows stand out, and only their reasons and notes are given."""
-    marks = [any(result is x for x in chosen or ()) for result in results]
-    remarks = _remarks(results if chosen is None else chosen, list(notes))
-    return as_html(Outline(title, _table(results), advice, remarks, statuses=list(map(style.shade_of, results))), marks)
+def results_html(results: list[Result], notes: Iterable[str] = ()) -> str:
+    remarks = _remarks(results, list(notes))
+    return as_html(Outline(rows=_table(results), remarks=remarks, statuses=list(map(style.shade_of, results))))
+
+
+def table_html(results: list[Result], chosen: Result | None) -> str:
+    """Return the table alone, in which the chosen row stands out."""
+    outline = Outline(rows=_table(results), statuses=list(map(style.shade_of, results)))
+    return as_html(outline, [result is chosen for result in results])
+
+
+def notes_html(chosen: Result | None, shared: list[str]) -> str:
+    return as_html(Outline(remarks=list(dict.fromkeys([*(chosen.notes if chosen else ()), *shared]))))
 
 
 def summary_outline(report: Report) -> Outline:

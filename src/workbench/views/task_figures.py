@@ -3,6 +3,7 @@
 import numpy as np
 import plotly.graph_objects as go
 
+from workbench.reports.metric import Metric
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.views import style
@@ -47,6 +48,21 @@ def add_metric_against_speed(figure: go.Figure, report: Report) -> None:
 
 def _percent(change: float) -> float:
     return 100 * max(change, -1)
+
+
+def budget_figure(result: Result, metric: Metric) -> go.Figure:
+    """Draw the change in the metric, with its interval, beside the budget."""
+    figure = style.panels([metric.sentence], height=170)
+    change, low, high = map(_percent, (metric.change, *metric.change_interval))
+    interval = {"array": [high - change], "arrayminus": [change - low]}
+    figure.add_scatter(x=[change], y=[0], error_x=interval, mode="markers", marker={"color": style.BACKEND, "size": 11})
+    budget = -100 * (metric.max_drop or 0)
+    figure.add_scatter(x=[budget] * 2, y=[-1, 1], mode="lines", line={"color": style.LIMIT, "dash": "dash"})
+    style.label(figure, "budget", budget, 0.7, font_color=style.LIMIT)
+    reach = 1.3 * max(-budget, abs(low), abs(high)) or 1
+    title = style.plain(f"{result.name}: {metric.change_name}, % (95% interval)")
+    figure.update_xaxes(title=title, range=[-reach, reach]).update_yaxes(visible=False, range=[-1, 1])
+    return figure.update_layout(showlegend=False)
 
 
 def classes_figure(result: Result) -> go.Figure:

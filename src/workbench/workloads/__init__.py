@@ -40,6 +40,13 @@ def workload_for(setup: Setup, inputs: Any) -> Workload:
     return TensorWorkload.of(setup, inputs)
 
 
+def data_name(inputs: Any) -> str:
+    """Return the name of a file, a folder, a dataset or prompts. Tensors in memory have none."""
+    if isinstance(inputs, str | os.PathLike):
+        return Path(inputs).name
+    return inputs.name if isinstance(inputs, datasets.Dataset) or is_for_decoding(inputs) else ""
+
+
 def _takes_columns_by_name(model: Model) -> bool:
     has_several_inputs = model.signature is not None and len(model.signature.specs) > 1
     return bool(model.columns) or (has_several_inputs and (model.has_strings or model.takes_missing_values))

@@ -1,10 +1,12 @@
 """An engine that agrees, in a folder with all that it takes to serve it and to check it on another machine."""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,6 @@ from workbench.shipping.bundle.folder import FORMAT, VERSION, draft_in, move_in,
 from workbench.workloads.base import Checks, Workload
 from workbench.workloads.settings import Settings
 from workbench.workloads.trial import Trial
-
-_LONGEST_WAIT = 1e6  # seconds; the system's own timers overflow not far above it
 
 
 def of_engine(engine: Engine, folder: files.PathLike, inputs: Any = None, **settings: Any) -> Path:
@@ -69,7 +69,8 @@ def save(comparison: Comparison, result: Result, folder: files.PathLike) -> Path
         requirements = _requirements(["numpy", *contents.serving.packages])
         seal(draft, settings, {"check.py": script.source(contents), "requirements.txt": requirements})
         names = [file.name for file in draft.iterdir()]
-        _run_check(draft, min(comparison.settings.timeout, _LONGEST_WAIT))
+        _run_check(draft, comparison.settings.timeout)
+        progress.stop_if_cancelled()
         move_in(draft, target, to_replace(target, names, comparison.setup.source_files()))
     return target
 
@@ -107,17 +108,19 @@ def _preprocessing(comparison: Comparison, folder: Path) -> dict[str, Any]:
 def _run_check(folder: Path, timeout: float) -> None:
     progress.step("running check.py")
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8"}
-    try:
-        done = subprocess.run(
-            [sys.executable, folder / "check.py"],
-            capture_output=True,
-            timeout=timeout,
-            env=environment,
-            encoding="utf-8",
-            errors="replace",
-        )
-    except subprocess.TimeoutExpired:
-        raise WorkbenchError(f"The bundle was not written, since its check.py took over {timeout:g} s.") from None
-    if done.returncode:
-        last = one_line(" ".join(done.stderr.strip().splitlines()[-3:]))
+    command, deadline, errors = [sys.executable, str(folder / "check.py")], time.monotonic() + timeout, None
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment, encoding="utf-8", errors="replace"
+    ) as check:
+        try:
+            while errors is None:
+                progress.stop_if_cancelled()
+                if time.monotonic() > deadline:
+                    raise WorkbenchError(f"The bundle was not written, since its check.py took over {timeout:g} s.")
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    _, errors = check.communicate(timeout=0.1)
+        finally:
+            check.kill()
+    if check.returncode:
+        last = one_line(" ".join(errors.strip().splitlines()[-3:]))
         raise WorkbenchError(f"The bundle was not written, since its check.py fails even here: {last}")

@@ -1,13 +1,12 @@
 """What an Explorer has found out about one model and its inputs, for as long as neither changes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from workbench.backends.base import Backend
 from workbench.comparison.compare import Comparison
 from workbench.core import files
 from workbench.core.errors import WorkbenchError
@@ -25,13 +24,16 @@ from workbench.optimizing.repaired import Repair
 from workbench.reports.diff import Diff, diff
 from workbench.reports.explanation import Explanation
 from workbench.reports.optimization import Optimization
+from workbench.reports.outline import Outlined
 from workbench.reports.profile import Profile
 from workbench.reports.report import Report
 from workbench.reports.result import Result
 from workbench.reports.tuning import Tuning
 from workbench.shipping.profile import profile
 from workbench.shipping.tuning import tune
+from workbench.views.interruptible import interruptible
 from workbench.workloads.settings import Settings
+from workbench.workloads.trial import Trial
 
 Key = tuple[str, Recipe, str]  # backend, recipe, device
 # A saved report holds these settings whole.
@@ -48,11 +50,22 @@ def _with_reference_loaded(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+class NoModel(Model):
+    """Stands in until the reader names a model."""
+
+    kind, description = "none", "no model"
+
+
 class Session:
-    def __init__(self, model: Any, inputs: Any, settings: dict[str, Any]) -> None:
+    """`read` makes the inputs out of the data and the model whose tokenizer applies. It is called again after edits."""
+
+    def __init__(
+        self, model: Any, data: Any, settings: dict[str, Any], read: Callable[[Any, Any], Any] | None = None
+    ) -> None:
         checked = Settings.of(settings)
-        self.model, self.inputs = load(model), inputs
+        self.model, self.data, self._read = NoModel("") if model is None else load(model), data, read
         self.settings = _with_reference_loaded({name: getattr(checked, name) for name in settings})
+        self.inputs = self._inputs(self.model, self.settings.get("reference"))
         self.reports: dict[str, Report] = {}  # by device
         self.explanations: dict[Key, Explanation] = {}
         self.repairs: dict[Key, Repair] = {}
@@ -60,7 +73,14 @@ class Session:
         self.optimizations: dict[str, Optimization] = {}  # by device
         self.profiles: dict[Key, Profile] = {}
         self.baseline: Report | None = None
-        self._content: list[str | None] = []
+        self._content = self._fingerprints() if read else []
+
+    def _inputs(self, model: Model, reference: Any) -> Any:
+        return self._read(self.data, model if reference is None else reference) if self._read else self.data
+
+    @property
+    def has_model(self) -> bool:
+        return not isinstance(self.model, NoModel)
 
     @property
     def decodes(self) -> bool:
@@ -116,7 +136,7 @@ class Session:
 
     def _fingerprints(self) -> list[str | None]:
         """Fingerprint each part alone, so that one that cannot be read does not hide an edit to another."""
-        data = getattr(self.inputs, "source", self.inputs)
+        data = getattr(self.data, "source", self.data)
         data = data.dataset if isinstance(data, DataLoader) else data  # a loader's own state changes as it shuffles
         given = [data, *(self.settings.get(name) for name in _DECIDING), *self.settings.get("more_inputs", ())]
         stamps = [files.stamp(x) for x in given if isinstance(x, str | os.PathLike)]
@@ -125,12 +145,23 @@ class Session:
 
     def forget_if_edited(self) -> bool:
         """Drop the results after an edit, and return whether there were any."""
-        dropped = self._fingerprints() != self._content and self.forget()
-        self.model = reloaded(self.model)
-        if isinstance(reference := self.settings.get("reference"), Model):
-            self.settings["reference"] = reloaded(reference)
-        self._content = self._fingerprints() if not self.has_results else self._content
-        return dropped
+        return self.has_results and self._fingerprints() != self._content and self.forget()
+
+    def _catch_up(self) -> None:
+        """Read again whatever has been edited."""
+        if self._fingerprints() == self._content:
+            return
+        self.forget()
+
+        def read() -> tuple[Model, Any, Any]:
+            model, reference = reloaded(self.model), self.settings.get("reference")
+            reference = reloaded(reference) if isinstance(reference, Model) else reference
+            return model, reference, self._inputs(model, reference)
+
+        self.model, reference, self.inputs = interruptible(f"loading {self.model.name}", read)
+        if reference is not None:
+            self.settings["reference"] = reference
+        self._content = self._fingerprints()
 
     def forget(self) -> bool:
         had_results = self.has_results
@@ -139,12 +170,13 @@ class Session:
         return had_results
 
     def comparison(self, device: str) -> Comparison:
-        self.forget_if_edited()
-        return Comparison.of(self.model, self.inputs, Settings(device=device, **self.settings))
+        self._catch_up()
+        settings = Settings(device=device, **self.settings)
+        return interruptible("reading the data", lambda: Comparison.of(self.model, self.inputs, settings))
 
-    def check(self, comparison: Comparison, backends: list[Backend], recipes: list[Recipe]) -> Iterator[Result]:
+    def check(self, comparison: Comparison, trials: list[Trial]) -> Iterator[Result]:
         device = comparison.device
-        for result in comparison.run(comparison.trials(backends, recipes)):
+        for result in comparison.run(trials):
             if self._content[0] is None:
                 self._forget_if_reference_changed(device, result)
             earlier = [x for x in self.reports.get(device, ()) if x.name != result.name]
@@ -177,17 +209,24 @@ class Session:
             self.reports[key[2]] = replace(report, results=[*results, fix.result])
 
     def tune(self, device: str, **search: Any) -> None:
-        self.forget_if_edited()
+        self._catch_up()
         self.tunings[device] = tune(self.model, self.inputs, device=device, **self.settings | search)
 
     def optimize(self, device: str, **search: Any) -> None:
-        self.forget_if_edited()
+        self._catch_up()
         self.optimizations[device] = optimize(self.model, self.inputs, device=device, **self.settings | search)
 
     def profile(self, key: Key) -> None:
-        self.forget_if_edited()
+        self._catch_up()
         self.profiles[key] = profile(self.model, self.inputs, *key[:2], device=key[2], **self.settings)
 
     def diff(self, device: str) -> Diff | None:
         """Compare the results so far with the baseline, if there is one."""
         return diff(self.baseline, self.reports[device]) if self.baseline and device in self.reports else None
+
+    def findings(self, device: str) -> list[Outlined]:
+        """Return all that was found on a device, beside its report."""
+        by_choice: list[dict[Key, Any]] = [self.explanations, self.repairs, self.profiles]
+        found = [x for kind in by_choice for key, x in kind.items() if key[2] == device]
+        others = self.tunings.get(device), self.optimizations.get(device), self.diff(device)
+        return [*found, *(x for x in others if x is not None)]
