@@ -57,6 +57,7 @@ def jupyterlab(folder, theme="Light"):
     chosen = folder / "jupyter/_CONFIG/lab/user-settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
     chosen.parent.mkdir(parents=True)
     chosen.write_text(json.dumps({"theme": f"JupyterLab {theme}"}))
+    chosen.with_name("notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
     settings = os.environ | private | {"JUPYTER_PORT": str(port), "JUPYTER_TOKEN": token, "BROWSER": "true"}
     with (folder / "server.log").open("w") as log:
         server = psutil.Popen(
@@ -83,3 +84,26 @@ def choose(page, menu, command):
 def run_all_cells(page):
     page.get_by_text("| Idle").wait_for()
     choose(page, "Run", "runmenu:run-all")
+
+
+def press(panel, name):
+    panel.get_by_role("button", name=name, exact=True).click()
+
+
+def save_notebook(page):
+    with page.expect_response(lambda x: x.request.method == "PUT" and "/api/contents/" in x.url):
+        choose(page, "File", "docmanager:save")
+
+
+def restart_kernel(page):
+    choose(page, "Kernel", "kernelmenu:restart")
+    with page.expect_response(lambda x: "/restart" in x.url):
+        page.locator(".jp-Dialog .jp-mod-accept").click()
+
+
+def in_view(element):
+    """Whether the middle of the element is on the screen, with nothing over it."""
+    return element.evaluate("""x => {
+        const box = x.getBoundingClientRect();
+        return x.contains(document.elementFromPoint(box.x + Math.min(box.width / 2, 20), box.y + box.height / 2));
+    }""")

@@ -71,6 +71,8 @@ def resolve(given: Any, model: Model, original: Model | None = None) -> Calibrat
     """Read what a user passed as `calibration`: batches, a dataset, a Calibration or its file."""
     if given is None or isinstance(given, Calibration):
         return given
+    if isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in files.TENSOR_FILES:
+        given = [given]  # one batch
     if isinstance(given, str | os.PathLike) and not _holds_data(Path(given).expanduser()):
         return Calibration.load(given)
     data = dataset(given) if isinstance(given, str | os.PathLike) else as_dataset(given)

@@ -18,6 +18,8 @@ def top_answers(result: Result, class_names: list[str]) -> go.Figure | None:
     if result.top1_changed is None or is_wrong_otherwise or not (scores := _scores(result)):
         return None
     got, want = map(_probabilities, scores)
+    if not class_names and want.amax(1).mean() < min(0.6, 10 / want.shape[1]):
+        return None  # No class stands out, so these are more likely features or measurements.
     ours, theirs = got.argmax(1), want.argmax(1)
     changed = want.gather(1, ours[:, None])[:, 0] < want.amax(1)
     order = (changed + (got - want).abs().amax(1)).argsort(descending=True)
@@ -39,9 +41,9 @@ def top_answers(result: Result, class_names: list[str]) -> go.Figure | None:
     for side, legend, shade in sides:
         values = [float(side[x, theirs[x]]) for x in items]
         bars = go.Bar(y=list(map(style.plain, labels)), x=values, orientation="h", marker_color=shade)
-        figure.add_trace(bars.update(name=style.plain(legend), texttemplate="%{x:.1%}"))
-    figure.update_xaxes(title="probability of the reference's answer", tickformat=".0%", range=[0, 1])
-    return figure.update_layout(margin={"t": 30, "b": 70})
+        figure.add_trace(bars.update(name=style.plain(legend), texttemplate="%{x:.1%}", textposition="outside"))
+    figure.update_xaxes(title="probability of the reference's answer", tickformat=".0%", range=[0, 1.08])
+    return figure.update_layout(margin={"t": 30, "b": 70}, legend_traceorder="reversed")
 
 
 def _scores(result: Result) -> tuple[torch.Tensor, torch.Tensor] | None:

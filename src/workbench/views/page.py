@@ -15,7 +15,8 @@ from workbench.reports.sharing import shareable
 from workbench.reports.tuning import Tuning
 from workbench.views import outlines, pictures, report_figures, tables, task_figures
 
-_BODY = outlines.templates.from_string("""<h1>{{ report.model }}{% if report.data %} on {{ report.data }}{% endif %}</h1>
+_BODY = outlines.templates.from_string("""
+<h1>{{ report.model }}{% if report.data %} on {{ report.data }}{% endif %}</h1>
 {{ table | safe }}
 {% for title, text, figures in sections %}
 {% if title %}<h2>{{ title }}</h2>{% endif %}
@@ -38,7 +39,7 @@ _BODY = outlines.templates.from_string("""<h1>{{ report.model }}{% if report.dat
 {% endfor %}
 <p>This page also holds the whole report as data, so it can serve as the baseline of a diff.</p>
 """)
-_HEADINGS = {
+_HEADINGS: dict[type, str] = {
     Explanation: "Where does {0.result.name} go wrong?",
     Repair: "Can it be repaired?",
     Profile: "Where does the time go?",

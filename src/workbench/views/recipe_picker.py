@@ -11,10 +11,12 @@ from workbench.core.recipe import Recipe, as_recipe
 class RecipePicker(widgets.Dropdown):
     """Its value is the name of a preset or of a recipe."""
 
+    value: str
+
     def __init__(self, presets: Iterable[str], chosen: Any, others: Iterable[Recipe] = ()) -> None:
         first = as_recipe(chosen)
         self.recipes = {recipe.name: recipe for recipe in (*map(Recipe, presets), *others, first)}
-        look = {"style": {"description_width": "initial"}, "layout": {"width": "auto", "min_width": "190px"}}
+        look = {"style": {"description_width": "initial"}, "layout": {"width": "250px"}}
         super().__init__(description="Precision", options=list(self.recipes), value=first.name, **look)
 
     def add(self, recipe: Recipe) -> None:

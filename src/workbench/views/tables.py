@@ -24,6 +24,7 @@ _FIGURES = {  # heading -> attribute, format
 }
 _DECODING_FIGURES = {"tokens/s": ("tokens_per_s", ".1f"), "first token ms": ("first_token_ms", ".1f")}
 _DECODING_FIGURES |= {heading: _FIGURES[heading] for heading in ("size MB", "build s", "memory MB")}
+_IN_WORDS = {("SQNR dB", "inf"): "exact", ("SQNR dB", "-inf"): "", ("max error", "inf"): "not finite"}
 _BESIDE_A_METRIC = ("SQNR dB", "median ms", "spread ms", "build s", "memory MB", "size MB")
 
 
@@ -40,6 +41,7 @@ def _table(results: list[Result]) -> list[list[str]]:
         values = [x.format(x.value) if (x := result.metrics.get(name)) else "" for name in metrics]
         values[1:1] = [comparison.get(heading, "") for heading in compared]
         figures = [figure(getattr(result, name), layout) for name, layout in columns.values()]
+        figures = [_IN_WORDS.get((heading, x), x) for heading, x in zip(columns, figures, strict=True)]
         rows.append([result.backend, result.variant, result.label, *values, *figures])
     filled = [place for place, column in enumerate(zip(*rows[1:], strict=True)) if any(column)]
     return [[row[place] for place in filled or range(3)] for row in rows]

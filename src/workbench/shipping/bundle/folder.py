@@ -38,12 +38,18 @@ def check_usable(folder: Path, made_from: list[str]) -> None:
 
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
+    """A folder that is made here is removed again if nothing comes into it."""
+    is_new = not os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with files.draft_in(folder) as draft:
             yield draft
     except OSError as error:
         raise WorkbenchError(f"Cannot write {folder}: {error.strerror or error}.", code=Code.CANNOT_WRITE) from error
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def seal(draft: Path, settings: dict[str, Any], scripts: dict[str, str]) -> None:

@@ -75,6 +75,7 @@ class Explorer(ExplorerView):
         self.repair_button = panel.button("Repair", self.repair, tooltip="Keep a few layers in a wider format")
         self.speed = SpeedTab(self.profile, self.tune)
         self.ship = ShipTab(self._saver.for_buttons, self._start_saving, self.diff, self.optimize)
+        self.layers.saves.children = [self.ship.saves["corrected"]]
         self._buttons = [self.run_button, self.run_all_button, self.explain_button, self.repair_button]
         self._arrange(self._buttons, [self.speed, self.ship])
 

@@ -11,7 +11,7 @@ from workbench.views import panel, style, tables
 from workbench.views.explorer.request import name_of
 from workbench.views.explorer.session import Key, Session
 
-_NOT_LOADED = "The boxes have changed. Press Run to check what they name now."
+_NOT_LOADED = "The boxes have changed, and the results below are from before that. Press Run to check again."
 
 
 def answer_html(session: Session, key: Key, obstacle: WorkbenchError | None, *, is_loaded: bool, idle: bool) -> str:
@@ -21,7 +21,7 @@ def answer_html(session: Session, key: Key, obstacle: WorkbenchError | None, *, 
         return panel.paragraph(f"Press Run to check the model and data above, with {choice}." if idle else "")
     prompt = ""
     if not is_loaded:
-        prompt = panel.paragraph(_NOT_LOADED if idle else "")
+        prompt = panel.paragraph(_NOT_LOADED if idle else "", bold=True)
     elif obstacle:
         prompt = panel.problem(f"{choice} is {type(obstacle).__name__.lower()}: {obstacle}")
     elif idle and not result:
@@ -36,8 +36,8 @@ def _verdict(session: Session, report: Report | None, result: Result | None) -> 
         return heading
     sentences, best = report.advice, next((x[0] for x in report.rankings().values()), None)
     if result and result.status != "agrees":
-        wrong = f"{result.name}: {result.label}. {result.reason[:1].upper()}{result.reason[1:].rstrip('.')}."
-        sentences, best = [wrong, *(sentences[:1] if best else [])], result
+        wrong = f"{result.name} {'' if result.status in ('differs', 'failed') else 'is '}{result.label}:"
+        sentences, best = [wrong, f"{result.reason.rstrip('.')}.", *(sentences[:1] if best else [])], result
     colour = style.colour(best) if best else style.FAINT
     words = f"<b>{html.escape(sentences[0])}</b> {html.escape(' '.join(sentences[1:]))}"
     look = f"border-left: 6px solid {colour}; padding: 2px 8px; margin: 2px 0; overflow-wrap: anywhere"

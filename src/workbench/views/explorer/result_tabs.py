@@ -6,11 +6,13 @@ from typing import Any
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
+from workbench.backends import registry
 from workbench.reports.explanation import Explanation
 from workbench.reports.result import Result
 from workbench.views import panel, pictures, tables
 from workbench.views.explorer.answer import how_it_ran
 from workbench.views.explorer.area import Area
+from workbench.views.explorer.save_row import file_stem
 from workbench.views.explorer.session import Key, Session
 
 OwnFigure = Callable[[Result], go.Figure] | None
@@ -72,12 +74,16 @@ class LayersTab(widgets.VBox):
         self.time_limit = panel.number_box("Repair's time limit, s", time_limit)
         self._hint, self.why, self.fix = widgets.HTML(), Area(), Area()
         self._map = Area(_layer_figures, lambda *_: "")
-        super().__init__([self._hint, self.why, self.fix, self.time_limit, self._map])
+        self.saves = widgets.VBox()  # for the row that saves a corrected file
+        super().__init__([self._hint, self.why, self.saves, self.fix, self.time_limit, self._map])
 
     def draw(self, session: Session, key: Key, is_open: bool) -> None:
         why, fix = session.explanations.get(key), session.repairs.get(key)
         hint = "For a result that is wrong, Explain finds the layer at fault and draws a map of the model here."
         self._hint.value = panel.paragraph("" if why or fix else hint)
+        for row in self.saves.children:
+            panel.offer(row, (why and why.can_correct) or row.has_message)
+            row.suggest(f"{file_stem(session.model)}_corrected{registry.find(key[0]).suffix(session.model)}")
         self.why.draw(is_open, why)
         self.fix.draw(is_open, fix)
         self._map.draw(is_open, why, session.profiles.get(key))

@@ -12,6 +12,7 @@ from workbench.reports.optimization import Optimization
 from workbench.reports.result import Result
 from workbench.shipping import bundle
 from workbench.views.explorer.session import Key, Session
+from workbench.views.interruptible import interruptible
 
 
 class Saver:
@@ -39,6 +40,7 @@ class Saver:
             "report": lambda path: f"Saved {self.report(path)}",
             "engine": self._write_engine,
             "bundle": lambda folder: f"Saved the bundle in {self.bundle(folder)}",
+            "corrected": self._write_correction,
             "best": lambda folder: f"Saved the bundle in {self._best().save_bundle(folder)}",
             "findings": lambda path: f"Saved {self._best().save_report(path)}",
         }
@@ -47,6 +49,13 @@ class Saver:
         comparison, result = self._built()
         warning, saved = saving.write_engine(comparison, result, path), f"Saved {result.name}, which {result.label},"
         return f"{saved} as {path}. {warning}" if warning else f"{saved} as {path}"
+
+    def _write_correction(self, path: Path) -> str:
+        session, key = self._current()
+        if not (why := session.explanations.get(key)):
+            raise WorkbenchError("This choice has no explanation to apply: press Explain.")
+        correction = interruptible("applying the remedies", why.correct)
+        return f"Saved {correction.save(path)}. {correction.result!r}"
 
     def _built(self) -> tuple[Comparison, Result]:
         session, key = self._current()

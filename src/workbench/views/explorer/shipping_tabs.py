@@ -61,7 +61,7 @@ class SpeedTab(widgets.VBox):
 
 
 class ShipTab(widgets.VBox):
-    """`saves` has the function of each row: report, engine, bundle, and the best file and the findings of a search."""
+    """`saves` has the function of each row that saves something. The row for a corrected file is shown elsewhere."""
 
     title = "Ship"
 

@@ -86,7 +86,7 @@ class Sources(widgets.VBox):
 
     def _with_upload(self, name: str) -> widgets.HBox:
         upload, box = self.uploads[name], self.boxes[name]
-        upload.tooltip, upload.layout = f"Upload: {box.description.lower()}", {"width": "54px", "flex": "none"}
+        upload.tooltip, upload.layout = f"Upload: {box.description.lower()}", {"width": "34px", "flex": "none"}
         upload.observe(lambda _: self._guarded(functools.partial(self._store, name)), "value")
         return widgets.HBox([box, upload], layout={"flex": "1 1 290px", "min_width": "0"})
 
