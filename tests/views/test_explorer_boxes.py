@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gguf_models import TEXTS, changed, judged, needs_llamacpp, tiny, written
 from models import mlp, onnx_chain
 from test_explorer import finished, shown
 from torch import nn
@@ -35,8 +36,8 @@ def picture(explorer):
 @pytest.mark.parametrize(("suffix", "write"), [(".csv", "to_csv"), (".parquet", "to_parquet")])
 def test_a_tables_columns_limit_task_and_budget_are_typed(suffix, write, tmp_path):
     model, x = nn.Linear(2, 1).eval(), torch.randn(400, 2)
-    table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "other": 1.0, "shop": np.arange(400) // 2})
-    table["price"] = (model(x)[:, 0] + 0.1 * torch.randn(400)).detach()
+    table = pd.DataFrame({"a": x[:, 0].numpy(), "b": x[:, 1].numpy(), "other": 1.0, "shop": np.arange(400) // 2})
+    table["price"] = (model(x)[:, 0] + 0.1 * torch.randn(400)).detach().numpy()
     getattr(table, write)(path := tmp_path / f"sales{suffix}", index=False)
     explorer = wb.Explorer(model, choose=True, **QUICK)
     fill(explorer, data=path, columns="a, b", label="price", group="shop", limit=300, task="regression", max_drop="2%")
@@ -118,3 +119,22 @@ def test_tune_keeps_to_the_pickers():
     explorer.speed.batch_sizes.value = "2"
     tuning = finished(explorer, explorer.tune)._session.tunings["cpu"]
     assert [(x.backend, x.precision, x.batch_size) for x in tuning] == [("torchscript", "fp32", 2)]
+
+
+@pytest.mark.slow
+@needs_llamacpp
+def test_a_gguf_file_is_checked_explained_and_mended_against_its_original(tmp_path):
+    original = tiny()
+    file = changed(written(original, tmp_path / "good.gguf"), tmp_path / "bad.gguf", {"llama.rope.freq_base": 100.0})
+    (tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
+    explorer = wb.Explorer(reference=original, device="cpu", timing=False)
+    finished(fill(explorer, model=file, data=tmp_path / "prompts.txt", new_tokens=10), explorer.run)
+    assert (explorer.result.name, explorer.result.status) == ("llamacpp as_is", "differs")
+    assert explorer.explain_button.layout.display is None and explorer.repair_button.layout.display is None
+    assert "llama.rope.freq_base" in finished(explorer, explorer.explain).layers.why.text.value
+    row = finished(explorer, explorer.repair).ship.saves["engine"]
+    assert row.path.value == "bad_mended.gguf"
+    row.path.value = str(tmp_path / "mended.gguf")
+    finished(explorer, row.button.click)
+    assert judged(tmp_path / "mended.gguf", original).status == "agrees"
+    assert "llama.rope.freq_base" in explorer.save(tmp_path / "page.html").read_text()

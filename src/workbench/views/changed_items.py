@@ -60,7 +60,7 @@ _ITEMS = outlines.templates.from_string("""
 
 def changed_html(result: Result) -> str:
     rows = result.changed_items
-    if not result.metric:
+    if not result.metric or (result.decoding and not rows):
         return ""
     if not rows:
         return _ITEMS.render(title="No answer changed.", cards=[])

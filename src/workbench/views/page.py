@@ -3,17 +3,13 @@
 from typing import Any
 
 from workbench.core import files, privacy
-from workbench.optimizing.repaired import Repair
 from workbench.reports import report_file
-from workbench.reports.diff import Diff
-from workbench.reports.explanation import Explanation
-from workbench.reports.optimization import Optimization
 from workbench.reports.outline import figures_of
-from workbench.reports.profile import Profile
 from workbench.reports.report import Report
 from workbench.reports.sharing import shareable
-from workbench.reports.tuning import Tuning
-from workbench.views import outlines, pictures, report_figures, tables, task_figures
+from workbench.views import outlines, report_figures, tables, task_figures
+from workbench.views.changed_items import changed_html
+from workbench.views.continuations import continuations_html
 
 _BODY = outlines.templates.from_string("""
 <h1>{{ report.model }}{% if report.data %} on {{ report.data }}{% endif %}</h1>
@@ -39,13 +35,13 @@ _BODY = outlines.templates.from_string("""
 {% endfor %}
 <p>This page also holds the whole report as data, so it can serve as the baseline of a diff.</p>
 """)
-_HEADINGS: dict[type, str] = {
-    Explanation: "Where does {0.result.name} go wrong?",
-    Repair: "Can it be repaired?",
-    Profile: "Where does the time go?",
-    Tuning: "Which setting is fastest?",
-    Optimization: "Which file is best?",
-    Diff: "What changed since the baseline?",
+_HEADINGS = {  # by the name of a finding's class, some of which cannot be imported without torch
+    "Explanation": "Where does {0.result.name} go wrong?",
+    "Repair": "Can it be repaired?",
+    "Profile": "Where does the time go?",
+    "Tuning": "Which setting is fastest?",
+    "Optimization": "Which file is best?",
+    "Diff": "What changed since the baseline?",
 }
 Section = tuple[str, str, list[Any]]  # a title, HTML, and figures
 
@@ -61,8 +57,8 @@ def report_page(original: Report) -> str:
         if shows_outputs or ((result.decoding or result.points or result.drift) and not result.is_reference):
             figures.append(result.plot())
         if figures or result.changed_items:
-            items = privacy.without_folders(pictures.every_text(with_paths))  # the pictures are read from their paths
-            sections.append((f"{result.name}: {result.label}", items, figures))
+            items = privacy.without_folders(changed_html(with_paths))  # the pictures are read from their paths
+            sections.append((f"{result.name}: {result.label}", items + continuations_html(result), figures))
     drawn = iter(outlines.figures_html([figure for _, _, figures in sections for figure in figures]))
     rendered = [(title, text, "".join(next(drawn) for _ in figures)) for title, text, figures in sections]
     body = _BODY.render(report=report, table=outlines.as_html(tables.summary_outline(report)), sections=rendered)
@@ -71,4 +67,4 @@ def report_page(original: Report) -> str:
 
 def _finding(found: Any) -> Section:
     shared = found.for_sharing()
-    return _HEADINGS[type(found)].format(found), outlines.as_html(shared.outline()), figures_of(shared)
+    return _HEADINGS[type(found).__name__].format(found), outlines.as_html(shared.outline()), figures_of(shared)

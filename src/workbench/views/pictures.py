@@ -31,7 +31,7 @@ def main(result: Result, class_names: list[str]) -> list[go.Figure]:
 
 
 def every_text(result: Result) -> str:
-    return continuations_html(result) if result.decoding else changed_html(result)
+    return changed_html(result) + continuations_html(result)
 
 
 def every(result: Result) -> list[go.Figure]:

@@ -49,7 +49,7 @@ class CellMemory:
         if self._folder and self.kept | entries != self.kept:
             self.kept |= entries
             with contextlib.suppress(WorkbenchError), files.writing(self._folder / "choices.json") as draft:
-                draft.write_text(json.dumps({"format": _FORMAT, "version": _VERSION} | self.kept))
+                draft.write_text(json.dumps({"format": _FORMAT, "version": _VERSION} | self.kept), encoding="utf-8")
 
     def upload_folder(self) -> Path:
         """Return an empty folder, which lasts for as long as a box names it."""

@@ -58,7 +58,7 @@ def session_for(texts: Texts, first_texts: Texts, given: dict[str, Any], loaded:
     return Session(model, value("data"), settings, _reader(texts, value("data")))
 
 
-def _reader(texts: Texts, data: Any) -> Callable[[Any, Any], Any] | None:
+def _reader(texts: Texts, data: Any) -> Callable[[Any, Model, Any], Any] | None:
     """Return the function that makes a dataset or prompts of the data, if the boxes ask for either."""
     columns = {"inputs": _names(texts["columns"]), "group": texts["group"] or None}
     columns |= {"label": "" if texts["label"] == NO_LABELS else _names(texts["label"])}
@@ -66,21 +66,23 @@ def _reader(texts: Texts, data: Any) -> Callable[[Any, Any], Any] | None:
     reading = {name: x for name, x in reading.items() if x is not None}
     decoding = {"chat": texts["chat"], "new_tokens": _number("New tokens", int, texts["new_tokens"])}
     decoding = {name: x for name, x in decoding.items() if x is not None and x is not False}
-    if decoding and not texts["decode"]:
-        raise InputError("New tokens and the chat template are for generating: tick Generate from the data.")
     if is_for_decoding(data) and (reading or decoding or not texts["decode"]):
         raise InputError("These prompts were made in the notebook. To read them otherwise, type their path as Data.")
     if isinstance(data, Dataset) and reading:
         raise InputError("This dataset was made in the notebook. To read it otherwise, type its path as Data.")
-    if is_for_decoding(data) or not (reading or texts["decode"]):
+    if is_for_decoding(data) or not (reading or decoding or texts["decode"]):
         return None
     if data is None:
         raise InputError("Name the data: columns, a limit and generating all need some.")
 
-    def read(source: Any, model: Any) -> Any:
-        source = dataset(source, **reading) if reading else source
+    def read(source: Any, model: Model, reference: Any) -> Any:
+        decodes = texts["decode"] or model.takes_as_prompts(source)
+        if decoding and not decodes:
+            raise InputError("New tokens and the chat template are for generating: tick Generate from the data.")
         source = files.existing(source) if isinstance(source, str) else source
-        return prompts(source, model, **decoding) if texts["decode"] else source
+        source = dataset(source, **reading) if reading else source
+        reader = reference if model.is_language_file and reference is not None else model
+        return prompts(source, reader, **decoding) if decodes else source
 
     return read
 

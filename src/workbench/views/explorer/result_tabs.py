@@ -7,6 +7,7 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from workbench.backends import registry
+from workbench.optimizing.repaired import Repair
 from workbench.reports.explanation import Explanation
 from workbench.reports.result import Result
 from workbench.views import panel, pictures, tables
@@ -67,12 +68,17 @@ def _layer_figures(why: Explanation, profile: Any) -> list[go.Figure]:
     return [profile.map(why) if profile else why.map(), *([why.plot()] if why.layers else [])]
 
 
+def _repair_html(fix: Repair) -> str:
+    saving = "Save engine, on the Ship tab, now writes this one." if fix.result.status == "agrees" else ""
+    return fix._repr_html_() + panel.paragraph(saving)
+
+
 class LayersTab(widgets.VBox):
     title = "Layers"
 
     def __init__(self, time_limit: float) -> None:
         self.time_limit = panel.number_box("Repair's time limit, s", time_limit)
-        self._hint, self.why, self.fix = widgets.HTML(), Area(), Area()
+        self._hint, self.why, self.fix = widgets.HTML(), Area(), Area(text=_repair_html)
         self._map = Area(_layer_figures, lambda *_: "")
         self.saves = widgets.VBox()  # for the row that saves a corrected file
         super().__init__([self._hint, self.why, self.saves, self.fix, self.time_limit, self._map])

@@ -47,8 +47,15 @@ class Saver:
 
     def _write_engine(self, path: Path) -> str:
         comparison, result = self._built()
-        warning, saved = saving.write_engine(comparison, result, path), f"Saved {result.name}, which {result.label},"
+        warning, saved = (
+            saving.write_engine(comparison, result, path),
+            f"Saved {self._name(result)}, which {result.label},",
+        )
         return f"{saved} as {path}. {warning}" if warning else f"{saved} as {path}"
+
+    def _name(self, result: Result) -> str:
+        session, key = self._current()
+        return "the mended file" if session.mended(key) else result.name
 
     def _write_correction(self, path: Path) -> str:
         session, key = self._current()
@@ -59,6 +66,8 @@ class Saver:
 
     def _built(self) -> tuple[Comparison, Result]:
         session, key = self._current()
+        if (mended := session.mended(key)) and mended.comparison:
+            return mended.comparison, mended.result
         if result := session.engine_result(key):
             return session.comparison(key[2]), result
         if failed := session.result(key):

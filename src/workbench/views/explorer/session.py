@@ -57,10 +57,10 @@ class NoModel(Model):
 
 
 class Session:
-    """`read` makes the inputs out of the data and the model whose tokenizer applies. It is called again after edits."""
+    """`read` makes the inputs out of the data, the model and any reference. It is called again after edits."""
 
     def __init__(
-        self, model: Any, data: Any, settings: dict[str, Any], read: Callable[[Any, Any], Any] | None = None
+        self, model: Any, data: Any, settings: dict[str, Any], read: Callable[[Any, Model, Any], Any] | None = None
     ) -> None:
         checked = Settings.of(settings)
         self.model, self.data, self._read = NoModel("") if model is None else load(model), data, read
@@ -76,7 +76,7 @@ class Session:
         self._content = self._fingerprints() if read else []
 
     def _inputs(self, model: Model, reference: Any) -> Any:
-        return self._read(self.data, model if reference is None else reference) if self._read else self.data
+        return self._read(self.data, model, reference) if self._read else self.data
 
     @property
     def has_model(self) -> bool:
@@ -84,7 +84,7 @@ class Session:
 
     @property
     def decodes(self) -> bool:
-        return is_for_decoding(self.inputs)
+        return is_for_decoding(self.inputs) or self.model.takes_as_prompts(self.inputs)
 
     @property
     def has_results(self) -> bool:
@@ -95,6 +95,8 @@ class Session:
 
     def engine_result(self, key: Key) -> Result | None:
         """Return the result whose engine is saved for this choice. A repair that agrees takes the choice's place."""
+        if mended := self.mended(key):
+            return mended.result
         repaired = [x for x in self._on_backend(key) if x.repaired_layers and x.status == "agrees"]
         if key[1].is_preset:  # The repair may have come with a report.
             repaired = [x for x in repaired if x.precision == key[1].precision]
@@ -102,6 +104,12 @@ class Session:
             repaired = [x for x in repaired if key in self.repairs and x is self.repairs[key].result]
         result = repaired[0] if repaired else self.result(key)
         return result if result and result.ran_as else None
+
+    def mended(self, key: Key) -> Repair | None:
+        """Return a repair that made another file, such as a GGUF file's, and not another build of the same one."""
+        fix, first = self.repairs.get(key), self.result(key)
+        was_needed = first and first.status != "agrees"
+        return fix if fix and was_needed and fix.result.status == "agrees" and not fix.result.repaired_layers else None
 
     def _on_backend(self, key: Key) -> list[Result]:
         return [x for x in self.reports.get(key[2], ()) if x.backend.lower() == key[0]]

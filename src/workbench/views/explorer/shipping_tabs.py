@@ -89,6 +89,7 @@ class ShipTab(widgets.VBox):
         built = result or session.result(key)
         suffix = registry.find(key[0]).suffix(session.model) if session.has_model and (result or not built) else ""
         engine = re.sub("[ +]", "_", result.name if result else f"{key[0]} {key[1].name}")
+        engine = "mended" if session.mended(key) else engine
         names = {
             "report": f"{stem}_report.html",
             "engine": suffix and f"{stem}_{engine}{suffix}",

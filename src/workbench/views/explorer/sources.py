@@ -10,6 +10,7 @@ import ipywidgets as widgets
 from workbench.core import disk_space
 from workbench.core.errors import InputError
 from workbench.inputs.datasets.tables import SUFFIXES as TABLE_SUFFIXES
+from workbench.inputs.prompting import is_for_decoding
 from workbench.judging.tasks import TASKS
 from workbench.loaders.model import Model
 from workbench.views import panel
@@ -49,7 +50,7 @@ class Sources(widgets.VBox):
         self.boxes |= {name: panel.text_box(*x, width=200) for name, x in _WORDS.items()}
         tasks = dict.fromkeys([*TASKS, request.text_for(self._given.get("task"))])
         self.boxes["task"] = panel.picker("Task", [("the model's own", ""), *((x, x) for x in tasks if x)], "")
-        self.boxes["decode"] = panel.checkbox("Generate from the data", session.decodes)
+        self.boxes["decode"] = panel.checkbox("Generate from the data", is_for_decoding(session.data))
         self.boxes["chat"] = panel.checkbox("Chat template")
         for name, value in self._given.items():
             if name in self.boxes:
