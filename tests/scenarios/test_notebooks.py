@@ -180,7 +180,7 @@ def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
     assert "Serving with onnxruntime fp32" in printed, "a budget that cannot be kept must not stop the notebook"
     assert f"Ran: {result.name}" in printed and "OK: this machine gives the verified answers" in printed
     assert (tmp_path / "out/bundle/model.onnx").exists()
-    [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if "wb.diff" in x.source]
+    [cell] = [x for x in nbformat.read(tmp_path / "out.ipynb", 4).cells if "wb.gate" in x.source]
     assert "The model changed" in str(cell.outputs) and "not compared" not in str(cell.outputs)
 
 

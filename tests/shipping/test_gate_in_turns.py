@@ -6,11 +6,14 @@ import shutil
 import pytest
 import torch
 from models import ROOT, mlp
+from PIL import Image
+from tiny_transformers import word_tokenizer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from workbench.cli import main
+from workbench.shipping.baseline import open_baseline
 
 CPU = {"device": "cpu", "threads": 1}
 LENIENT = CPU | {"max_slowdown": 4}
@@ -117,3 +120,13 @@ def test_a_baseline_that_fails_to_build_leaves_the_speed_untold():
 
     change = wb.gate(lambda x: x * 2, torch.randn(4), baseline=old, backends="onnxruntime", precisions="fp32", **CPU)
     assert change.outcome == "could not tell" and "Its baseline did not run" in change.undecided[0]
+
+
+def test_a_bundle_brings_its_own_tokenizer_and_preprocessing(tmp_path):
+    model = wb.load(mlp())
+    model.tokenizer = word_tokenizer()
+    model.processor = {"input_size": (3, 8, 8), "interpolation": "bilinear", "mean": (0.5,) * 3, "std": (0.25,) * 3}
+    model.processor |= {"crop_pct": 1.0, "crop_mode": "center"}
+    earlier = open_baseline(wb.build(model, torch.randn(4, 16), "eager", **CPU).save_bundle(tmp_path / "bundle")).model
+    assert earlier.tokenizer("w3 w7")["input_ids"] == model.tokenizer("w3 w7")["input_ids"]
+    assert torch.equal(earlier.preprocess(Image.new("RGB", (20, 20), "white")), torch.full((3, 8, 8), 2.0))

@@ -42,7 +42,7 @@ def open_baseline(given: Any) -> Baseline:
         return _of_bundle(path)
     if path and _format_of(path) == FORMAT:
         return _of_bundle(path.parent)
-    if isinstance(given, Report) or (path and (path.suffix.lower() == ".json" or _format_of(path))):
+    if isinstance(given, Report) or (path and (path.suffix.lower() in (".json", ".html") or _format_of(path))):
         report = as_report(given)
         return Baseline(report, backends=report.named_backends, recipes=report.named_recipes)
     try:
