@@ -16,7 +16,7 @@ from common import SCRATCH, line, run, side_by_side, start
 import workbench as wb
 
 HALF = [("eager", "fp16"), ("compile", "fp16"), ("aoti", "fp16"), ("onnxruntime", "fp16")]
-EIGHT_BITS = [("compile", "fp8"), ("compile", "int8")]
+EIGHT_BITS = [("compile", "fp8"), ("aoti", "fp8")]
 TARGETS = {"compile": "1.15x", "aoti": "1.15x", "onnxruntime": "0.85x"}
 MINILM_SHAPE = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 Example = tuple[torch.nn.Module, dict[str, torch.Tensor]]

@@ -192,6 +192,15 @@ def test_torchao_int8(precision):
     assert result.status == "agrees" and result.ran_as.quantised_share == 1, result
 
 
+@pytest.mark.parametrize("backend", ["eager", "compile", "aoti"])
+def test_fp8_runs_and_is_saved(backend, tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval(), torch.randn(32, 64)
+    result = one(model, x, backend, "fp8", device="cuda")
+    assert result.status == "agrees" and result.ran_as.dtype == "fp8", result
+    saved = wb.build(model, x, backend, "fp8", device="cuda").save(tmp_path / "model.pt2")
+    torch.testing.assert_close(wb.load_engine(saved, device="cuda")(x).cpu(), result.outputs, atol=0.05, rtol=0.05)
+
+
 def test_the_users_tf32_settings_and_cuda_model_are_left_alone():
     model, x = nn.Conv2d(64, 64, 3).cuda().eval(), torch.randn(2, 64, 32, 32, device="cuda")
     before = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()

@@ -157,9 +157,10 @@ original = tiny()
 result = judged(healthy := written(original, "model.gguf"), original)
 assert result.status == "unavailable" and "extra 'llamacpp'" in result.reason, result
 assert any("were not checked" in note for note in result.notes)
-call = plant(healthy, "wrong.gguf", "rotary base", "swapped tensor"), prompts(original), "llamacpp", "as_is"
+faults = "pre-tokenizer", "rotary base", "swapped tensor"
+call = plant(healthy, "wrong.gguf", *faults), prompts(original), "llamacpp", "as_is"
 why = wb.explain(*call, reference=original)
-assert [x.cause for x in (why, *why.others)] == ["settings", "different weights"], why
+assert [x.cause for x in (why, *why.others)] == ["tokenizer", "settings", "different weights"], why
 with pytest.warns(UserWarning, match="not checked"):
     assert wb.load(wb.repair(*call, reference=original).save("mended.gguf")).entries == wb.load(healthy).entries
 """

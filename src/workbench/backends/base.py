@@ -155,7 +155,7 @@ class Backend:
 
 
 class TorchBackend(Backend):
-    """A backend that runs a torch module. Its int8 activations and fp8 come from torchao."""
+    """A backend that runs a torch module. Its int8 activations come from torchao."""
 
     precisions: tuple[str, ...] = (*Backend.precisions, *AUTOCAST, *WEIGHTS_ONLY, "fp8", "as_is")
     mixed = (*Backend.mixed, *WEIGHTS_ONLY, "fp8")
@@ -163,7 +163,7 @@ class TorchBackend(Backend):
     def check(self, model: Model, precision: str, device: str) -> None:
         super().check(model, precision, device)
         target = precision_of(precision)
-        if target.activations:
+        if target.activations and not target.by_layer:
             require("torchao")
         if target.quantised and not model.is_python:
             raise Unsupported(f"{self.name} quantises the layers of a Python model, not {model.description}")

@@ -159,3 +159,10 @@ def tf32(allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision("medium" if on_cpu == _LOWEST else "high" if matmul == _ON else "highest")
         for (library, operator), value in zip(_FP32_SWITCHES, before, strict=True):
             write(library, operator, value)
+
+
+def scaled_product(
+    left: torch.Tensor, right: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """Multiply two fp8 matrices, with a scale for each of the result's rows and columns."""
+    return torch._scaled_mm(left, right, rows, columns, bias, out_dtype=torch.bfloat16, use_fast_accum=True)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from workbench.backends.torch_conversion.packed_weights import PackedWeight
+from workbench.backends.torch_conversion.torch_weights import Fp8Linear
 
 
 def module_bytes(module: Any) -> int:
@@ -25,12 +26,11 @@ def count_weights(module: nn.Module) -> dict[str, int]:
 
     Embedding tables count only in a model with packed weights, since no other precision is meant for them.
     """
-    counts, others = Counter[str](), dict[Any, Any]()
+    counts, others = Counter[str](), dict[int, torch.Tensor]()
     for packed in (x for x in module.modules() if isinstance(x, PackedWeight)):
         counts[packed.weight_format] += packed.rows * packed.columns
     for part in (x for x in module.modules() if counts or not isinstance(x, nn.Embedding | nn.EmbeddingBag)):
-        others |= {id(weight): (part, weight) for weight in part.parameters(recurse=False) if weight.ndim > 1}
-    for part, weight in others.values():
-        is_torchaos = type(weight) not in (torch.Tensor, nn.Parameter)
-        counts[getattr(part, "weight_format", "") if is_torchaos else ""] += weight.numel()
-    return dict(counts)
+        others |= {id(weight): weight for weight in part.parameters(recurse=False) if weight.ndim > 1}
+    counts[""] += sum(weight.numel() for weight in others.values())
+    counts["fp8"] += sum(x.codes.numel() for x in module.modules() if isinstance(x, Fp8Linear))
+    return dict(+counts)

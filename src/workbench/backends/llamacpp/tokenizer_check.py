@@ -57,7 +57,7 @@ def _differences(file: GgufModel, original: LanguageOriginal, loaded: LlamaModel
     by_tables = {key: wanted[key] for key in tables} | ({TOKEN_TYPES: wanted[TOKEN_TYPES]} if TOKENS in tables else {})
     found = [Difference(Code.WRONG_TOKENIZER, key, x, changes=by_tables) for key, x in list(tables.items())[:1]]
     if loaded is None:
-        return found
+        return found or _by_name(file.entries, wanted)
     texts = [*(x for x in original.contents if isinstance(x, str)), *PROBES, *_vocabulary_probes(wanted, tokenizer)]
     texts += [tokenizer.decode([token]) for token in suspects]
     if hasattr(tokenizer, "read_ahead"):
@@ -111,6 +111,19 @@ def _table_differences(entries: Entries, wanted: Entries) -> tuple[dict[str, str
         if key in entries and key in wanted and entries[key] != wanted[key]:
             found[key] = f"its {key} is {entries[key]}, and the original's is {wanted[key]}"
     return found, suspects[:20]
+
+
+def _by_name(entries: Entries, wanted: Entries) -> list[Difference]:
+    """Without llama.cpp, only the names that are known to stand for different rules can be told apart."""
+    ours, theirs = entries.get(PRE, "default"), wanted.get(PRE)
+    if theirs and ours != theirs and ours in ("default", *vocabulary.PRE_TOKENIZERS.values()):
+        sentence = f"its {PRE} is {ours!r}, and the original splits texts like {theirs!r}"
+        return [Difference(Code.WRONG_TOKENIZER, PRE, sentence, changes={PRE: theirs})]
+    pairs = zip(entries.get(TOKEN_TYPES, ()), wanted.get(TOKEN_TYPES, ()), wanted.get(TOKENS, ()), strict=False)
+    if lost := [text for own, kind, text in pairs if (own, kind) == (vocabulary.NORMAL, vocabulary.CONTROL)]:
+        sentence = f"it takes the original's special token {lost[0]!r} for plain text"
+        return [Difference(Code.WRONG_TOKENIZER, TOKEN_TYPES, sentence, changes={TOKEN_TYPES: wanted[TOKEN_TYPES]})]
+    return []
 
 
 def _vocabulary_probes(wanted: Entries, tokenizer: Any) -> list[str]:

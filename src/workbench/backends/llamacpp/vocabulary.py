@@ -16,7 +16,7 @@ KIND, PRE, MERGES, TOKEN_TYPES = (f"{PREFIX}{name}" for name in ("model", "pre",
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 # llama.cpp has its rules for splitting a text built in, under names. Each is known here by how it splits: the digits
 # that stay together, and whether it keeps whole a word after a bracket, one in mixed case, and one with a vowel sign.
-_PRE_TOKENIZERS = {
+PRE_TOKENIZERS = {
     (7, False, True, False): "gpt-2",
     (1, False, True, False): "smollm",
     (3, True, True, False): "llama-bpe",
@@ -89,10 +89,10 @@ def _pre_tokenizer(tokenizer: Any) -> str:
     splitter = tokenizer.backend_tokenizer.pre_tokenizer
     if _is_byte_level(splitter):
         digits, *words = (splitter.pre_tokenize_str(text) for text in ("1234567", "(word", "camelCase", "कि"))
-        if name := _PRE_TOKENIZERS.get((len(digits[0][0]), *(len(pieces) == 1 for pieces in words))):  # type: ignore[arg-type]
+        if name := PRE_TOKENIZERS.get((len(digits[0][0]), *(len(pieces) == 1 for pieces in words))):  # type: ignore[arg-type]
             return name
     raise Unsupported(
-        f"its tokenizer splits a text like none of these of llama.cpp: {', '.join(_PRE_TOKENIZERS.values())}"
+        f"its tokenizer splits a text like none of these of llama.cpp: {', '.join(PRE_TOKENIZERS.values())}"
     )
 
 

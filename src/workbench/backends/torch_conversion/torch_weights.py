@@ -1,4 +1,4 @@
-"""fp8 weights and activations for torch backends, with torchao."""
+"""fp8 weights and activations for torch backends, each with a scale for every row."""
 
 import inspect
 from typing import Any
@@ -8,27 +8,40 @@ from torch import nn
 
 from workbench.backends.torch_conversion.torch_int8 import linear_layers
 from workbench.core.recipe import ROOT
+from workbench.core.torch_compat import scaled_product
 from workbench.recipes.plan import Plan
 from workbench.recipes.torch_source import is_transposed
 from workbench.recipes.weight_formats import Format, Role, WeightLayer, format_for
 
+_FP8 = torch.float8_e4m3fn
+_LEAST_PEAK = 1e-12  # Without it, a row of zeros would become NaN.
+
+
+def _to_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the rows in fp8, and the scale of each."""
+    most = torch.finfo(_FP8).max
+    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=_LEAST_PEAK) / most
+    return (rows / scales).clamp(-most, most).to(_FP8), scales
+
 
 class Fp8Linear(nn.Linear):
-    """The kernel takes and returns bf16, whatever the rest of the model does."""
+    """The weights are plain tensors, so that AOTInductor can export them. The kernel returns bf16."""
 
-    quantised: nn.Parameter
-    weight_format: str
+    codes: torch.Tensor
+    scales: torch.Tensor
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows, shape = input.reshape(-1, input.shape[-1]), (*input.shape[:-1], self.out_features)
         if isinstance(rows.shape[0], int) and rows.shape[0] == 0:
             return input.new_zeros(shape)
-        bias = None if self.bias is None else self.bias.bfloat16()
-        return nn.functional.linear(rows.bfloat16(), self.quantised, bias).to(input.dtype).reshape(shape)
+        (codes, scales), bias = _to_fp8(rows), None if self.bias is None else self.bias.bfloat16()
+        return (
+            scaled_product(codes.contiguous(), self.codes.T, scales, self.scales, bias).to(input.dtype).reshape(shape)
+        )
 
 
 def with_plain_linears(module: nn.Module) -> nn.Module:
-    """GPT-2's Conv1D is a linear layer with its weight transposed, which torchao would pass over."""
+    """GPT-2's Conv1D is a linear layer with its weight transposed."""
     for layer in filter(is_transposed, module.modules()):
         conv: Any = layer
         conv.__class__, conv.weight = nn.Linear, nn.Parameter(conv.weight.detach().T.contiguous(), False)
@@ -49,20 +62,14 @@ def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]
 
 
 def quantise(module: nn.Module, plan: Plan) -> None:
-    from torchao import quantization as ao
-
-    # Without a lower bound on the scale, a row of zeros becomes NaN.
-    config = ao.Float8DynamicActivationFloat8WeightConfig(
-        granularity=ao.PerRow(), activation_value_lb=1e-12, set_inductor_config=False
-    )
     read = _names_beside_weights(module) if getattr(plan.model, "from_transformers", False) else None
-    for path, (layer, to) in formats(module, plan).items():
+    for path, (layer, _) in formats(module, plan).items():
         original = layer.weight.detach()
-        layer.weight = nn.Parameter(original.bfloat16(), requires_grad=False)
-        ao.quantize_(layer, config)
-        packed: Any = layer
-        packed.__class__, packed.quantised, packed.weight_format = Fp8Linear, layer.weight, to.name
-        del packed.weight
+        codes, scales = _to_fp8(original)
+        layer.register_buffer("codes", codes)
+        layer.register_buffer("scales", scales.T.contiguous())
+        layer.__class__ = Fp8Linear
+        del layer.weight
         # The original stays for code that reads it directly. A large language model cannot spare that memory.
         may_be_read = read is None or not read.isdisjoint(path.split(".")[-2:])
         vars(layer)["weight"] = original if may_be_read else original.new_empty(0)
