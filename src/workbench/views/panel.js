@@ -24,7 +24,8 @@ function render({ model, el }) {
   // The notebook would take Enter, the arrows and the letters for its own commands. Ctrl+S must still reach it.
   function keepPlainKeys(event) {
     const isPlain = !(event.ctrlKey || event.metaKey || event.altKey || event.key === "Escape");
-    panel()?.toggleAttribute("data-lm-suppress-shortcuts", isPlain && !(event.shiftKey && event.key === "Enter"));
+    const isOurs = isPlain && !(event.shiftKey && event.key === "Enter");
+    if (panel()?.contains(event.target)) event.target.toggleAttribute("data-lm-suppress-shortcuts", isOurs);
   }
 
   function reportRow(event) {
