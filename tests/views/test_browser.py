@@ -62,7 +62,7 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         figure_of("torchscript bf16")
         worker = max(server.children(recursive=True), key=lambda process: len(process.parents()))
         cancel.click()
-        output.get_by_text("Cancelled.").wait_for()
+        output.get_by_text("Run was cancelled").wait_for()
         time.sleep(0.5)
         assert not worker.is_running() or worker.status() == "zombie"
         screenshot(page, "cancelled")

@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 import torch
-from browser import choose, chromium, jupyterlab, run_all_cells, screenshot, write_notebook
+from browser import choose, chromium, jupyterlab, press, run_all_cells, screenshot, write_notebook
 from models import onnx_chain
 
 import workbench as wb
@@ -41,10 +41,6 @@ def opened(page, address, name):
     run_all_cells(page)
 
 
-def press(panel, name):
-    panel.get_by_role("button", name=name, exact=True).click()
-
-
 def brightness(element):
     return min(map(int, re.findall(r"\d+", element.evaluate("x => getComputedStyle(x).color"))[:3]))
 
@@ -54,19 +50,22 @@ def test_from_a_red_row_to_a_saved_file_and_a_notebook_that_stays_readable(tmp_p
     with chromium(2900, 800) as page, jupyterlab(tmp_path, "Dark") as (_, address):
         opened(page, address, "job.ipynb")
         panel = page.locator(".wb-panel")
-        answer = panel.get_by_text(re.compile("Best on .* It changes|Best on .*: eager fp32"))
+        answer = panel.locator(".wb-answer", has_text=re.compile("eager fp16 differs.*Best on"))
         assert answer.bounding_box()["y"] < panel.locator("table").bounding_box()["y"] and brightness(answer) > 200
         assert panel.locator("tbody tr").count() == 5 and brightness(panel.locator("td").first) > 200
         press(panel, "Explain")
         panel.get_by_text("overflow: a value is too large").wait_for()
         press(panel, "Repair")
+        panel.get_by_text("stays in fp32").wait_for()
+        assert panel.get_by_text("overflow: a value is too large").is_visible()
+        panel.get_by_role("tab", name="Overview").click()
         row = panel.locator("tr", has_text="fp16 repaired")
         assert row.locator("td").nth(2).inner_text().startswith("agrees")
-        assert panel.get_by_text("overflow: a value is too large").is_visible()
+        panel.get_by_role("tab", name="Ship").click()
         press(panel, "Save engine")
         panel.get_by_text("Saved eager fp16 repaired").wait_for()
         assert wb.load(tmp_path / "Sequential_eager_fp16_repaired.pt2").kind == "exported"
-        panel.get_by_label("Report").fill("all.json")
+        panel.get_by_role("textbox", name="Report").fill("all.json")
         press(panel, "Save report")
         panel.get_by_text(re.compile("Saved .*all.json")).wait_for()
         assert wb.load_report(tmp_path / "all.json").results[-1].kept_in_fp32 == ["block.norm"]
@@ -105,8 +104,8 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
         assert panel.locator("table").count() == 0
 
         for box, text, advice in (("Data", "broken.npy", "save it again"), ("Model", "no.onnx", "check its name")):
-            panel.get_by_role("textbox", name=box).fill(text)
-            press(panel, "Load")
+            panel.get_by_role("textbox", name=box, exact=True).fill(text)
+            press(panel, "Run")
             panel.get_by_role("alert").get_by_text(advice).wait_for()
             assert not re.search("Traceback|allow_pickle", panel.inner_text())
         uploads = onnx_chain(mine / "changed.onnx", scaled=1), mine / "x.pt", onnx_chain(mine / "intact.onnx")
@@ -116,7 +115,7 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
             chooser.value.set_files(file)
             page.wait_for_function(
                 "([x, name]) => x.value.endsWith(name)",
-                arg=[panel.get_by_role("textbox", name=box).element_handle(), file.name],
+                arg=[panel.get_by_role("textbox", name=box, exact=True).element_handle(), file.name],
             )
         press(panel, "Run")
         panel.locator("td", has_text="differs").wait_for()
