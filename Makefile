@@ -4,7 +4,7 @@ LATEST := build/latest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: lab test test-slow test-latest lint gallery bytecode chromium
+.PHONY: lab test test-slow test-spawn test-latest lint platforms gallery bytecode chromium
 
 lab: .venv/.lab
 	$(BIN)/workbench lab .
@@ -15,6 +15,11 @@ test: .venv/.dev .venv/.llamacpp chromium bytecode
 # The tests that `make test` leaves out, such as a notebook's runs with other parameters.
 test-slow: .venv/.dev .venv/.llamacpp chromium bytecode
 	$(BIN)/$(PYTEST) -m slow $(ARGS)
+
+# The quick tests with workers as on macOS and Windows. TESTS=tests/diagnosis chooses others.
+TESTS ?= @tests/quick.txt
+test-spawn: .venv/.dev bytecode
+	WORKBENCH_START=spawn PYTHONPATH="$(CURDIR)/tests/without_fork" $(BIN)/$(PYTEST) $(TESTS) $(ARGS)
 
 # What `pip install` gives a user today: the wheel, with the newest libraries that it allows.
 test-latest: .venv/.dev
@@ -30,6 +35,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/nbstripout --verify notebooks/*.ipynb
 	$(BIN)/mypy
+
+# The types and the dependencies on the other systems. Only seqeval, which is pure Python, may lack a wheel.
+platforms: .venv/.dev
+	for system in win32 darwin; do $(BIN)/mypy --platform $$system --cache-dir .mypy_cache/$$system || exit; done
+	for system in aarch64-apple-darwin x86_64-pc-windows-msvc x86_64-manylinux_2_28; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet pyproject.toml --extra dev --constraint constraints.txt \
+			--python-version 3.11 --python-platform $$system --only-binary :all: --no-binary seqeval >/dev/null || exit; \
+	done
 
 gallery: .venv/.lab
 	$(BIN)/python scripts/gallery.py gallery notebooks/*.ipynb

@@ -1,4 +1,4 @@
-"""How long the user waits, and how that grows: python benchmarks/waiting.py [cold|repeat|growth|plot|judge|suite]"""
+"""How long the user waits: python benchmarks/waiting.py [cold|repeat|growth|plot|judge|suite|spawn]"""
 
 import functools
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from common import SCRATCH, footprint, line, run, start
@@ -34,18 +35,27 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - begin
 
 
-def cold() -> None:
-    """Each side is a new process, timed from its start. The medians of three turns."""
+def saved_pictures() -> Path:
     model, data = wb.load("hf://timm/resnet18.a1_in1k"), SCRATCH / "pictures.pt"
     batches = [batch[:1].clone() for batch in onnx_precision.calibration_batches(model)]
     torch.save((onnx_precision.photograph_batch(model)[:1].clone(), batches), data)
-    script = Path(__file__).with_name("plain_comparison.py")
+    return data
+
+
+def cold_and_again(data: Path, **variables: str) -> tuple[float, float]:
+    """Return the seconds of the first and the second comparison of a new process, which has an empty cache."""
+    begin, empty = time.time(), os.environ | variables | {"WORKBENCH_CACHE": tempfile.mkdtemp(dir=SCRATCH)}
+    first, second = map(float, subprocess.check_output([sys.executable, "-c", COLD, data], env=empty).split())
+    return first - begin, second - first
+
+
+def cold() -> None:
+    """Each side is a new process, timed from its start. The medians of three turns."""
+    data, script = saved_pictures(), Path(__file__).with_name("plain_comparison.py")
     turns = []
     for _ in range(3):
         plain = seconds(lambda: subprocess.run([sys.executable, script, data], check=True, capture_output=True))
-        begin, empty = time.time(), os.environ | {"WORKBENCH_CACHE": tempfile.mkdtemp(dir=SCRATCH)}
-        first, second = map(float, subprocess.check_output([sys.executable, "-c", COLD, data], env=empty).split())
-        turns.append((plain, first - begin, second - first))
+        turns.append((plain, *cold_and_again(data)))
     plain, ours, again = map(statistics.median, zip(*turns, strict=True))
     line("cold compare of ResNet-18 / plain script", ours, plain, "s", "at most 1x")
     line("again with timing=False / cold", again, ours, "s", "at most 0.2x")
@@ -61,6 +71,24 @@ def repeat() -> None:
     for backend in ("eager", "torchscript", "onnxruntime", "openvino"):
         first, *later = (seconds(functools.partial(untimed, model, x, backend)) for _ in range(10))
         line(f"a repeated tiny compare on {backend} / the first", statistics.median(later), first, "s", "0.3 s")
+
+
+def spawn() -> None:
+    """Spawned workers against forked ones. The cold comparisons take turns."""
+    model, x, methods = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8), ("spawn", "fork")
+    medians: dict[str, list[float]] = {"eager": [], "onnxruntime": []}
+    for method in methods:
+        with mock.patch.dict(os.environ, WORKBENCH_START=method):
+            for backend, found in medians.items():
+                found.append(
+                    statistics.median(seconds(functools.partial(untimed, model, x, backend)) for _ in range(11))
+                )
+    for backend, (spawned, forked) in medians.items():
+        line(f"a repeated tiny compare on {backend}, spawned / forked", spawned, forked, "s", "at most 2x")
+    data = saved_pictures()
+    turns = [[cold_and_again(data, WORKBENCH_START=method)[0] for method in methods] for _ in range(2)]
+    spawned, forked = map(statistics.median, zip(*turns, strict=True))
+    line("a cold compare of ResNet-18, spawned / forked", spawned, forked, "s", "at most 1.3x")
 
 
 def growth() -> None:
@@ -118,4 +146,6 @@ def suite() -> None:
 
 if __name__ == "__main__":
     start("cpu")
-    run({"suite": suite, "cold": cold, "repeat": repeat, "growth": growth, "plot": plot, "judge": judge})
+    run(
+        {"suite": suite, "cold": cold, "repeat": repeat, "growth": growth, "plot": plot, "judge": judge, "spawn": spawn}
+    )

@@ -138,7 +138,7 @@ def test_a_time_out_and_a_cancel_each_cost_one_job():
         outcome_of(time.sleep, 300)
     psutil.wait_procs([worker], timeout=30)
     assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
-    assert run(abs, -1) == 1
+    assert run(os.getpid) == run(os.getpid)
 
 
 def test_peak_memory_is_that_of_one_trial():

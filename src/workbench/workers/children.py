@@ -89,6 +89,10 @@ class Children:
         """Start a child that has the server's imports."""
         return fork(first, [self._owner, *(x.pipe for x in self._all())])
 
+    def _preloaded(self) -> set[str]:
+        """Return the imports that a child starts with."""
+        return {*self._imported, *sys.modules}
+
     def _worker(self) -> Child:
         """Return a child that can start on a job at once."""
         return self._start(lambda: None)
@@ -110,7 +114,7 @@ class Children:
         self._spares = kept
         for number in range(len(kept), count if self._spares_can_start else 0):
             self._spares.append(self._start(functools.partial(_start_cuda, order.device, order.own_imports, number)))
-            self._spares[-1].serves = order.device, {*self._imported, *sys.modules, *order.own_imports}
+            self._spares[-1].serves = order.device, {*self._preloaded(), *order.own_imports}
 
     def _wait_for(self, children: list[Child]) -> None:
         """Wait until each child has prepared or has ended."""

@@ -77,7 +77,7 @@ def _settings() -> dict[str, object]:
         "tracing": (sys.gettrace(), sys.getprofile()),
         "the streams": (sys.stdout, sys.stderr, sys.stdout.closed, sys.stderr.closed),
         "the cores": (process.nice(), hasattr(process, "cpu_affinity") and process.cpu_affinity()),
-        "the user's modules": [name for name, _ in fingerprint.user_modules()],
+        "the user's modules": [name for name, x in fingerprint.user_modules() if vars(x).get("__file__")],
     }
 
 

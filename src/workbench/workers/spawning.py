@@ -53,24 +53,30 @@ class SpawnedChildren(Children):
     def __init__(self, owner: Pipe) -> None:
         super().__init__(owner)
         system.leave_working_folder()
-        self._names: list[str] = []  # the imports so far, in their order
+        self._latest: list[str] = []  # A new process imports only these, since all so far would take much longer.
         self._warm: Child | None = None
 
     def _all(self) -> list[Child]:
         return [*super()._all(), *filter(None, [self._warm])]
 
     def _import(self, names: Iterable[str]) -> None:
-        if new := [name for name in dict.fromkeys(names) if name not in self._imported]:
+        self._latest = list(dict.fromkeys(names)) or self._latest
+        if self._warm and (new := [name for name in self._latest if name not in self._imported]):
             self._imported.update(new)
-            self._names += new
-            if self._warm:
-                self._warm.send(functools.partial(_prepare, new))
-            else:
-                self._warm = self._start(None)
+            self._warm.send(functools.partial(_prepare, new))
+        elif self._latest and not self._warm:
+            self._warm_up()
 
     def _start(self, first: Work | None) -> Child:
         os.environ["PYTHONSAFEPATH"] = "1"  # so that no file in the working folder stands in for a library
-        return spawn(functools.partial(_prepare, self._names, first))
+        return spawn(functools.partial(_prepare, self._latest, first))
+
+    def _preloaded(self) -> set[str]:
+        return set(self._latest)
+
+    def _warm_up(self) -> Child:
+        self._warm, self._imported = self._start(None), set(self._latest)
+        return self._warm
 
     def _worker(self) -> Child:
         """Wait for the imports, which do not count against a job's time."""
@@ -80,14 +86,13 @@ class SpawnedChildren(Children):
             if self._warm.is_done():
                 return self._warm
             self._warm.end()
-        self._warm = self._start(None)
-        self._wait_for([self._warm])
-        return self._warm
+        self._wait_for([worker := self._warm_up()])
+        return worker
 
     def _release(self, worker: Child) -> int | None:
         if worker is self._warm and worker.is_done():
             return None
         exit_code = worker.end()
         if worker is self._warm:
-            self._warm = self._start(None)
+            self._warm_up()
         return exit_code
