@@ -23,7 +23,7 @@ from workbench.inputs import frames
 from workbench.inputs.edge import EdgeCase, with_missing_values
 from workbench.inputs.reading import from_file, text
 from workbench.inputs.seeded import random
-from workbench.loaders.estimator import Table
+from workbench.loaders.estimator import TableArgument
 from workbench.loaders.model import Model
 from workbench.loaders.python import TorchModel
 
@@ -189,7 +189,7 @@ def for_other_model(other: Model, given: Sample) -> Inputs:
     # The inputs of a half-precision file are widened for its fp32 original.
     inputs = trees.map_tensors(lambda x: x.float() if x.is_floating_point() and x.itemsize == 2 else x, given.inputs)
     if other.is_estimator:
-        return {other.names[0]: Table(other.table_for(inputs, given.table))}
+        return {other.names[0]: TableArgument(other.table_for(inputs, given.table))}
     if other.signature and trees.arrays(inputs).keys() == other.signature.specs.keys():
         flat = {path: leaf for path, leaf in trees.leaves(inputs).items() if path in other.signature.inputs}
         return sample(other, flat, "").inputs

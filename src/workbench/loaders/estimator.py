@@ -31,7 +31,7 @@ def _plain(name: str) -> str:
     return re.sub(r"\W", "_", name).lstrip("_")
 
 
-class Table(trees.Leaf):
+class TableArgument(trees.Leaf):
     """A DataFrame or an array that reaches the estimator as it is, and is never cast or made a tensor."""
 
     def __init__(self, content: Any) -> None:
@@ -124,7 +124,7 @@ class _Answers(nn.Module):
         super().__init__()
         self.estimator, self.outputs = estimator, outputs
 
-    def forward(self, table: Table) -> Any:
+    def forward(self, table: TableArgument) -> Any:
         return trees.map_leaves(lambda name, spec: self._output(table.content, name, spec), self.outputs)
 
     def _output(self, table: Any, name: str, spec: Spec) -> Any:

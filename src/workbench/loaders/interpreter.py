@@ -52,6 +52,12 @@ class _Scope(nn.Module):
         return _call_operator(step, args)
 
 
+def _scope_in(parent: nn.Module, name: str) -> nn.Module:
+    if name not in dict(parent.named_children()):
+        parent.add_module(name, _Scope().eval())
+    return parent.get_submodule(name)
+
+
 class Interpreter(nn.Module):
     def __init__(self, graph: Any, script: Any = None) -> None:
         super().__init__()
@@ -84,7 +90,7 @@ class Interpreter(nn.Module):
                 step.detail = node.i("chunks"), node.i("dim")
             for name in re.findall(r"(\w+)\(\w+\)", node.getModuleHierarchy()):
                 if name not in ("SELF", "UNKNOWN_INSTANCE"):
-                    step.scope = (step.scope or self)._modules.setdefault(name, _Scope().eval())
+                    step.scope = _scope_in(step.scope or self, name)
             step.blocks = tuple(self._read(inner, owners) for inner in node.blocks())
             steps.append(step)
         return _Block(_ids(block.inputs()), steps, _ids(block.outputs()))

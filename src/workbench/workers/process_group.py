@@ -19,7 +19,7 @@ if sys.platform == "win32":
     def lead_new_group() -> None:
         """On Windows, it is the parent that puts a process in a group."""
 
-    class ProcessGroup:
+    class _JobObject:
         """Windows also ends the group when the process that holds this object dies."""
 
         def __init__(self, leader: int) -> None:
@@ -35,6 +35,8 @@ if sys.platform == "win32":
             for handle in (self._job, self._leader):
                 _KERNEL.CloseHandle(handle)
                 handle.value = None
+
+    ProcessGroup = _JobObject
 
 else:
 

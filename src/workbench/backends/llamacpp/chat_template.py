@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from workbench.backends.decoding.file_check import Difference, LanguageOriginal, first_difference
-from workbench.backends.llamacpp.gguf_file import TOKENS, Entries
+from workbench.backends.llamacpp.entries import TOKENS, Entries
 from workbench.core import progress
 from workbench.core.codes import Code
 from workbench.core.errors import InputError, one_line

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from workbench.backends.llamacpp import gguf_writer, layouts, settings, vocabulary
-from workbench.backends.llamacpp.gguf_file import ARCHITECTURE, FLOAT_TYPES, Entries, GgufModel
+from workbench.backends.llamacpp.entries import ARCHITECTURE, Entries
+from workbench.backends.llamacpp.gguf_file import FLOAT_TYPES, GgufModel
 from workbench.backends.llamacpp.gguf_writer import BLOCK, NewTensor
 from workbench.backends.torch_conversion.rounded import rounded_weights
 from workbench.core.errors import Unsupported

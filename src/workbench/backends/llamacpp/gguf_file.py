@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.backends.llamacpp.entries import ARCHITECTURE, STOP_KEYS, TOKENS, Entries
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.file_formats import FileFormat
 from workbench.core.files import existing, first_bytes
@@ -17,9 +18,6 @@ from workbench.core.precisions import AS_IS
 from workbench.loaders.generation import GenerationSettings
 from workbench.loaders.model import FileModel
 
-Entries = dict[str, Any]  # a file's metadata, by key
-ARCHITECTURE, TOKENS = "general.architecture", "tokenizer.ggml.tokens"
-STOP_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
 FLOAT_TYPES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
@@ -107,13 +105,13 @@ class GgufModel(FileModel):
 def _read_part(path: Path) -> tuple[Entries, dict[str, list[Any]], dict[str, StoredTensor]]:
     import gguf
 
-    class Reader(gguf.GGUFReader):
+    class _Reader(gguf.GGUFReader):
         def __setattr__(self, name: str, value: Any) -> None:
             """Each token is a slice of the file, and a memmap takes five times as long to slice as an array."""
             super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
 
     try:
-        reader = Reader(existing(path))
+        reader = _Reader(existing(path))
         fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
         entries = {key: _value(field) for key, field in fields.items()}
     except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from workbench.backends.llamacpp.gguf_file import ARCHITECTURE, Entries, GgufModel
+from workbench.backends.llamacpp.entries import ARCHITECTURE, Entries
+from workbench.backends.llamacpp.gguf_file import GgufModel
 from workbench.core import progress
 from workbench.recipes.rounding import RoundedWeight
 

@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 
 from workbench.backends.decoding.file_check import Difference, LanguageOriginal
-from workbench.backends.llamacpp.gguf_file import ARCHITECTURE, STOP_KEYS, TOKENS, Entries, GgufModel
+from workbench.backends.llamacpp.entries import ARCHITECTURE, STOP_KEYS, TOKENS, Entries
+from workbench.backends.llamacpp.gguf_file import GgufModel
 from workbench.backends.llamacpp.gguf_writer import NewTensor
 from workbench.backends.llamacpp.runtime import LlamaModel
 from workbench.backends.llamacpp.vocabulary import CONTROL, TOKEN_TYPES, stop_entries

@@ -8,7 +8,8 @@ from typing import Any
 from workbench.backends.decoding.file_check import Difference, LanguageOriginal
 from workbench.backends.llamacpp import gguf_writer, vocabulary
 from workbench.backends.llamacpp.chat_template import special_text
-from workbench.backends.llamacpp.gguf_file import ARCHITECTURE, STOP_KEYS, TOKENS, Entries, GgufModel
+from workbench.backends.llamacpp.entries import ARCHITECTURE, STOP_KEYS, TOKENS, Entries
+from workbench.backends.llamacpp.gguf_file import GgufModel
 from workbench.backends.llamacpp.runtime import LlamaModel
 from workbench.backends.llamacpp.vocabulary import KIND, MERGES, PRE, PREFIX, TOKEN_TYPES
 from workbench.core import cache, progress

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from workbench.backends.llamacpp.chat_template import TEMPLATE, template_of
-from workbench.backends.llamacpp.gguf_file import STOP_KEYS, TOKENS, Entries
+from workbench.backends.llamacpp.entries import STOP_KEYS, TOKENS, Entries
 from workbench.core.errors import Unsupported
 from workbench.loaders.generation import GenerationSettings
 
