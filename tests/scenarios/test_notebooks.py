@@ -6,6 +6,7 @@ import papermill
 import pytest
 import torch
 from exercises import solutions
+from gguf_models import needs_llamacpp, tiny
 from language import saved_llama
 from models import ROOT, onnx_chain
 
@@ -34,8 +35,10 @@ MARKS = {
 }
 SHIPPING = "11_ready_to_ship"  # which precision wins depends on timings, so it has a test of its own
 BEST_FILE = "12_best_file"  # the search chooses the precision, so it has a test of its own
-WITH_SOLUTIONS = [name for name in (*DEFAULTS, SHIPPING, BEST_FILE) if name != "06_your_model"]
-DOWNLOADING = ("01", "08", "09", "10", "11", "12")
+GGUF = "13_gguf"
+WITH_SOLUTIONS = [name for name in (*DEFAULTS, SHIPPING, BEST_FILE, GGUF) if name != "06_your_model"]
+NEEDS = {number: [pytest.mark.hub] for number in ("01", "08", "09", "10", "11", "12")}
+NEEDS["13"] = [pytest.mark.hub, needs_llamacpp]
 OTHER_CHOICES = {
     "01_onnx_precision": "openvino int8_calib",
     "02_strided_tensors": "eager bf16",
@@ -63,7 +66,7 @@ def run(name, tmp_path, edit=None, without=None, solve=False, **parameters):
 
 
 def test_every_notebook_is_listed_and_has_the_same_form():
-    listed = [*DEFAULTS, SHIPPING, BEST_FILE, "13_gguf"]
+    listed = [*DEFAULTS, SHIPPING, BEST_FILE, GGUF]
     assert sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb")) == listed
     for name in listed:
         path = ROOT / f"notebooks/{name}.ipynb"
@@ -91,9 +94,7 @@ def test_every_exercise_has_a_solution_that_checks_its_premise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.hub] if name[:2] in DOWNLOADING else []) for name in WITH_SOLUTIONS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name[:2], ())) for name in WITH_SOLUTIONS])
 def test_the_solutions_run_as_they_are_printed(name, tmp_path):
     run(name, tmp_path, solve=True, without=r"\A(wb\.)?\w*Explorer\(")
 
@@ -192,6 +193,16 @@ def test_the_best_file_of_the_search_model_is_under_a_third_of_its_size(tmp_path
     assert found.result.size_mb < found.baseline.size_mb / 3 and found.result.metric.name == "recall_at_10"
     assert wb.load_recipe(tmp_path / "out/bundle/recipe.json") == found.recipe
     assert "OK: this machine gives the verified answers" in printed
+
+
+@needs_llamacpp
+def test_the_gguf_notebook_mends_a_file_of_your_own_model(tmp_path):
+    original = tiny()
+    original.source.save_pretrained(tmp_path / "lm")
+    original.tokenizer.save_pretrained(tmp_path / "lm")
+    printed = run(GGUF, tmp_path, original=str(tmp_path / "lm"), folder=str(tmp_path), new_tokens=8)
+    assert "Ran: llamacpp int8_weights" in printed
+    assert wb.load(tmp_path / "mended.gguf").entries["llama.rope.freq_base"] == 100000
 
 
 def test_a_class_from_a_cell_is_shown_by_its_cell_and_line(tmp_path):
