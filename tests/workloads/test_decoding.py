@@ -54,16 +54,9 @@ def test_fewer_bits_are_smaller_and_further_off(make, backend, tmp_path):
     assert exact.texts == exact.reference_texts == greedy(model) and exact.metrics["same_top_token"].value == 1
     assert exact.size_mb > eight.size_mb > four.size_mb
     assert (eight.ran_as.dtype, four.ran_as.dtype, four.ran_as.quantised_share) == ("int8", "int4", 1)
-    head = (
-        96
-        * 64
-        / sum(
-            x.numel()
-            for name, x in model.named_parameters(remove_duplicate=False)
-            if x.ndim == 2 and not re.search("embed|w[pt]e", name)
-        )
-    )
-    assert f"{head:.1%} in int8" in four.ran_as.weights
+    sizes = {name: x.numel() for name, x in model.named_parameters() if x.ndim == 2}
+    tables = sum(size for name, size in sizes.items() if re.search("embed|w[pt]e|lm_head", name))
+    assert f"{tables / sum(sizes.values()):.1%} in int8" in four.ran_as.weights
     assert wb.load_report(report.save(tmp_path / "run.json")) == report
 
 

@@ -181,7 +181,10 @@ def test_a_mixture_of_experts_can_be_exported_and_is_left_as_it_was():
 def test_experts_that_stay_in_floats_are_not_counted_as_quantised(backend):
     model, inputs = mixtral(use_cache=False), {"input_ids": torch.arange(6)[None]}
     weights = wb.build(model, inputs, backend, "int8_weights", device="cpu").ran_as.weights
-    assert re.match(r"6[23]\.\d% in floats", weights), weights  # only an export quantises the router
+    sizes = {name: x.numel() for name, x in model.named_parameters() if x.ndim > 1}
+    in_floats = r"experts|\.gate\." if backend == "eager" else "experts"  # only an export quantises the router
+    share = sum(size for name, size in sizes.items() if re.search(in_floats, name)) / sum(sizes.values())
+    assert weights.startswith(f"{share:.1%} in floats"), weights
 
 
 @pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
