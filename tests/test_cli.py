@@ -9,6 +9,7 @@ import pytest
 from models import ROOT, onnx_chain
 
 import workbench as wb
+from workbench.backends.llamacpp import runtime as llamacpp
 from workbench.cli import main
 
 FP32 = ["--backend", "onnxruntime", "--precision", "fp32", "--device", "cpu"]
@@ -89,7 +90,7 @@ def test_doctor_tries_each_backend(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert os.environ["WORKBENCH_CACHE"] in printed and "pip install tensorrt" in printed
-    assert printed.partition("\ncuda")[0].count("works") == 6
+    assert printed.partition("\ncuda")[0].count("works") == 6 + llamacpp.is_installed()
 
 
 def test_lab_never_overwrites_an_edit(tmp_path, capsys):

@@ -21,14 +21,14 @@ STABLE_OUTPUT = re.compile(r"^(?:\w+ +\w+ +(?:agrees|differs)|(?:Culprit|Cause|K
 
 
 def examples(page):
-    """Return each block of code or commands as (language, text), except those that download a model."""
+    """Return each block of code or commands as (language, text), unless it downloads a model or starts a server."""
     blocks = re.findall(r"```(python|console|sh)\n(.*?)```", page.read_text(), flags=re.DOTALL)
     return [(language, text) for language, text in blocks if language == "python" or commands(text)]
 
 
 def commands(text):
     lines = re.findall(r"^(?:\$ )?((?:workbench|papermill) .*)", text.replace("\\\n", ""), flags=re.M)
-    return [shlex.split(line) for line in lines if "hf://" not in line]
+    return [shlex.split(line) for line in lines if "hf://" not in line and not line.startswith("workbench lab")]
 
 
 def file_name(text):

@@ -98,7 +98,9 @@ def test_a_page_of_2000_layers_zooms_and_changes_its_colours_with_no_kernel(tmp_
     why.map().write_html(tmp_path / "map.html")
     with chromium(700) as page:
         page.goto((tmp_path / "map.html").as_uri())
-        page.locator(".iciclelayer .slice", has_text="_0 … <b>node</b>_83").click()
+        for last in (83, 11):
+            page.locator(".iciclelayer .slice", has_text=f"_0 … <b>node</b>_{last}").click()
+            page.wait_for_timeout(1500)  # Plotly ignores a click while it zooms.
         page.get_by_text("<b>node</b>_7 (culprit)").wait_for()
         assert page.locator(".iciclelayer .slice").count() < 300
         page.get_by_text("Colour: error").click()
