@@ -66,7 +66,7 @@ def test_each_layers_error_stands_beside_its_time():
     given = model, torch.randn(64, 64), "eager", "int8"
     why = wb.explain(*given, min_sqnr_db=80, device="cpu")
     figure = wb.profile(*given, device="cpu").plot(why)
-    drawn = dict(zip(figure.layout.yaxis.ticktext, figure.data[1].x, strict=True))
+    drawn = dict(zip(figure.layout.yaxis.ticktext, figure.data[-1].x, strict=True))
     assert drawn["2"] == next(x.own_error for x in why.layers if x.layer == "2") > 0
 
 

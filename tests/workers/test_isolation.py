@@ -52,7 +52,8 @@ def misbehaving(how, record):
     [("abort", ABORTED), ("exit", "code 3"), ("hang", "timed out after 4 s"), ("hoard", "out of memory")],
 )
 def test_a_crash_costs_one_result_and_leaves_no_process(how, cause, tmp_path, monkeypatch):
-    monkeypatch.setenv("WORKBENCH_MEMORY_GB", "1.5")
+    if how == "hoard":
+        monkeypatch.setenv("WORKBENCH_MEMORY_GB", "1.5")
     model, timeout = misbehaving(how, tmp_path / "pids"), 4 if how == "hang" else 60
     report = wb.compare(
         model, torch.ones(2), backends=["eager"], precisions=["fp16", "bf16"], timing=False, timeout=timeout

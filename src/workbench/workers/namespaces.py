@@ -23,7 +23,14 @@ class Namespaces:
         self._live: list[Mapping[str, Any]] = []
         self._copies: list[dict[str, Any]] = []
 
-    def record_new(self) -> None:
+    def record(self) -> None:
+        """Call this before a job. The imports since the last one may have patched earlier modules, as Dynamo does."""
+        if sys.modules.keys() - self._modules:
+            for index in self._changed():
+                self._copies[index] = dict(self._live[index])
+            self._record_new()
+
+    def _record_new(self) -> None:
         for owner, live in self._new():
             self._owners.append(owner)
             self._live.append(live)
@@ -38,7 +45,7 @@ class Namespaces:
                 if _is_patch(f"{owner}.{name}", before.get(name, _ABSENT), after.get(name, _ABSENT)):
                     yield f"{owner}.{name}"
         known = len(self._copies)
-        self.record_new()
+        self._record_new()
         for owner, copy in zip(self._owners[known:], self._copies[known:], strict=True):
             yield from (f"{owner}.{name}" for name, value in copy.items() if _is_users(value))
 

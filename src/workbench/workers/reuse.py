@@ -31,7 +31,7 @@ tqdm.tqdm.monitor_interval = 0  # or a library's first progress bar would leave 
 
 def run(job: Job) -> None:
     """Run the job. Return only if this process is fit for another."""
-    _namespaces.record_new()
+    _namespaces.record()
     before, threads, held = _settings(), set(sys._current_frames()), memory.in_use()
     try:
         with _put_back():
