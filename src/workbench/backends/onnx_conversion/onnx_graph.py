@@ -29,9 +29,7 @@ def read(file: OnnxModel, *, opset: int = 0, typed: bool = True) -> ir.Model:
     proto = onnx.load(file.path, format="protobuf", load_external_data=False)
     _densify(proto.graph)
     if file.opset < opset:
-        with as_unsupported(f"ONNX's upgrade from opset {file.opset} to {opset}"):
-            proto = onnx.version_converter.convert_version(proto, opset)
-        proto.ir_version = max(proto.ir_version, 7)
+        proto = _upgraded(proto, file.opset, opset)
     if typed:
         with as_unsupported("ONNX's shape inference"):
             proto = onnx.shape_inference.infer_shapes(proto)
@@ -44,6 +42,18 @@ def read(file: OnnxModel, *, opset: int = 0, typed: bool = True) -> ir.Model:
     ir.external_data.set_base_dir(model.graph, file.path.parent)
     model.meta["file"] = file  # The file may own its temporary folder.
     return RemoveInitializersFromInputsPass()(model).model if file.opset < opset else model
+
+
+def _upgraded(proto: onnx.ModelProto, old: int, new: int) -> onnx.ModelProto:
+    """Before ONNX 1.24, the converter drops the metadata that says which layer and operator a node came from."""
+    with as_unsupported(f"ONNX's upgrade from opset {old} to {new}"):
+        upgraded = onnx.version_converter.convert_version(proto, new)
+    upgraded.ir_version = max(upgraded.ir_version, 7)
+    metadata = {tuple(node.output): node.metadata_props for node in proto.graph.node}
+    for node in upgraded.graph.node:
+        if not node.metadata_props:
+            node.metadata_props.extend(metadata.get(tuple(node.output), ()))
+    return upgraded
 
 
 def _densify(graph: onnx.GraphProto) -> None:
