@@ -32,7 +32,7 @@ def resnet():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
-@pytest.mark.parametrize("backend", ["eager", "onnxruntime", "compile", "aoti"])
+@pytest.mark.parametrize("backend", ["eager", "torchscript", "onnxruntime", "compile", "aoti"])
 def test_resnet50(resnet, backend, precision):
     model, x, exact = resnet
     result = one(model, x, backend, precision, device="cuda", timing=True)

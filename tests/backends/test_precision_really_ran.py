@@ -11,6 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import workbench as wb
+from workbench.backends.pytorch.torchscript import TorchScript
+from workbench.core.recipe import Recipe
+from workbench.recipes.plan import Plan
 
 QUICK = {"device": "cpu", "timing": False}
 RUNTIMES = ["onnxruntime", "openvino"]
@@ -144,3 +147,11 @@ def test_quantised_weights_that_the_model_never_uses_do_not_count():
 def test_explain_does_not_search_where_nothing_ran():
     why = wb.explain(nn.LayerNorm(8).eval(), torch.randn(4, 8), "eager", "int8", **QUICK)
     assert why.culprit is None and "nothing ran in int8" in why.notes[0]
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("tf32", True)])
+def test_a_traced_convolution_allows_tf32_only_if_that_was_asked_for(precision, allowed):
+    plan = Plan(wb.load(nn.Conv2d(2, 2, 1).eval()), [{"input": torch.randn(1, 2, 3, 3)}], Recipe(precision))
+    graph = TorchScript().build(plan)._script.inlined_graph
+    [convolution] = graph.findAllNodes("aten::_convolution")
+    assert list(convolution.inputs())[-1].toIValue() is allowed

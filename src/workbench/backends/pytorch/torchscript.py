@@ -22,7 +22,7 @@ from workbench.core.arithmetic import arithmetic
 from workbench.core.codes import Code, Note
 from workbench.core.errors import Unsupported, one_line
 from workbench.core.signature import METADATA_KEY, Inputs, Signature
-from workbench.core.torch_compat import jit_load, jit_trace
+from workbench.core.torch_compat import jit_load, jit_trace, tf32
 from workbench.loaders.model import Model
 from workbench.loaders.torchscript import TORCHSCRIPT
 from workbench.recipes.plan import Plan
@@ -105,7 +105,8 @@ def _trace(plan: Plan, folder: Path) -> None:
     state = [*module.buffers(), *(x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))]
     before = snapshot.duplicate(state)
     example = tuple(trees.tensors(plan.placed(plan.example)).values())
-    with torch.no_grad(), warnings.catch_warnings():
+    # A traced convolution keeps whether TF32 was allowed, whatever is set when it runs.
+    with torch.no_grad(), tf32(plan.target.tf32), warnings.catch_warnings():
         warnings.filterwarnings("default", category=TracerWarning, module=r"(?!torch\.)")  # even if the user hides them
         try:
             traced = jit_trace(Flat(module, plan, signature), example, check_trace=False)
