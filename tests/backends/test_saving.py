@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from models import ROOT, Detector, case, mlp
 from torch import nn
 
 import workbench as wb
+from workbench.backends.pytorch.eager import Eager
+from workbench.recipes.plan import Plan
 
 
 def test_saving_keeps_a_link_and_its_permissions(tmp_path):
@@ -104,3 +107,13 @@ def test_a_full_disk_is_an_error_and_the_old_file_stays(tmp_path):
     assert done.returncode == 0 and old.read_text() == "mine" and os.listdir(tmp_path) == [old.name], done.stderr
     errors = done.stdout.splitlines()
     assert len(errors) == 4 and all(x.startswith("WorkbenchError") and "too large" in x for x in errors), errors
+
+
+def test_a_saved_fp8_program_takes_fp32_inputs(tmp_path):
+    """Only a GPU builds it, in bf16. torch's kernel also runs on a CPU, so the program is put together here."""
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.GELU()).eval(), torch.randn(16, 32)
+    plan = Plan(wb.load(model), [{"input": x}], wb.Recipe("fp8"))
+    with mock.patch.object(Plan, "dtype", torch.bfloat16):
+        Eager().build(plan).write_file(tmp_path / "model.pt2")
+    got = wb.load_engine(tmp_path / "model.pt2", device="cpu")(x)
+    torch.testing.assert_close(got.float(), model(x), atol=0.1, rtol=0)

@@ -10,6 +10,7 @@ import torch
 from workbench.core import trees
 from workbench.core.errors import WorkbenchError, one_line, root_cause
 from workbench.core.file_formats import FileFormat
+from workbench.core.precisions import precision_of
 from workbench.core.signature import METADATA_KEY, Signature, Spec
 from workbench.core.torch_compat import is_dtype_assertion, pytree
 from workbench.loaders.identify import archive_members
@@ -35,6 +36,10 @@ class ExportedModel(Model):
         self.flat = bool(extra[METADATA_KEY])
         if self.flat:
             self.signature = Signature.from_json(extra[METADATA_KEY])
+            if precision_of(self.stored_at).quantised:  # Around its quantised layers, it may compute in bf16.
+                self.fixed_types = {
+                    path: x.dtype for path, x in self.signature.specs.items() if x.dtype == torch.bfloat16
+                }
         else:
             args, kwargs = pytree.tree_unflatten(input_specs(program), program.call_spec.in_spec)
             recorded = program.module_call_graph[0].signature
