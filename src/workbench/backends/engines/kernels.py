@@ -9,6 +9,11 @@ from workbench.core.precisions import FP32, precision_of
 from workbench.reports.ran_as import RanAs
 
 
+def products_in(kernel: str) -> int:
+    """Fused attention counts as its two products, so that fusing it does not move the quantised share."""
+    return 2 if "Attention" in kernel else 1
+
+
 @dataclass
 class Kernels:
     """The number format of each kernel that ran."""

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from workbench.backends.engines.kernels import Kernels
+from workbench.backends.engines.kernels import Kernels, products_in
 from workbench.core.errors import Unavailable
 from workbench.core.precisions import precision_of
 from workbench.reports.ran_as import RanAs
@@ -30,7 +30,7 @@ class SessionProfile:
         for node in filter(_computes, self._nodes):
             kind, formats = node["op_name"], _formats(node)
             if formats and is_product(kind):  # the fused dynamic kernel takes floats, and quantises them itself
-                kernels.products.append("int8" if kind.startswith("DynamicQuantize") else formats[0])
+                kernels.products += ["int8" if kind.startswith("DynamicQuantize") else formats[0]] * products_in(kind)
             elif formats and not precision_of(formats[0]).quantised:
                 kernels.others.append(formats[0])
         return kernels

@@ -17,7 +17,7 @@ from workbench.backends.decoding.decoder import Decoder, ExportedDecoder
 from workbench.backends.decoding.decoding_step import Tensors
 from workbench.backends.engines.engine import Engine
 from workbench.backends.engines.flat import FlatEngine
-from workbench.backends.engines.kernels import Kernels
+from workbench.backends.engines.kernels import Kernels, products_in
 from workbench.backends.engines.profiling import KernelTime, MakeCall
 from workbench.backends.engines.serving import Serving
 from workbench.backends.graph import Graph
@@ -145,19 +145,19 @@ class OpenVinoEngine(FlatEngine):
     def observe(self, inputs: Inputs) -> RanAs:
         kernels, granted = Kernels(weights=openvino_weights.count_weights(self._model)), self._granted
         heavy = [node for node in self._model.get_ops() if node.get_type_name() in _HEAVY]
-        products = {node.get_friendly_name() for node in heavy}
+        products = {node.get_friendly_name(): products_in(node.get_type_name()) for node in heavy}
         quantised = {node.get_friendly_name() for node in heavy if openvino_weights.has_integer_operand(node)}
         for node in self.compiled.get_runtime_model().get_ops():
             info = node.get_rt_info()
             kind, name = info["layerType"].astype(str), _FORMATS.get(info["runtimePrecision"].astype(str))
-            inside = products.intersection(info["originalLayersNames"].astype(str).split(","))
+            inside = products.keys() & set(info["originalLayersNames"].astype(str).split(","))
             if kind == "Subgraph" and inside:
                 # Attention and small layers are fused into one kernel, which reports only the types at its edge.
                 # A boolean mask is a byte there too.
                 integers = [name for name in _formats(node.inputs()) if name == "int8"][: len(inside & quantised)]
-                kernels.products += (integers + [granted] * len(inside))[: len(inside)]
+                kernels.products += integers + [granted] * (sum(products[x] for x in inside) - len(integers))
             elif name and kind in _HEAVY:
-                kernels.products.append(name)
+                kernels.products += [name] * products_in(kind)
             elif name and name != "int8" and kind not in _MOVES:
                 kernels.others.append(granted if granted in _HINTS and granted in _formats(node.outputs()) else name)
             elif name:
