@@ -49,7 +49,7 @@ def slowest_kernels(call: Callable[[], object]) -> str:
 
 
 def time_on_gpu(name: str, backend: str, precision: str, all_built: Any, turn: Any) -> float:
-    """Engines are built side by side, and then timed one at a time."""
+    """Engines are built side by side, and timed one at a time. The profiler comes last, as it slows every launch."""
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     try:
@@ -57,7 +57,6 @@ def time_on_gpu(name: str, backend: str, precision: str, all_built: Any, turn: A
         engine = wb.build(model, inputs, backend, precision, device="cuda")
         call = functools.partial(engine, **engine.prepared_inputs(inputs))
         call()
-        slowest_kernels(call)  # The profiler is slow to start.
     except wb.WorkbenchError:
         traceback.print_exc(limit=0)
         return float("inf")
