@@ -75,10 +75,14 @@ def save_settings(engine: Path, generation: GenerationSettings, parts: dict[str,
         with cache.Scratch() as folder:
             part.save_pretrained(folder)
             privacy.forget_origin(folder)
-            content[name] = {
-                x.name: x.read_text("utf-8") for x in folder.iterdir() if x.suffix in (".json", ".jinja", ".txt")
-            }
-    settings_path(engine).write_text(json.dumps(content | more), encoding="utf-8")
+            content[name] = {x.name: _text_of(x) for x in folder.iterdir() if x.suffix in (".json", ".jinja", ".txt")}
+    settings_path(engine).write_text(json.dumps(content | more, ensure_ascii=False), encoding="utf-8")
+
+
+def _text_of(path: Path) -> str:
+    """Indentation is more than half of a tokenizer's JSON, which takes megabytes."""
+    text = path.read_text("utf-8")
+    return json.dumps(json.loads(text), separators=(",", ":"), ensure_ascii=False) if path.suffix == ".json" else text
 
 
 def saved_settings(model: Model) -> dict[str, Any]:
