@@ -28,9 +28,12 @@ class Network(nn.Module):
         self.first, self.delicate, self.last = first, nn.Linear(32, 30), nn.Linear(30, outputs, bias=False)
         self.register_buffer("used", torch.arange(32) > 0)
         self.delicate.weight.data[:, 0] = 4
+        with torch.random.fork_rng(devices=[]):
+            self.exact = nn.Linear(32, 32, bias=False)  # It loses nothing at 4 bits, and so can stay there.
+        self.exact.weight.data = 1.875 * torch.eye(32)
 
     def forward(self, x):
-        return self.last(self.delicate(self.first(x) * self.used))
+        return self.last(self.delicate(self.exact(self.first(x)) / 1.875 * self.used))
 
 
 class Reader(Network):
@@ -85,13 +88,14 @@ CASES = {
     "ranking": ranking,
     "question_answering": question_answering,
 }
+BUDGETS = {"ranking": 0.04, "question_answering": 0.35}  # between what these models lose at 8 bits and at 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_layer_that_spoils_a_task_is_named_and_raised(case, tmp_path):
     model, data, task = CASES[case](tmp_path)
-    settings = {"task": task, "max_drop": 0.12, **UNTIMED}
+    settings = {"task": task, "max_drop": BUDGETS.get(case, 0.12), **UNTIMED}
     assert wb.explain(model, data, "eager", "int4_weights", **settings).culprit == "delicate"
     fix = wb.repair(model, data, "eager", "int4_weights", time_limit=600, **settings)
     assert fix.result.status == "agrees" and fix.raised_to_8_bits == ["delicate"] and fix.held_out, fix
@@ -115,10 +119,6 @@ def test_a_split_cuts_through_no_group_and_no_long_text(case, tmp_path):
 
 def test_a_repair_is_judged_on_groups_that_its_search_did_not_see():
     model, data, task = on_features("regression")
-    model.first = nn.Sequential(model.first, exact := nn.Linear(32, 32, bias=False)).eval()
-    exact.weight.data = 1.875 * torch.eye(32)  # It loses nothing at 4 bits, and so can stay there.
-    model.last.weight.data /= 1.875
-    model.delicate.bias.data *= 1.875
     fix = wb.repair(model, data, "eager", "int4_weights", task=task, max_drop=0.12, time_limit=600, **UNTIMED)
     assert fix.result.status == "agrees" and fix.held_out == ["240 items"] and fix.result.metric.items == 240, fix
     workload = fix.comparison.workload

@@ -93,11 +93,12 @@ class _Fewest:
     ranked: list[harms.Harms]  # for each level that has been measured
     recipe: Recipe | None = None
     summary: str = ""
-    problem: str = "it differs even with every layer in fp32"
+    problem: str = ""
     results: dict[Recipe, Result] = field(default_factory=dict)
 
     def run(self) -> None:
         self.results[self.case.trial.recipe] = self.case.result
+        self.problem = f"it differs even with every layer {self.case.trial.target.kept_as}"
         self._search(self.case.trial.recipe)
         if self.recipe or not (self.case.calls and self.case.trial.target.half and self.comparison.model.is_python):
             return
