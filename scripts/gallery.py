@@ -16,6 +16,7 @@ NARROW = """<style>
 .jp-InputPrompt, .jp-OutputPrompt, .jp-Collapser { display: none !important }
 .jp-OutputArea-child, .jp-InputArea { display: block !important }
 .jp-OutputArea-output, .jp-InputArea-editor { display: block !important; max-width: 100%; overflow-x: auto }
+.jp-OutputArea-output { margin-left: 0 !important }
 .jp-RenderedHTMLCommon { padding-right: 0 }
 .jp-Cell, .jp-Cell-inputWrapper, .jp-Cell-outputWrapper, .jp-OutputArea, .jp-RenderedMarkdown { min-width: 0 }
 .jp-RenderedMarkdown { display: block !important; overflow-wrap: anywhere }

@@ -30,14 +30,14 @@ DEFAULTS = {
 MARKS = {
     "03_dlrm": [pytest.mark.latest],
     "05_operator_conformance": [pytest.mark.latest],
-    "08_task_accuracy": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
-    "10_language_model": [pytest.mark.hub, pytest.mark.slow],  # `make test` gives it a tiny model, in a test below
 }
+# These run with their defaults only together with their solutions. `make test` gives them tiny models.
+ON_LARGE_MODELS = ("08_task_accuracy", "10_language_model")
 SHIPPING = "11_ready_to_ship"  # which precision wins depends on timings, so it has a test of its own
 BEST_FILE = "12_best_file"  # the search chooses the precision, so it has a test of its own
 GGUF = "13_gguf"
 WITH_SOLUTIONS = [name for name in (*DEFAULTS, SHIPPING, BEST_FILE, GGUF) if name != "06_your_model"]
-NEEDS = {number: [pytest.mark.hub] for number in ("01", "08", "09", "10", "11", "12")}
+NEEDS = {number: [pytest.mark.hub] for number in ("01", "08", "09", "10", "11")}
 NEEDS["13"] = [pytest.mark.hub, needs_llamacpp]
 OTHER_CHOICES = {
     "01_onnx_precision": "openvino int8_calib",
@@ -82,7 +82,9 @@ def assert_runs_on(choice, name, tmp_path, **parameters):
     assert (tmp_path / "out.ipynb").stat().st_size < 2e6
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in DEFAULTS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=MARKS.get(x, ())) for x in DEFAULTS if x not in ON_LARGE_MODELS]
+)
 def test_a_notebook_runs_with_its_defaults(name, tmp_path):
     assert_runs_on(DEFAULTS[name], name, tmp_path)
 
@@ -94,9 +96,12 @@ def test_every_exercise_has_a_solution_that_checks_its_premise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name[:2], ())) for name in WITH_SOLUTIONS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=NEEDS.get(name[:2], ())) for name in WITH_SOLUTIONS if name != BEST_FILE]
+)
 def test_the_solutions_run_as_they_are_printed(name, tmp_path):
-    run(name, tmp_path, solve=True, without=r"\A(wb\.)?\w*Explorer\(")
+    printed = run(name, tmp_path, solve=True, without=r"\A(wb\.)?\w*Explorer\(")
+    assert name not in DEFAULTS or f"Ran: {DEFAULTS[name]} " in printed
 
 
 @pytest.mark.slow
@@ -188,7 +193,7 @@ def test_the_shipping_notebook_leaves_a_bundle_and_a_baseline(tmp_path):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_best_file_of_the_search_model_is_under_a_third_of_its_size(tmp_path):
-    printed = run(BEST_FILE, tmp_path, folder=str(tmp_path / "out"))
+    printed = run(BEST_FILE, tmp_path, solve=True, folder=str(tmp_path / "out"))
     found = wb.load_report(tmp_path / "out/findings.json")
     assert found.result.size_mb < found.baseline.size_mb / 3 and found.result.metric.name == "recall_at_10"
     assert wb.load_recipe(tmp_path / "out/bundle/recipe.json") == found.recipe

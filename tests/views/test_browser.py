@@ -38,7 +38,7 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         run_all_cells(page)
         output = page.locator(".jp-OutputArea-output").first
         run, cancel = (output.get_by_role("button", name=name, exact=True) for name in ("Run", "Cancel"))
-        backend, precision = output.locator("select").nth(0), output.locator("select").nth(1)
+        backend, precision = (output.get_by_label(name, exact=True) for name in ("Backend", "Precision"))
 
         def figure_of(name):
             output.locator(".legendtext", has_text=name).wait_for()

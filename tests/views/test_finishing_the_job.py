@@ -145,7 +145,7 @@ def test_the_turntable_and_the_matrix(tmp_path):
 
         press(suite, "Run")
         suite.get_by_role("alert").get_by_text("tensorrt is unavailable").wait_for()
-        suite.get_by_text("size_floordiv_neg on onnxruntime fp32: differs").wait_for()
+        suite.get_by_text("size_floordiv_neg on onnxruntime fp32: differs").first.wait_for()
         assert suite.locator(".widget-gridbox button").count() == 4
         press(suite, "Check IR")
         suite.get_by_text("your IR on onnxruntime").wait_for()
