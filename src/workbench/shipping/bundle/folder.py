@@ -29,11 +29,8 @@ _POSSIBLE_FILES = re.compile(
 
 def check_usable(folder: Path, made_from: list[str]) -> None:
     """Refuse a folder that could not take a bundle, before a long search is spent on that bundle."""
-    is_new = not folder.exists()
     with draft_in(folder):
         to_replace(folder, [x.name for x in folder.iterdir() if _POSSIBLE_FILES.fullmatch(x.name)], made_from)
-    if is_new:
-        folder.rmdir()
 
 
 @contextlib.contextmanager
