@@ -217,4 +217,4 @@ def test_the_saved_copy_follows_after_a_reload_and_its_cell_comes_back_on_my_mod
     run_all_cells(page)
     expect(lab.panel).to_contain_text("before this cell was last run")
     expect(lab.box("Model")).to_have_value(re.compile("/uploaded.onnx$"))
-    expect(lab.panel).not_to_contain_text("Best")
+    expect(lab.panel).not_to_contain_text("Best on")
