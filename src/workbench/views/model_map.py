@@ -18,7 +18,8 @@ from workbench.views import style
 from workbench.views.model_tree import NOT_QUANTISED, Box, ModelTree
 
 _BLANK, _GREY = "#f3f4f6", "#c9ced6"
-_REDS, _BLUES = (plotly.colors.sample_colorscale(name, 12, high=0.8) for name in ("OrRd", "Blues"))
+# The darkest shades are left out, since the labels are dark too.
+_REDS, _BLUES = (plotly.colors.sample_colorscale(name, 12, high=0.6) for name in ("OrRd", "Blues"))
 _BY_BITS = {32: _GREY, 16: "#c4b5fd", 8: "#5eead4", 4: "#fde047"}
 _MOST_DRAWN, _MOST_COLUMNS = 300, 6  # at once; deeper levels appear on a click
 

@@ -33,7 +33,7 @@ _TABLE = templates.from_string("""
 <tr{% if chosen %} style="font-weight: 700"{% endif %}>{% for cell in cells %}
 <td style="padding: 2px 6px; text-align: {{ 'left' if loop.index <= it.text_columns else 'right' }}
 {%- if colour and loop.index == it.text_columns %}; background: {{ colour }}; color: #1f2937
-{%- endif %}{% if cell | length < 30 %}; white-space: nowrap{% endif %}">{{ cell }}</td>
+{%- endif %}{% if cell | length < 30 %}; white-space: nowrap{% else %}; min-width: 12em{% endif %}">{{ cell }}</td>
 {% endfor %}</tr>
 {% endfor %}
 </table>
