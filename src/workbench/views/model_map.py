@@ -21,6 +21,7 @@ _BLANK, _GREY = "#f3f4f6", "#c9ced6"
 # The darkest shades are left out, since the labels are dark too.
 _REDS, _BLUES = (plotly.colors.sample_colorscale(name, 12, high=0.6) for name in ("OrRd", "Blues"))
 _BY_BITS = {32: _GREY, 16: "#c4b5fd", 8: "#5eead4", 4: "#fde047"}
+_ONE_LINE, _TWO_LINES = "%{label}  <i>%{text}</i>", "%{label}<br><i>%{text}</i>"
 _MOST_DRAWN, _MOST_COLUMNS = 300, 6  # at once; deeper levels appear on a click
 
 
@@ -64,6 +65,7 @@ def model_map(
     size = "layers" if why and not profile else next(iter(sizes))
     colouring = next(iter(colourings.values()))
 
+    tall = sum(sizes[size]) / 10  # Plotly hides a text that is wider than its box, so a tall one gets two lines.
     ids = {box: str(number) for number, box in enumerate(boxes)}
     parents = {child: ids[box] for box in boxes for child in box.children}
     icicle = go.Icicle(
@@ -72,7 +74,7 @@ def model_map(
         labels=[style.plain(f"{box.label} (culprit)" if box.is_culprit else box.label) for box in boxes],
         values=sizes[size],
         text=colouring.words,
-        texttemplate="%{label}  <i>%{text}</i>",
+        texttemplate=[_TWO_LINES if value > tall else _ONE_LINE for value in sizes[size]],
         hovertext=[_hover(tree, box) for box in boxes],
         hoverinfo="text",
         marker={"colors": colouring.colours, "line": {"color": "white", "width": 1}},
