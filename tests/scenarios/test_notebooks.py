@@ -206,7 +206,7 @@ def test_the_gguf_notebook_mends_a_file_of_your_own_model(tmp_path):
     original.source.save_pretrained(tmp_path / "lm")
     original.tokenizer.save_pretrained(tmp_path / "lm")
     printed = run(GGUF, tmp_path, original=str(tmp_path / "lm"), folder=str(tmp_path), new_tokens=8)
-    assert "Ran: llamacpp int8_weights" in printed
+    assert "Ran: llamacpp as_is llama.cpp on cpu in int8" in printed
     assert wb.load(tmp_path / "mended.gguf").entries["llama.rope.freq_base"] == 100000
 
 

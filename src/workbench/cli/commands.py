@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import workbench as wb
 from workbench.cli.request import request
@@ -47,7 +48,7 @@ def _is_same_file(one: str, other: str) -> bool:
     return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
-def _slowdown(arguments: argparse.Namespace) -> dict[str, float]:
+def _slowdown(arguments: argparse.Namespace) -> dict[str, Any]:
     return {} if arguments.max_slowdown is None else {"max_slowdown": arguments.max_slowdown}
 
 

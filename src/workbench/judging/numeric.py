@@ -98,8 +98,10 @@ def worst(deviations: list[Deviation]) -> Deviation:
     top = max(deviations, key=lambda x: (bool(x.reason), x.severity, x.max_error is not None), default=Deviation())
     picks: dict[str, Any] = {"max_error": max, "relative_error": max, "sqnr_db": min, "cosine": min}
     picks["top1_changed"] = sum
-    figures = {name: over(pick, name) for name, pick in picks.items()}
-    return replace(top, **figures | ({"cosine": None} if figures["max_error"] == math.inf else {}))
+    figures: dict[str, Any] = {name: over(pick, name) for name, pick in picks.items()}
+    if figures["max_error"] == math.inf:
+        figures["cosine"] = None
+    return replace(top, **figures)
 
 
 def judge(

@@ -115,15 +115,15 @@ class Explanation(Outlined):
         return " ".join(["Run the code.", *calls]) if calls else ""
 
     def _further_faults(self) -> Iterator[str]:
-        """Describe each of the others. Several faults share one piece of code, which is shown once."""
-        is_shown = bool((self.remedy or "").partition("\n")[2])
+        """Describe each of the others. Several faults may share one piece of code, which is shown once."""
+        shown = {(self.remedy or "").partition("\n")[2]}
         for other in self.others:
             text, _, code = (other.remedy or "").partition("\n")
             source = f", in {source_lines.quoted(other.source)}" if other.source else ""
             text = f"{other.cause} at {other.culprit}{source}. {text}"
             if code:
-                text = f"{text.rstrip(':.')}. Its code is above." if is_shown else f"{text}\n{code}"
-                is_shown = True
+                text = f"{text.rstrip(':.')}. Its code is above." if code in shown else f"{text}\n{code}"
+                shown.add(code)
             yield text
 
     def outline(self) -> Outline:

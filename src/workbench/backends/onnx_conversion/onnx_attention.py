@@ -82,7 +82,7 @@ class _Replacement:
             build.apply("Reshape", x, build.sizes(0, 0, n * width))
             for x, (n, width) in zip(operands, sizes, strict=True)
         ]
-        mask = self._mask(*operands[:2], tokens_axis=1)
+        mask = self._mask(operands[0], operands[1], tokens_axis=1)
         result = self._attend(*joined, mask, q_num_heads=sizes[0][0], kv_num_heads=sizes[1][0])
         result = build.apply("Reshape", result, build.sizes(0, 0, *sizes[2]))
         return self._transposed(result, _SWAP_HEADS_AND_TOKENS)  # The runtime cancels it against the model's own.

@@ -159,7 +159,7 @@ def _key(target: Any, arguments: Any) -> Hashable:
     return target, frozen(arguments)
 
 
-def _layout(value: Any) -> Hashable:
+def _layout(value: Any) -> Any:
     """Return all that a trace can know of a value."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, _layout([value.shape, value.stride(), value.storage_offset()])
