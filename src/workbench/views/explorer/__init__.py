@@ -65,7 +65,8 @@ class Explorer(ExplorerView):
         device = device_for(session.model, device or (report and report.device) or None)
         recipes = [*self._all[1], *(x.recipe for x in session.reports.get(device, ()) if not x.is_repair)]
         first = backend or backend_for(session.model), precision or session.model.first_precision
-        if not (backend or precision) and (adopted := session.reports.get(device)) and (best := adopted.best()):
+        if not (backend or precision) and (adopted := session.reports.get(device)):
+            best = adopted.best() or adopted.results[0]
             first = best.backend.lower(), best.precision if best.is_repair else best.recipe
         pickers = Pickers(*first, device, recipes)
         super().__init__(model, session, pickers, figure, time_limit, choose=choose or model is None)
