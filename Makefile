@@ -26,7 +26,8 @@ test-latest: .venv/.dev
 	rm -rf build/wheel
 	$(BIN)/uv build --quiet --wheel --out-dir build/wheel
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
-	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl hypothesis nncf pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --upgrade --python $(LATEST) build/wheel/*.whl \
+		hypothesis nncf playwright pytest pytest-xdist seqeval skl2onnx
 	$(LATEST)/bin/python -c "import torch; print('torch', torch.__version__)"
 	$(LATEST)/bin/$(PYTEST) -o pythonpath="tests scripts" -m latest $(ARGS)
 

@@ -98,13 +98,14 @@ def test_the_command_bundles_the_best_file_with_its_recipe(chain, capsys):
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_the_best_file_so_far(chain, capsys):
+def test_ctrl_c_keeps_the_best_file_so_far(chain, capsys, request):
     def interrupt(text, done):
         if "best so far" in text and not shown:
             shown.append(text)
             signal.raise_signal(signal.SIGINT)
 
-    shown = []
+    shown, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with progress.watching(progress.Watcher(interrupt)):
         assert main(["optimize", *chain, "--out", "best"]) == 0
     assert "best so far: onnxruntime fp32" in shown[0] and "cancelled" in capsys.readouterr().out

@@ -148,7 +148,7 @@ def test_the_turntable_and_the_matrix(tmp_path):
         suite.get_by_text("size_floordiv_neg on onnxruntime fp32: differs").first.wait_for()
         assert suite.locator(".widget-gridbox button").count() == 4
         press(suite, "Check IR")
-        suite.get_by_text("your IR on onnxruntime").wait_for()
+        suite.get_by_text("your IR on onnxruntime").first.wait_for()
         screenshot(page, "others_dark")
         suite.locator("textarea").first.fill("graph(%x : Tensor):\n  %y : Tensor = aten::relu(%x)")
         press(suite, "Check IR")
