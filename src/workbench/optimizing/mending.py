@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.backends.decoding.file_check import CAUSE_BY_CODE
+from workbench.backends.llamacpp.gguf_file import StoredTensor
 from workbench.core.codes import Code
 from workbench.core.errors import WorkbenchError, one_line
 from workbench.core.precisions import FP32, INT8_WEIGHTS
@@ -15,7 +16,7 @@ from workbench.diagnosis.gguf.copies import FileCase, JudgedCopy
 from workbench.optimizing import losses
 from workbench.optimizing.clock import Clock
 from workbench.optimizing.harms import Harms
-from workbench.optimizing.ladder import Ladder, Move
+from workbench.optimizing.ladder import Ladder, Move, by_value
 from workbench.optimizing.repaired import Repair
 from workbench.reports.wording import counted
 
@@ -66,6 +67,14 @@ def _finish(case: JudgedTrial, copy: JudgedCopy, raised: Recipe | None, done: li
     return replace(fix, raised_to_8_bits=at_8_bits)
 
 
+def _moves(layer: str, harm: float, tensor: StoredTensor) -> list[Move]:
+    """A move costs the bits that it adds, so that a large tensor at 8 bits is among the last to be raised."""
+    if tensor.bits < 8:
+        to_8_bits = Move(layer, INT8_WEIGHTS.name, harm, (8 - tensor.bits) * tensor.count)
+        return [to_8_bits, Move(layer, FP32.name, harm * _HARM_LEFT_AT_8_BITS, (FP32.bits - 8) * tensor.count)]
+    return [Move(layer, FP32.name, harm, (FP32.bits - tensor.bits) * tensor.count)] if tensor.bits < FP32.bits else []
+
+
 class _Raising:
     """The ladder of `repair`, on which a recipe only lists the layers whose tensors are written anew."""
 
@@ -84,11 +93,8 @@ class _Raising:
             harms[owners[rounding.tensors[layer]]] += harm  # type: ignore[assignment]
         self._tensors = {layer: name for name, layer in owners.items()}
         for layer, harm in harms.items():
-            if (bits := stored[self._tensors[layer]].bits) < 8:
-                moves += [Move(layer, INT8_WEIGHTS.name, harm), Move(layer, FP32.name, harm * _HARM_LEFT_AT_8_BITS)]
-            elif bits < FP32.bits:
-                moves.append(Move(layer, FP32.name, harm))
-        ladder, count = Ladder(start, sorted(moves, key=lambda move: -move.harm), Harms(dict(harms))), None
+            moves += _moves(layer, harm, stored[self._tensors[layer]])
+        ladder, count = Ladder(start, by_value(moves), Harms(dict(harms))), None
         self._excesses[start] = losses.excess_of(self._file.mended.result, self._file.case.comparison.settings)
         for count in ladder.climb(self._excess):
             self._keep(ladder, ladder.moves[:count])
