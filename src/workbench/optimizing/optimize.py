@@ -142,10 +142,14 @@ class _Search:
             pairs.sort(key=lambda pair: self._turn_for_speed(*pair))
         return pairs if named else [pair for pair in pairs if not whole.refusal(whole.trial(*pair))]
 
-    def _turn_for_speed(self, backend: Backend, recipe: Recipe) -> tuple[bool, bool, int]:
-        """Plain builds come first, and then those that are likely to be fast. Uncompiled torch is slow at int8."""
+    def _turn_for_speed(self, backend: Backend, recipe: Recipe) -> tuple[bool, bool, int, bool]:
+        """Plain builds come first, and then those that are likely to be fast.
+
+        Uncompiled torch is slow at int8, and only calibrated int8 reaches convolutions.
+        """
         target = recipe.target
-        return recipe != self._plain, target.quantised and isinstance(backend, TorchBackend), target.bits
+        is_slow = target.quantised and isinstance(backend, TorchBackend)
+        return recipe != self._plain, is_slow, target.bits, not target.calibrated
 
     def _try_presets(self) -> None:
         contest, enough = self._contest, (1 - _SHARE_FOR_PRESETS) * self._clock.left
