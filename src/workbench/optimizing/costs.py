@@ -14,13 +14,12 @@ from workbench.core.precisions import FP32, INT8_WEIGHTS, precision_of
 from workbench.core.recipe import Recipe, covers
 from workbench.loaders.model import Model
 from workbench.optimizing.harms import Harms
-from workbench.optimizing.ladder import Move, by_value
+from workbench.optimizing.ladder import HARM_LEFT_AT_8_BITS, Move, by_value
 from workbench.recipes.weight_formats import Role, WeightLayer
 from workbench.reports.optimization import LayerFormat
 from workbench.workloads.base import Workload
 from workbench.workloads.trial import Trial
 
-_HARM_LEFT_AT_8_BITS = 0.01  # of that at 4 bits: the grid is sixteen times as fine, and a whole row shares it
 _ROUNDS, _CALLS = 3, 5  # of the profiler
 _LEAST_SAVING = 0.001  # of the time of all the layers, for one that the profiler could not tell apart
 
@@ -71,8 +70,8 @@ def moves_for_size(start: Recipe, backend: Backend, layers: Sequence[WeightLayer
         recipes = [start, *(start.with_layers({name: x}) for x in (_wider(start), FP32.name))]
         now, wider, plain = (sum(format_and_bytes(x, one, backend)[1] for x in inside) / 1e6 for one in recipes)
         if now < wider < plain:
-            moves.append(Move(name, _wider(start), harm * (1 - _HARM_LEFT_AT_8_BITS), wider - now))
-            moves.append(Move(name, FP32.name, harm * _HARM_LEFT_AT_8_BITS, plain - wider))
+            moves.append(Move(name, _wider(start), harm * (1 - HARM_LEFT_AT_8_BITS), wider - now))
+            moves.append(Move(name, FP32.name, harm * HARM_LEFT_AT_8_BITS, plain - wider))
         else:
             moves.append(Move(name, FP32.name, harm, plain - now))
     return by_value(moves)

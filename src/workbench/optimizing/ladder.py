@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from workbench.core.recipe import FP32_WITH_OUTPUTS, Recipe
 from workbench.optimizing.harms import Harms
 
+HARM_LEFT_AT_8_BITS = 0.01  # of that at 4 bits: the grid is sixteen times as fine, and a whole row shares it
 _PREDICTED_STEPS = 3  # After so many builds, the harms have told what they can, and halving takes over.
 Excess = Callable[[Recipe], float]  # builds a recipe, and gives the factor by which its noise must still fall
 

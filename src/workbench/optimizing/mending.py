@@ -16,12 +16,11 @@ from workbench.diagnosis.gguf.copies import FileCase, JudgedCopy
 from workbench.optimizing import losses
 from workbench.optimizing.clock import Clock
 from workbench.optimizing.harms import Harms
-from workbench.optimizing.ladder import Ladder, Move, by_value
+from workbench.optimizing.ladder import HARM_LEFT_AT_8_BITS, Ladder, Move, by_value
 from workbench.optimizing.repaired import Repair
 from workbench.reports.wording import counted
 
 _TYPES = {INT8_WEIGHTS.name: "Q8_0", FP32.name: "F32"}
-_HARM_LEFT_AT_8_BITS = 0.01
 
 
 def mend(case: JudgedTrial, clock: Clock) -> Repair:
@@ -71,7 +70,7 @@ def _moves(layer: str, harm: float, tensor: StoredTensor) -> list[Move]:
     """A move costs the bits that it adds, so that a large tensor at 8 bits is among the last to be raised."""
     if tensor.bits < 8:
         to_8_bits = Move(layer, INT8_WEIGHTS.name, harm, (8 - tensor.bits) * tensor.count)
-        return [to_8_bits, Move(layer, FP32.name, harm * _HARM_LEFT_AT_8_BITS, (FP32.bits - 8) * tensor.count)]
+        return [to_8_bits, Move(layer, FP32.name, harm * HARM_LEFT_AT_8_BITS, (FP32.bits - 8) * tensor.count)]
     return [Move(layer, FP32.name, harm, (FP32.bits - tensor.bits) * tensor.count)] if tensor.bits < FP32.bits else []
 
 
