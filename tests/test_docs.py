@@ -28,7 +28,11 @@ def examples(page):
 
 def commands(text):
     lines = re.findall(r"^(?:\$ )?((?:workbench|papermill) .*)", text.replace("\\\n", ""), flags=re.M)
-    return [shlex.split(line) for line in lines if "hf://" not in line and not line.startswith("workbench lab")]
+    return [shlex.split(line) for line in lines if "hf://" not in line and not starts_a_server(line)]
+
+
+def starts_a_server(command):
+    return command.startswith("workbench lab") and "--copy-only" not in command
 
 
 def file_name(text):
