@@ -32,6 +32,7 @@ from workbench.backends.onnx_conversion import (
 )
 from workbench.backends.onnx_conversion.onnx_graph import weight
 from workbench.backends.torch_conversion import export
+from workbench.core.errors import InputError
 from workbench.core.recipe import ROOT, SMOOTHQUANT, Recipe
 from workbench.recipes import calibration
 from workbench.recipes.plan import Plan
@@ -91,6 +92,19 @@ def _read(plan: Plan) -> ir.Model:
     return LiftConstantsToInitializersPass(size_limit=0)(model).model  # the quantiser takes only those for weights
 
 
+def _read_for(on_batches: Plan, plan: Plan) -> ir.Model:
+    """Return a graph that takes the calibration's batches. If the engine's own does, that saves a second export."""
+    if not plan.model.is_python or plan.part_of:
+        return _read(on_batches)
+    signature = onnx_export.exported(plan.unconverted()).signature
+    try:
+        for batch in on_batches.inputs:
+            signature.check(signature.flatten(on_batches.placed(batch)))
+    except InputError:
+        return _read(on_batches)
+    return _read(plan)
+
+
 def measure(plan: Plan, method: str) -> calibration.Ranges:
     return _ranges(_read(plan), plan.recipe, plan, method)
 
@@ -132,7 +146,8 @@ def quantise(plan: Plan, path: Path, *, symmetric: bool, portable: bool) -> None
 def _smooth(model: ir.Model, plan: Plan) -> None:
     if plan.recipe.method != SMOOTHQUANT:
         return
-    watched = model if plan.part_of else _read(plan.unconverted(inputs=calibration.batches_for(plan), device="cpu"))
+    on_batches = plan.unconverted(inputs=calibration.batches_for(plan), device="cpu")
+    watched = model if plan.part_of else _read_for(on_batches, plan)
     ours, theirs = (_activations(x.graph, _selection(x.graph, plan.recipe, static=True)) for x in (model, watched))
     by_place = {place: value for value, places in theirs.items() for place in places}
     twins = {value: by_place[place] for value, places in ours.items() for place in places if place in by_place}
@@ -149,8 +164,7 @@ def _require_layers(graph: ir.Graph, plan: Plan) -> None:
 
 def _calibrated_ranges(plan: Plan, model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, list[float]]:
     def measure_for_recipe(on_batches: Plan, method: str) -> calibration.Ranges:
-        """The batches may have other shapes than the engine's inputs, and so need a graph of their own."""
-        graph = _read(on_batches)
+        graph = _read_for(on_batches, plan)
         _smooth(graph, plan)
         return _ranges(graph, plan.recipe, on_batches, method)
 
