@@ -94,21 +94,7 @@ def speed() -> None:
         first_token = wb.inputs.prompts([[1]], original(), new_tokens=_NEW_TOKENS)
         for _ in range(3):
             [result] = wb.compare(file, first_token, max_kl=1)
-            command = [
-                "llama-bench",
-                "-m",
-                str(file),
-                "-t",
-                threads,
-                "-p",
-                "0",
-                "-n",
-                str(_NEW_TOKENS),
-                "-r",
-                "2",
-                "-o",
-                "json",
-            ]
+            command = ["llama-bench", "-m", str(file), *f"-t {threads} -p 0 -n {_NEW_TOKENS} -r 2 -o json".split()]
             [peer] = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             rates.append((result.tokens_per_s or 0, peer["avg_ts"]))
         medians = map(statistics.median, zip(*rates, strict=True))
@@ -121,9 +107,8 @@ def best() -> None:
     """Both files are judged on paragraphs that the search was not given."""
     searched = wb.inputs.prompts(paragraphs()[8:], original(), new_tokens=16)
     _, file, seconds = search(original(), searched, goal="size", backends="llamacpp", max_kl=0.04, time_limit=900)
-    found, peer = (
-        wb.compare(x, prompts(8), reference=original(), timing=False).results[0] for x in (file, theirs("Q4_K_M"))
-    )
+    unseen = wb.inputs.prompts(paragraphs()[:8], original(), new_tokens=48)
+    [found], [peer] = (wb.compare(x, unseen, reference=original(), timing=False) for x in (file, theirs("Q4_K_M")))
     line(f"optimize's file, after {seconds:.0f} s / Q4_K_M", found.size_mb or 0, peer.size_mb or 0, "MB", "at most 1x")
     line("their KL", found.metrics["kl"].value, peer.metrics["kl"].value, "nats", "below 1x")
 

@@ -15,6 +15,7 @@ from workbench.reports.latency import BLOCKS, is_tight
 
 _BUDGET_S, _BRIEF_S, _BURST_S, _MOST_IN_BURST = 1.5, 0.15, 0.025, 100
 _ENOUGH_ON_GPU = 0.4  # of the budget: what noise is left there is the host's, and more samples hardly narrow it
+_LONG_CALL_S = 0.1  # Such a call spends a negligible share of its time on filling the processor's caches.
 Call = Callable[[], object]
 
 
@@ -35,7 +36,9 @@ def burst(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -
 def turn(call: Call, device: str, seconds: float, most: int = _MOST_IN_BURST) -> list[float]:
     """Run a burst that follows another engine's."""
     wait_for_idle_threads()
-    burst(call, device, _BURST_S)  # the caches still hold the previous model
+    cold = burst(call, device, _BURST_S)  # the caches still hold the previous model
+    if cold[0] > 1e3 * max(seconds, _LONG_CALL_S):
+        return cold
     return burst(call, device, seconds, most)
 
 

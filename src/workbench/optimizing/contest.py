@@ -15,13 +15,17 @@ from workbench.optimizing.held_out_checks import HeldOutChecks
 from workbench.reports import latency
 from workbench.reports.optimization import SIZE, SPEED
 from workbench.reports.result import Result
+from workbench.workers.worker import Outcome
+from workbench.workloads.trial import Trial
 
 _MARGIN = 0.9  # of the budget, that a build may use on the search's data
 _SAFE_LOSS = 0.5  # of the budget: such a build is checked at once, so that there is an answer early
+_CLEAR_GAIN = 1.1  # A build that gains less waits for the last checks, by when a better one may have been found.
 _TIE = {SIZE: 1.01, SPEED: 1.03}
 _TIE_BETWEEN_BACKENDS = 1.03  # Their files hold the same weights in slightly other ways, and may differ much in speed.
 _MOST_IN_LINE = 4
 _MOST_RIVALS = 4  # that are timed in turns
+_DRIFT = 1.5  # A build that took so many times as long as another is taken to be slower, without taking turns.
 _NOISE_AFTER_REFUSAL = (0.25, 0.5, 0.8)  # the least, the usual and the most that is allowed of the refused build's
 _ONLY_TIMED = verdict_of(Evidence(doubts=present("it was only timed, and not judged")))
 
@@ -53,6 +57,7 @@ class Contest:
         self.entries: dict[tuple[Backend, Recipe], Entry] = {}
         self.checks = HeldOutChecks()
         self.most_noise = math.inf  # It falls when the held-out data refuses a build.
+        self._last_rivals: set[Entry] = set()
         self.baseline: Entry  # plain fp32 on the best backend so far
         self.leader: Entry
 
@@ -65,6 +70,14 @@ class Contest:
                 self.baseline = self.leader = entry
                 return
         self.baseline = self.leader = next(iter(self.entries.values()))
+
+    def time_first_answer(self) -> None:
+        """Time it as its rivals will be, since the search's batches may have other shapes than the held-out ones."""
+        leader = self.leader
+        if self.goal == SPEED and leader.rough is leader.held_out:
+            outcome = self._time_briefly(self.search.trial(leader.backend, leader.recipe))
+            samples_ms = leader.rough.samples_ms if outcome.failure else outcome.value[0]
+            leader.rough = replace(leader.rough, samples_ms=samples_ms)
 
     def measure(self, backend: Backend, recipe: Recipe) -> Entry:
         """Judge a build on the search's data. For size, time only decides between backends, by their presets."""
@@ -87,8 +100,7 @@ class Contest:
             return entry
         if not self.search.workload.streams or self.search.refusal(trial):
             return self.measure(backend, recipe)
-        progress.stop_if_cancelled()
-        outcome = self.search.setup.run(self.search.task_on(trial, trial.label, time_briefly))
+        outcome = self._time_briefly(trial)
         if outcome.failure:
             entry = Entry(backend, recipe, result_of(self.search.workload, trial, outcome))
         else:
@@ -96,6 +108,10 @@ class Contest:
             rough.samples_ms, rough.hardware = outcome.value
             entry = Entry(backend, recipe, rough, is_only_timed=True)
         return self.entries.setdefault((backend, recipe), entry)
+
+    def _time_briefly(self, trial: Trial) -> Outcome:
+        progress.stop_if_cancelled()
+        return self.search.setup.run(self.search.task_on(trial, trial.label, time_briefly))
 
     def judge_fast_builds(self) -> None:
         """Judge the reduced builds that were only timed, from the fastest, for as long as they could win."""
@@ -138,11 +154,12 @@ class Contest:
         return min((x for x in tied if x.noise <= 1.1 * least), key=lambda x: x.rough.latency_ms or math.inf)
 
     def check_safe_builds(self) -> None:
-        """Check the best build that is all but sure to be accepted."""
-        self._time_rivals()
-        safe = [x for x in self.promising() if self._is_safe(x)]
-        if safe and self.checks.are_open:
-            self._check(self.best_of(safe))
+        """Check the best build that is all but sure to be accepted, if it is clearly better than the leader."""
+        if any(self._is_safe(x) and self.cost(x) * _CLEAR_GAIN < self.cost(self.leader) for x in self.promising()):
+            self._time_rivals()
+            safe = [x for x in self.promising() if self._is_safe(x)]
+            if safe and self.checks.are_open:
+                self._check(self.best_of(safe))
 
     def check_best_builds(self) -> bool:
         """Check the best builds, from the safest to the boldest. Return False if the search has to look again."""
@@ -168,17 +185,18 @@ class Contest:
         if self.goal != SPEED:
             return
         unchecked = [x for x in self.entries.values() if x.held_out is None and x.rough.samples_ms]
-        rivals = sorted((x for x in unchecked if self.excess(x) <= 1), key=self.cost)[: _MOST_RIVALS - 1]
-        if rivals:
-            if self.leader.rough is self.leader.held_out:  # The first answer keeps the timing of its own data.
-                self.leader.rough = replace(self.leader.rough)
-            self.search.time_in_turns([x.rough for x in (self.leader, *rivals)])
+        ranked = sorted([self.leader, *(x for x in unchecked if self.excess(x) <= 1)], key=self.cost)
+        rivals = [x for x in ranked[:_MOST_RIVALS] if self.cost(x) <= _DRIFT * self.cost(ranked[0])]
+        if len(rivals) > 1 and not self._last_rivals.issuperset(rivals):
+            self.search.time_in_turns([x.rough for x in rivals])
+            self._last_rivals = set(rivals)
 
     def _check(self, entry: Entry) -> bool:
         """Judge a build on the held-out data, and make it the leader if it is accepted and is truly better."""
         progress.stop_if_cancelled()
-        [result] = self.verdict.run([self.verdict.trial(entry.backend, entry.recipe)])
         is_reduced = entry.recipe.target.reduced
+        takes_turns = self.goal == SPEED and (is_reduced or self.leader is not self.baseline)
+        [result] = self.verdict.run([replace(self.verdict.trial(entry.backend, entry.recipe), briefly=takes_turns)])
         if not (self.checks.accept(result) if is_reduced else result.status == "agrees"):
             entry.held_out = result
             if result.status == "agrees":
@@ -187,7 +205,10 @@ class Contest:
             if is_reduced and (loss := losses.loss_of(result, self.settings)) is not None:
                 self._lower_noise_limit(entry, loss)
             return False
-        wins = self.goal == SIZE or self._is_faster_in_turns(result)
+        if takes_turns:
+            wins = self._is_faster_in_turns(result)
+        else:  # Plain builds have taken turns on the search's data.
+            wins = self.goal == SIZE or is_faster(entry.rough, self.leader.rough)
         entry.held_out = result
         if not wins:
             entry.passed_over = "timed in turns, it is no faster than the best so far"

@@ -20,7 +20,7 @@ from workbench.reports.optimization import LayerFormat
 from workbench.workloads.base import Workload
 from workbench.workloads.trial import Trial
 
-_ROUNDS, _CALLS = 3, 5  # of the profiler
+_ROUNDS, _MOST_CALLS, _ROUND_S = 3, 5, 0.1  # of the profiler
 _LEAST_SAVING = 0.001  # of the time of all the layers, for one that the profiler could not tell apart
 
 
@@ -35,22 +35,23 @@ def time_saved(model: Model, workload: Workload, trial: Trial) -> dict[str, floa
     rounds = []
     for engine in engines:
         timing.warm_up(workload.timed_call(engine), trial.device)
+    calls = len(timing.burst(workload.timed_call(engines[-1]), trial.device, _ROUND_S, _MOST_CALLS))
     for number in range(_ROUNDS):
         progress.step(f"round {number + 1} of {_ROUNDS}")
-        plain, reduced = (_layer_times(workload, engine) for engine in engines)
+        plain, reduced = (_layer_times(workload, engine, calls) for engine in engines)
         rounds.append({layer: ms - reduced[layer] for layer, ms in plain.items() if layer in reduced})
     return {layer: statistics.median(x.get(layer, 0.0) for x in rounds) for layer in rounds[0]}
 
 
-def _layer_times(workload: Workload, engine: Engine) -> dict[str, float]:
+def _layer_times(workload: Workload, engine: Engine, calls: int) -> dict[str, float]:
     """Each layer of a fused kernel stands for all of it, since the two precisions may fuse different layers."""
     timing.wait_for_idle_threads()
     with progress.native_stderr():
-        kernels = engine.kernel_times(lambda: workload.timed_call(engine), _CALLS)
+        kernels = engine.kernel_times(lambda: workload.timed_call(engine), calls)
     found = defaultdict[str, float](float)
     for kernel in kernels:
         for layer in kernel.layers:
-            found[layer] += kernel.ms / _CALLS
+            found[layer] += kernel.ms / calls
     return found
 
 

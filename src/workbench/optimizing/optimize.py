@@ -20,14 +20,11 @@ from workbench.optimizing.clock import Clock
 from workbench.optimizing.contest import Contest, Entry
 from workbench.optimizing.layer_choice import LayerChoice
 from workbench.recipes.weight_formats import WeightLayer
-from workbench.reports.optimization import GOALS, SIZE, SPEED, Optimization
+from workbench.reports.optimization import GOALS, SPEED, Optimization
 from workbench.workloads.settings import Settings
 
 _SHARE_FOR_PRESETS = 0.4  # of the time that is left, after which no further preset is started until the others are done
-_LEAST_FOR_CHECKS, _MOST_FOR_CHECKS = (
-    0.2,
-    0.5,
-)  # of the time that is left, kept for the held-out data
+_LEAST_FOR_CHECKS, _MOST_FOR_CHECKS = 0.2, 0.5  # of the time that is left, kept for the held-out data
 _MOST_REFINED = 3  # presets whose layers are chosen one by one
 _RAN = ("agrees", "unchecked", "differs")
 _FOR_SIZE = (*WEIGHTS_ONLY, "fp16")
@@ -143,13 +140,8 @@ class _Search:
         return pairs if named else [pair for pair in pairs if not whole.refusal(whole.trial(*pair))]
 
     def _turn_for_speed(self, backend: Backend, recipe: Recipe) -> tuple[bool, bool, int, bool]:
-        """Plain builds come first, and then those that are likely to be fast.
-
-        Uncompiled torch is slow at int8, and only calibrated int8 reaches convolutions.
-        """
-        target = recipe.target
-        is_slow = target.quantised and isinstance(backend, TorchBackend)
-        return recipe != self._plain, is_slow, target.bits, not target.calibrated
+        """Plain builds come first, and then those likely to be fast. Only calibrated int8 reaches convolutions."""
+        return recipe != self._plain, _is_slow(backend, recipe), recipe.target.bits, not recipe.target.calibrated
 
     def _try_presets(self) -> None:
         contest, enough = self._contest, (1 - _SHARE_FOR_PRESETS) * self._clock.left
@@ -157,12 +149,12 @@ class _Search:
             verdict, trial = contest.verdict, contest.verdict.trial(contest.baseline.backend, self._plain)
             task = verdict.task_on(trial, "listing the layers", costs.weight_layers)
             self._layers = verdict.setup.run(task).value or []
+        contest.time_first_answer()
         while self._presets_left:
             backend, recipe = self._presets_left[0]
-            if self._goal == SPEED:
-                self._presets_tried.append(contest.time(backend, recipe))
-            elif not self._is_needless(recipe):
-                self._presets_tried.append(contest.measure(backend, recipe))
+            if not self._is_needless(backend, recipe):
+                build = contest.time if self._goal == SPEED else contest.measure
+                self._presets_tried.append(build(backend, recipe))
             del self._presets_left[0]
             if not self._presets_left or self._presets_left[0][1] != recipe:
                 contest.judge_fast_builds()
@@ -170,14 +162,19 @@ class _Search:
                 if self._clock.left < enough:
                     return
 
-    def _is_needless(self, recipe: Recipe) -> bool:
-        """For size, the backends differ little, so a wider format is tried only until one build in it has run."""
-        if self._goal != SIZE or self._is_named or recipe.target.wider:
+    def _is_needless(self, backend: Backend, recipe: Recipe) -> bool:
+        """Some presets are tried only until one build at their precision has run.
+
+        For speed, those are the slow ones. For size, they are the wider formats, in which the backends differ little.
+        """
+        contest, alike = self._contest, [x.rough for x in self._presets_tried if x.recipe == recipe]
+        if self._is_named:
             return False
-        contest = self._contest
+        if self._goal == SPEED:
+            return _is_slow(backend, recipe) and any(x.samples_ms for x in alike)
         if recipe.target.half:
             return contest.leader is not contest.baseline or bool(contest.promising())
-        return any(x.recipe == recipe and x.rough.status in ("agrees", "unchecked") for x in self._presets_tried)
+        return not recipe.target.wider and any(x.status in ("agrees", "unchecked") for x in alike)
 
     def _choose_layers(self) -> None:
         """Raising layers only adds cost, so a preset is worth refining only if it is as good as the best so far."""
@@ -193,7 +190,7 @@ class _Search:
             preset = contest.best_of(left)
             can_fit = isinstance(self._calibration, list)
             self._choices.setdefault(preset, LayerChoice(contest, preset, self._layers, can_fit=can_fit)).run()
-            left = [x for x in left if x is not preset and (self._goal == SPEED or x.recipe != preset.recipe)]
+            left = [x for x in left if x.recipe != preset.recipe]  # Other backends round the same numbers.
         self._has_chosen_layers = True
 
     def _not_tried(self) -> list[str]:
@@ -213,6 +210,11 @@ class _Search:
         if self._others and self._goal == SPEED:
             sentences.append(f"These are slow to build, and are tried only if named: {', '.join(self._others)}.")
         return sentences
+
+
+def _is_slow(backend: Backend, recipe: Recipe) -> bool:
+    """Uncompiled torch is slow when quantised: on a CPU without VNNI, one call can take 25 times as long as at fp32."""
+    return recipe.target.quantised and isinstance(backend, TorchBackend) and backend.quick
 
 
 def _plain_recipe(whole: Comparison) -> Recipe:
