@@ -1,6 +1,7 @@
 """GGUF files of SmolLM2: WORKBENCH_CORPUS=FOLDER python benchmarks/gguf_files.py [faults] [healthy] [speed] [best]
 
-The folder's tasks/ holds wikitext2_paragraphs.txt. llama.cpp's programs must be on the PATH, as from conda-forge.
+The folder's tasks/ holds wikitext2_paragraphs.txt. llama.cpp's programs must be on the PATH. conda-forge's will do,
+except for `speed`: they use only SSE3, so compile llama-bench for this CPU, as pip does with llama-cpp-python.
 """
 
 import copy
@@ -104,9 +105,9 @@ def speed() -> None:
 
 
 def best() -> None:
-    """Both files are judged on paragraphs that the search was not given."""
+    """Both files are judged on paragraphs that the search was not given. The budget is just under Q4_K_M's KL."""
     searched = wb.inputs.prompts(paragraphs()[8:], original(), new_tokens=16)
-    _, file, seconds = search(original(), searched, goal="size", backends="llamacpp", max_kl=0.04, time_limit=900)
+    _, file, seconds = search(original(), searched, goal="size", backends="llamacpp", max_kl=0.03, time_limit=900)
     unseen = wb.inputs.prompts(paragraphs()[:8], original(), new_tokens=48)
     [found], [peer] = (wb.compare(x, unseen, reference=original(), timing=False) for x in (file, theirs("Q4_K_M")))
     line(f"optimize's file, after {seconds:.0f} s / Q4_K_M", found.size_mb or 0, peer.size_mb or 0, "MB", "at most 1x")

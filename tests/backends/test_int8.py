@@ -76,6 +76,17 @@ def test_calibrated_activations_use_every_level(backend, lowest):
     assert result.outputs.round(decimals=2).unique().numel() == 256
 
 
+def test_a_calibration_needs_its_own_export_only_for_shapes_that_the_engine_refuses(tmp_path, monkeypatch):
+    def files_made(rows):
+        monkeypatch.setenv("WORKBENCH_CACHE", str(cache := tmp_path / str(rows)))
+        settings = {"more_inputs": [torch.randn(2, 7, 16)], "calibration": [3 * torch.randn(rows, 6, 16)]}
+        result = one(mlp(), torch.randn(2, 5, 16), "onnxruntime", "int8_calib", **settings)
+        assert result.ran_as.quantised_share == 1, result
+        return len(list(cache.rglob("model.onnx")))
+
+    assert files_made(rows=3) == files_made(rows=2) + 1
+
+
 def test_a_calibration_is_really_used():
     model, x = mlp(), torch.randn(8, 16)
     assert one(model, x, precision="int8_calib", calibration=wb.calibrate(model, [x / 100])).status == "differs"

@@ -112,6 +112,26 @@ def test_a_build_that_is_faster_wins():
     assert (best.result.precision, best.result.status, best.baseline.precision) == ("fp16", "agrees", "fp32"), best
 
 
+def test_the_baseline_is_the_fastest_backend_at_fp32():
+    class Slow(wb.Backend):
+        name = "always_slow"
+
+        def build(self, plan):
+            module = self.module(plan)
+            return lambda x: time.sleep(0.05) or module(x)
+
+    wb.register_backend(Slow())
+    backends = ["always_slow", "eager"]
+    best = wb.optimize(mlp(), torch.randn(8, 16), backends=backends, precisions="fp32", device="cpu")
+    assert best.result is best.baseline and (best.result.backend, best.result.status) == ("eager", "agrees"), best
+
+
+@pytest.mark.parametrize(("backends", "expected"), [(["eager"], "eager"), (["eager", "onnxruntime"], "onnxruntime")])
+def test_for_speed_int8_is_built_on_eager_only_if_no_runtime_has_run_it(backends, expected):
+    best = wb.optimize(mlp(), torch.randn(8, 16), backends=backends, device="cpu")
+    assert {x.backend for x in best.builds if x.recipe.precision == "int8"} == {expected}, best
+
+
 def test_the_time_limit_leaves_an_answer_and_a_list_of_what_was_not_tried():
     best = wb.optimize(mlp(), torch.randn(8, 16), **SIZE | {"time_limit": 1e-3})
     assert best.result.status == "agrees" and "time limit" in best.summary and "int4_weights" in best.not_tried[0]

@@ -85,6 +85,12 @@ def test_a_result_that_noise_may_have_set_back_is_timed_again():
     assert latency.rivals([fastest, behind]) == [0]
 
 
+def test_a_turn_of_a_long_call_does_not_repeat_it_to_warm_the_caches():
+    calls = []
+    samples = timing.turn(lambda: calls.append(time.sleep(0.11)), "cpu", 0.025)
+    assert len(samples) == len(calls) == 1
+
+
 def test_a_turn_waits_for_the_previous_runtimes_spinning_threads():
     spinners, met = [], []
 

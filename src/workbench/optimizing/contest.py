@@ -24,6 +24,7 @@ _CLEAR_GAIN = 1.1  # A build that gains less waits for the last checks, by when 
 _TIE = {SIZE: 1.01, SPEED: 1.03}
 _TIE_BETWEEN_BACKENDS = 1.03  # Their files hold the same weights in slightly other ways, and may differ much in speed.
 _MOST_IN_LINE = 4
+_LEAST_STEP = 1 / 3  # of the time that the best build saves; a safer one that saves less is not worth a question first
 _MOST_RIVALS = 4  # that are timed in turns
 _DRIFT = 1.5  # A build that took so many times as long as another is taken to be slower, without taking turns.
 _NOISE_AFTER_REFUSAL = (0.25, 0.5, 0.8)  # the least, the usual and the most that is allowed of the refused build's
@@ -175,6 +176,9 @@ class Contest:
     def _line_up(self) -> list[Entry]:
         """The best build may have passed a count of few items by luck, so those with less noise go before it."""
         line, left = list[Entry](), self.promising()
+        if self.goal == SPEED:
+            gains = {x: self.cost(self.leader) - self.cost(x) for x in left}
+            left = [x for x in left if gains[x] >= _LEAST_STEP * max(gains.values())]
         while left and len(line) < _MOST_IN_LINE:
             line.append(best := self.best_of(left))
             left = [x for x in left if losses.counts_items(x.rough) and x.noise < best.noise / 2]
