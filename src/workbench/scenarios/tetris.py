@@ -16,7 +16,7 @@ def _sum_into(rows: int, index: torch.Tensor, values: torch.Tensor) -> torch.Ten
     return values.new_zeros(rows, *values.shape[1:]).scatter_add(0, spread, values)
 
 
-class _Network(nn.Module):
+class TetrisNetwork(nn.Module):
     """Vectors turn with the piece, and only their dot and triple products reach the MLP.
 
     The triple product changes sign in a mirror, which is what separates the chiral pair.
@@ -47,7 +47,7 @@ def train(seed: int = 0) -> nn.Module:
     """Train a network until it gets all 8 right, and stop before the logits grow into the hundreds."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        network, inputs = _Network(), graph(pieces())
+        network, inputs = TetrisNetwork(), graph(pieces())
         optimiser = torch.optim.Adam(network.parameters(), lr=0.01)
         for _ in range(1000):
             loss = nn.functional.cross_entropy(network(*inputs), torch.arange(len(LABELS)))

@@ -11,7 +11,7 @@ from workbench.core.recipe import ROOT
 from workbench.core.torch_compat import scaled_product
 from workbench.recipes.plan import Plan
 from workbench.recipes.torch_source import is_transposed
-from workbench.recipes.weight_formats import Format, Role, WeightLayer, format_for
+from workbench.recipes.weight_formats import Role, WeightLayer, format_for
 
 _FP8 = torch.float8_e4m3fn
 _LEAST_PEAK = 1e-12  # Without it, a row of zeros would become NaN.
@@ -49,21 +49,21 @@ def with_plain_linears(module: nn.Module) -> nn.Module:
     return module
 
 
-def formats(module: nn.Module, plan: Plan) -> dict[str, tuple[nn.Linear, Format]]:
+def _chosen_layers(module: nn.Module, plan: Plan) -> dict[str, nn.Linear]:
     """Return the layers that will be quantised, by path."""
     parts: list[Any] = list(with_plain_linears(module).modules())
     heads = [x.get_output_embeddings() for x in parts if hasattr(x, "get_output_embeddings")]
     found = {}
     for path, layer in linear_layers(module).items():
         role = Role.HEAD if layer in heads else Role.LINEAR
-        if chosen := format_for(plan.recipe, WeightLayer((path or ROOT,), role, layer.out_features, layer.in_features)):
-            found[path] = layer, chosen
+        if format_for(plan.recipe, WeightLayer((path or ROOT,), role, layer.out_features, layer.in_features)):
+            found[path] = layer
     return found
 
 
 def quantise(module: nn.Module, plan: Plan) -> None:
     read = _names_beside_weights(module) if getattr(plan.model, "from_transformers", False) else None
-    for path, (layer, _) in formats(module, plan).items():
+    for path, layer in _chosen_layers(module, plan).items():
         original = layer.weight.detach()
         codes, scales = _to_fp8(original)
         layer.register_buffer("codes", codes)
