@@ -15,6 +15,7 @@ from workbench.backends.pytorch.eager import Eager
 from workbench.core import progress
 from workbench.inputs import held_out
 from workbench.optimizing import clock, splits
+from workbench.optimizing.held_out_checks import HeldOutChecks
 from workbench.workloads import workload_for
 from workbench.workloads.settings import Settings
 from workbench.workloads.setup import Setup
@@ -112,7 +113,8 @@ def test_a_build_that_is_faster_wins():
     assert (best.result.precision, best.result.status, best.baseline.precision) == ("fp16", "agrees", "fp32"), best
 
 
-def test_the_baseline_is_the_fastest_backend_at_fp32():
+@pytest.mark.parametrize("judges_reduced_builds", [True, False])
+def test_the_baseline_is_the_fastest_backend_at_fp32(judges_reduced_builds, monkeypatch):
     class Slow(wb.Backend):
         name = "always_slow"
 
@@ -121,8 +123,8 @@ def test_the_baseline_is_the_fastest_backend_at_fp32():
             return lambda x: time.sleep(0.05) or module(x)
 
     wb.register_backend(Slow())
-    backends = ["always_slow", "eager"]
-    best = wb.optimize(mlp(), torch.randn(8, 16), backends=backends, precisions="fp32", device="cpu")
+    monkeypatch.setattr(HeldOutChecks, "are_open", judges_reduced_builds)
+    best = wb.optimize(mlp(), torch.randn(8, 16), backends=[Slow.name, "eager"], precisions="fp32", device="cpu")
     assert best.result is best.baseline and (best.result.backend, best.result.status) == ("eager", "agrees"), best
 
 

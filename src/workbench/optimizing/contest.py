@@ -58,7 +58,7 @@ class Contest:
         self.entries: dict[tuple[Backend, Recipe], Entry] = {}
         self.checks = HeldOutChecks()
         self.most_noise = math.inf  # It falls when the held-out data refuses a build.
-        self._last_rivals: set[Entry] = set()
+        self._last_rivals: set[Entry] = set()  # They have taken turns on the search's data.
         self.baseline: Entry  # plain fp32 on the best backend so far
         self.leader: Entry
 
@@ -165,7 +165,10 @@ class Contest:
     def check_best_builds(self) -> bool:
         """Check the best builds, from the safest to the boldest. Return False if the search has to look again."""
         self._time_rivals()
-        return all(self.checks.are_open and self._check(entry) for entry in self._line_up())
+        is_settled = all(self.checks.are_open and self._check(entry) for entry in self._line_up())
+        if plain := [x for x in self.promising() if not x.recipe.target.reduced]:  # These need no evidence.
+            self._check(self.best_of(plain))
+        return is_settled
 
     def _is_safe(self, entry: Entry) -> bool:
         if not entry.recipe.target.reduced:
@@ -199,7 +202,8 @@ class Contest:
         """Judge a build on the held-out data, and make it the leader if it is accepted and is truly better."""
         progress.stop_if_cancelled()
         is_reduced = entry.recipe.target.reduced
-        takes_turns = self.goal == SPEED and (is_reduced or self.leader is not self.baseline)
+        has_met_leader = self.leader is self.baseline and self._last_rivals >= {entry, self.leader}
+        takes_turns = self.goal == SPEED and (is_reduced or not has_met_leader)
         [result] = self.verdict.run([replace(self.verdict.trial(entry.backend, entry.recipe), briefly=takes_turns)])
         if not (self.checks.accept(result) if is_reduced else result.status == "agrees"):
             entry.held_out = result
@@ -211,7 +215,7 @@ class Contest:
             return False
         if takes_turns:
             wins = self._is_faster_in_turns(result)
-        else:  # Plain builds have taken turns on the search's data.
+        else:
             wins = self.goal == SIZE or is_faster(entry.rough, self.leader.rough)
         entry.held_out = result
         if not wins:
