@@ -98,6 +98,7 @@ def test_a_model_is_named_or_uploaded_and_an_edit_clears_its_results(tmp_path):
         panel = page.locator(".wb-panel")
         press(panel, "Run")
         panel.get_by_text("Best on").wait_for()
+        panel.get_by_text("Run took").wait_for()  # Results show before the run ends, and until then no cell is checked.
         page.locator(".jp-Cell .cm-content").nth(2).click()
         page.keyboard.press("Control+Enter")
         panel.get_by_text("the results were dropped").wait_for()
