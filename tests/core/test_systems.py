@@ -23,7 +23,7 @@ def test_the_users_code_is_told_from_a_librarys(tmp_path):
     [
         (r"at C:\Users\ana\model.py:3", "at model.py:3"),
         (r"No such file: 'C:\\Users\\ana\\a.onnx'", "No such file: 'a.onnx'"),
-        ("d:/work/ana/a.onnx failed", "a.onnx failed"),
+        ("d:/data/ana/a.onnx failed", "a.onnx failed"),
         (r"\\server\ana\a.onnx", "a.onnx"),
         (r"C:\ana\Lib\site-packages\torch\nn\conv.py", "torch/nn/conv.py"),
         ("hf://owner/name, /layer1/Conv and a:/b", "hf://owner/name, /layer1/Conv and a:/b"),

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from workbench.workers.child import Child, Pipe, Work, fork
 
 _IDLE_S = 60  # after so long without an order, spare workers give their GPU memory back
-_DYING_S = 0.5
+_DYING_S = 0.5  # the longest that the server waits at its exit for a killed worker
 _CONTEXT_BYTES, _SHARE_OF_GPU = 0.7e9, 0.1  # about what one spare holds, and the most that all may hold
 SHARED_FACTS = "workbench.workers.worker:work_out_shared_facts"
 
